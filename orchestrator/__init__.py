@@ -1,0 +1,1 @@
+"""Many trials: specs, execution on Ray, the result store and its reports."""

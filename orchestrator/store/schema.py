@@ -1,0 +1,103 @@
+"""The columns of a stored row. Columns are only ever added, and their types never change."""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+TABLE_COLUMNS = (
+    "accuracy",
+    "bits",
+    "clip",
+    "dataset",
+    "method",
+    "model",
+    "params",
+    "peak_mem_alloc_mb",
+    "peak_mem_reserv_mb",
+    "perplexity",
+    "time_ms",
+    "wer",
+)
+BULKY_COLUMNS = ("settings", "window_nll", "window_kl", "clip_errors", "clip_words", "layer_errors")
+
+_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_LAYER = pa.struct([("name", _TEXT), ("bits", pa.int8()), ("function", _TEXT), ("error", pa.float32())])
+
+SCHEMA = pa.schema(
+    [
+        # The twelve columns of the tables.
+        ("accuracy", _REAL),
+        ("bits", _INT),
+        ("clip", _REAL),
+        ("dataset", _TEXT),
+        ("method", _TEXT),
+        ("model", _TEXT),
+        ("params", _TEXT),
+        ("peak_mem_alloc_mb", _REAL),
+        ("peak_mem_reserv_mb", _REAL),
+        ("perplexity", _REAL),
+        ("time_ms", _REAL),
+        ("wer", _REAL),
+        # Which row this is.
+        ("run_id", _TEXT),
+        ("sweep", _TEXT),
+        ("trial_id", _TEXT),
+        ("trial_key", _TEXT),
+        ("reused_from", _TEXT),  # the run that measured it, where this row repeats it under a new label
+        ("imported_from", _TEXT),  # the file's name, for a row that we did not measure
+        ("created_at", pa.timestamp("us", tz="UTC")),
+        ("status", _TEXT),
+        ("error", _TEXT),  # why it collapsed, failed, was skipped or was pruned
+        ("attempts", _INT),
+        # What was asked for.
+        ("function", _TEXT),
+        ("group_size", _INT),
+        ("calibration", _TEXT),
+        ("protocol", _TEXT),  # JSON
+        ("window", _INT),
+        ("dtype", _TEXT),
+        ("seed", _INT),
+        # Size and quality.
+        ("bits_per_weight", _REAL),
+        ("model_size_mb", _REAL),
+        ("quantized_fraction", _REAL),
+        ("kl_divergence", _REAL),
+        ("top1_agreement", _REAL),
+        ("perplexity_delta", _REAL),
+        ("perplexity_delta_stderr", _REAL),
+        ("eval_tokens", _INT),
+        ("eval_samples", _INT),
+        # Time.
+        ("prefill_ms", _REAL),
+        ("time_ms_iqr", _REAL),
+        ("quantize_s", _REAL),
+        ("eval_s", _REAL),
+        ("trial_s", _REAL),  # the whole task, on the worker's clock
+        ("shared_timing", pa.bool_()),  # other workers may have used the device during the probe
+        ("cuda_graphs", pa.bool_()),
+        # Where and with what.
+        ("compute_dtype", _TEXT),
+        ("kernel", _TEXT),
+        ("device", _TEXT),
+        ("device_name", _TEXT),
+        ("threads", _INT),
+        ("node", _TEXT),
+        ("gpu_id", _TEXT),
+        ("model_fingerprint", _TEXT),
+        ("dataset_fingerprint", _TEXT),
+        ("calibration_fingerprint", _TEXT),
+        ("torch_version", _TEXT),
+        ("transformers_version", _TEXT),
+        ("torchao_version", _TEXT),
+        ("quantsweep_version", _TEXT),
+        ("evidence", _TEXT),  # JSON: what a search knew when it dropped this trial
+        # Bulky.
+        ("settings", _TEXT),  # JSON of `quant.trial.Trial`
+        ("window_nll", pa.list_(_REAL)),
+        ("window_kl", pa.list_(_REAL)),
+        ("clip_errors", pa.list_(pa.int32())),
+        ("clip_words", pa.list_(pa.int32())),
+        ("layer_errors", pa.list_(_LAYER)),
+    ],
+    metadata={"quantsweep_format": str(FORMAT_VERSION)},
+)

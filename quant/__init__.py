@@ -1,0 +1,1 @@
+"""One model on one device: quantize it, measure it, save it and load it."""

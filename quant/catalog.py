@@ -1,0 +1,78 @@
+"""What each method is called and accepts, known without importing torch."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from quant.errors import InputError, suggest
+
+ENTRY_POINT_GROUP = "quantsweep.methods"
+ALL_BITS = (2, 3, 4, 5, 6, 7, 8)
+
+
+@dataclass(frozen=True)
+class MethodInfo:
+    """One method, as a spec and a plan see it."""
+
+    implementation: str
+    """Its class, as `module:Class`."""
+    version: str = "1"
+    """Part of `trial_id`. Raise it whenever the method's output changes, or stale rows are reused."""
+    bits: tuple[int, ...] = ALL_BITS
+    settings: frozenset[str] = frozenset()
+    """The fields of `MethodConfig` that it accepts, besides `bits`."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Its own defaults for those fields."""
+    calibrated: bool = False
+    """Whether it needs calibration data whatever its settings."""
+    plugin: bool = False
+
+
+_FITTED = {"clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits"}
+_UNIFORM = frozenset({"clip", "group_size", "symmetric"})
+_GROUPED = frozenset({"group_size"})
+
+BUILT_IN = {
+    "base": MethodInfo("quant.methods.base:Base", bits=()),
+    "woq": MethodInfo("quant.methods.woq:Woq", settings=_UNIFORM | _FITTED),
+    "ao_woq": MethodInfo("quant.methods.ao_woq:AoWoq", bits=(4, 8), settings=_GROUPED),
+    "comb": MethodInfo(
+        "quant.methods.comb:Comb",
+        settings=frozenset({"function", "params", *_FITTED}),
+        defaults={"params": "nlr"},
+    ),
+    "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED),
+    "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),
+    "fp8": MethodInfo("quant.methods.fp8:Fp8", bits=(8,)),
+    "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
+    "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
+}
+
+
+@functools.cache
+def method_info(name: str) -> MethodInfo:
+    """A built-in method, or one that an installed package offers through its entry point."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    offered = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in offered.names:
+        raise InputError(f"unknown method {name[:80]!r}; {suggest(name, [*BUILT_IN, *sorted(offered.names)])}")
+    try:
+        cls = offered[name].load()
+        # An edit to the class's file must not be served the scores of the code before it.
+        source = hashlib.sha256(Path(inspect.getfile(cls)).read_bytes()).hexdigest()[:12]
+        return MethodInfo(
+            f"{cls.__module__}:{cls.__qualname__}",
+            version=f"{cls.version}+{source}",
+            bits=tuple(cls.supported_bits),
+            settings=frozenset({"options", *cls.settings}),
+            calibrated=cls.calibrated,
+            plugin=True,
+        )
+    except Exception as error:
+        raise InputError(f"the method {name!r} ({offered[name].value}) does not load: {error!r}") from error

@@ -1,0 +1,1 @@
+"""Non-linear quantization: the function pool, the recipes, and fitting."""
