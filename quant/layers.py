@@ -1,0 +1,116 @@
+"""Finding the matrices of a model that are to be quantized."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from torch import Tensor, nn
+
+from quant.config import LayerSelection
+from quant.errors import InputError, UnsupportedError
+
+LayerKind = Literal["linear", "embedding", "experts", "other"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One matrix. A fused tensor of experts is one layer per expert."""
+
+    name: str
+    path: str
+    """The module that is replaced, or for experts the parameter."""
+    kind: LayerKind
+    rows: int
+    columns: int
+    """Outputs and inputs, however the model lays them out."""
+    transposed: bool = False
+    expert: int | None = None
+    aliases: tuple[str, ...] = ()
+    """Other selected modules that share its weight."""
+
+    def matrix(self, model: nn.Module) -> Tensor:
+        """A view [rows, columns] of its weight in the unquantized model."""
+        weight = model.get_parameter(self.path if self.kind == "experts" else f"{self.path}.weight").detach()
+        weight = weight if self.expert is None else weight[self.expert]
+        return weight.T if self.transposed else weight
+
+
+def find_layers(model: nn.Module, selection: LayerSelection | None = None) -> list[Layer]:
+    """The selected layers, in the model's order. Nothing that is selected is passed over in silence."""
+    selection = selection or LayerSelection()
+    candidates = list(_candidates(model))
+    paths = [layer.path for layer, _, _ in candidates]
+    for pattern in selection.include:
+        if not any(fnmatchcase(path, pattern) for path in paths):
+            raise InputError(f"layers.include: {pattern!r} matches no layer; names are like {_some(paths)}")
+
+    found: dict[tuple[int, int | None, str], Layer] = {}
+    for layer, weight, spared in candidates:
+        if _selected(layer.path, spared, selection):
+            first = found.setdefault(key := (id(weight), layer.expert, layer.kind), layer)
+            if first is not layer:
+                found[key] = replace(first, aliases=(*first.aliases, layer.path))
+    layers = list(found.values())
+    if not layers:
+        raise InputError(f"no layer is left to quantize; the model's layers are like {_some(paths)}")
+    if odd := [layer.name for layer in layers if layer.kind == "other"]:
+        raise UnsupportedError(
+            f"these layers have code of their own that cannot take a quantized weight: {', '.join(odd)}. "
+            "List them under layers.skip to quantize the rest"
+        )
+    return layers
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(map(repr, list(dict.fromkeys(paths))[:4])) or "(it has none)"
+
+
+def _selected(path: str, spared: bool, selection: LayerSelection) -> bool:
+    if any(fnmatchcase(path, pattern) for pattern in selection.skip):
+        return False
+    matches = [pattern for pattern in selection.include if fnmatchcase(path, pattern)]
+    if spared:  # a wildcard alone does not reach it
+        return any(pattern.endswith(path.rpartition(".")[2]) for pattern in matches)
+    return bool(matches) or not selection.include
+
+
+def _candidates(model: nn.Module) -> Iterator[tuple[Layer, Tensor, bool]]:
+    """Every matrix, its parameter, and whether it is an embedding, head or router."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    for path, module in model.named_modules(remove_duplicate=False):
+        conv1d = type(module).__name__ == "Conv1D"
+        if conv1d or isinstance(module, nn.Linear | nn.Embedding):
+            weight = module.get_parameter("weight")
+            rows, columns = reversed(weight.shape) if conv1d else weight.shape
+            spared = module is head or id(weight) in tables or _is_router(model, path)
+            yield Layer(path, path, _kind(module), rows, columns, conv1d), weight, spared
+        elif "expert" in f"{path} {type(module).__name__}".lower() and not _is_router(model, path):
+            yield from _fused(path, module)
+
+
+def _kind(module: nn.Module) -> LayerKind:
+    forward = type(module).forward
+    if forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear"):
+        return "linear"
+    return "embedding" if forward is nn.Embedding.forward else "other"
+
+
+def _is_router(model: nn.Module, path: str) -> bool:
+    parent, _, name = path.rpartition(".")
+    beside_experts = hasattr(model.get_submodule(parent), "experts")
+    return "router" in path.split(".") or (beside_experts and name in ("gate", "shared_expert_gate"))
+
+
+def _fused(owner: str, module: nn.Module) -> Iterator[tuple[Layer, Tensor, bool]]:
+    transposed = getattr(module, "is_transposed", type(module).__name__ == "Llama4TextExperts")
+    for name, weight in module.named_parameters(recurse=False):
+        path = f"{owner}.{name}".lstrip(".")
+        if weight.ndim == 3:
+            rows, columns = reversed(weight.shape[1:]) if transposed else weight.shape[1:]
+            for expert in range(len(weight)):
+                layer = Layer(f"{path}.{expert}", path, "experts", rows, columns, transposed, expert)
+                yield layer, weight, False
+        elif weight.ndim == 2 and "bias" not in name:
+            yield Layer(path, path, "other", weight.shape[0], weight.shape[1]), weight, False

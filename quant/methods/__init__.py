@@ -1,0 +1,1 @@
+"""The quantization methods: one file each, all under `contract.Method`."""

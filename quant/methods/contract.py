@@ -1,0 +1,68 @@
+"""What a method is: a class that turns one matrix at a time into its stored form."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from quant.catalog import ALL_BITS, method_info
+from quant.config import Kernel, MethodConfig
+from quant.layers import Layer
+from quant.stored import StoredWeight
+
+
+@dataclass(frozen=True)
+class Job:
+    """One matrix to quantize."""
+
+    layer: Layer
+    weight: Tensor
+    """[rows, columns] in float32 on the trial's device. It may be the model's own memory: never write to it."""
+    bits: int
+    hessian: Tensor | None = None
+    """For calibrated methods, the mean of x·xᵀ over the layer's inputs: [columns, columns] in float32."""
+
+
+class Method(ABC):
+    """One is made for each trial. `prepare` is called once, then `quantize` for each layer.
+
+    The four class attributes describe a plug-in. Built-in methods are described in `quant.catalog`,
+    which a plan reads without importing torch.
+    """
+
+    version: ClassVar[str] = "1"
+    supported_bits: ClassVar[Sequence[int]] = ALL_BITS
+    settings: ClassVar[Sequence[str]] = ()
+    """The fields of `MethodConfig` that it reads, besides `bits` and `options`."""
+    calibrated: ClassVar[bool] = False
+    """Whether `Job.hessian` is needed."""
+
+    def __init__(
+        self,
+        config: MethodConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        kernel: Kernel = "auto",
+    ) -> None:
+        self.config, self.device, self.seed, self.kernel = config, device, seed, kernel
+        self.compute_dtype = dtype
+        """The type that the model will compute in. `prepare` may change it, and the row says so."""
+        self.group_size = config.group_size
+        """The `group_size` column. `prepare` may choose one."""
+
+    def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
+        """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""
+
+    @abstractmethod
+    def quantize(self, job: Job) -> StoredWeight:
+        """The stored form of one matrix, on the same device."""
+
+
+def method_class(config: MethodConfig, implementation: str | None = None) -> type[Method]:
+    """The class behind a method's name, or behind `module:Class` on a node that lacks the entry point."""
+    return pkgutil.resolve_name(implementation or method_info(config.method).implementation)

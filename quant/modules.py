@@ -1,0 +1,118 @@
+"""The modules that stand in a model where its layers stood."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from quant.stored import StoredWeight
+
+
+def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast that saturates: the outermost level of a row near float16's largest value lies past it."""
+    limit = torch.finfo(dtype).max
+    return (matrix.clamp(-limit, limit) if dtype == torch.float16 else matrix).to(dtype)
+
+
+class _StandIn(nn.Module):
+    """Holds no floating-point weight, but follows `model.to()` so as to restore one of the right type."""
+
+    like: Tensor
+
+    def __init__(self, like: Tensor, transposed: bool) -> None:
+        super().__init__()
+        self.transposed = transposed
+        self.register_buffer("like", like.new_empty(0), persistent=False)
+
+    def laid_out(self, stored: StoredWeight) -> Tensor:
+        """A restored matrix, in the type and layout of the one that it replaced."""
+        matrix = narrowed(stored.restore(), self.like.dtype)
+        return matrix.T if self.transposed else matrix
+
+
+class QuantizedLinear(_StandIn):
+    """Stands for an `nn.Linear`, or, transposed, for GPT-2's `Conv1D`."""
+
+    def __init__(self, stored: StoredWeight, bias: Tensor | None, like: Tensor, transposed: bool) -> None:
+        super().__init__(like, transposed)
+        self.stored = stored
+        self.bias = bias
+        self.in_features, self.out_features = stored.columns, stored.rows
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that reads a layer's weight instead of calling the layer."""
+        return self.laid_out(self.stored)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.stored(x, self.bias)
+
+
+class QuantizedEmbedding(_StandIn):
+    """Stands for an `nn.Embedding`, and restores only the rows that are looked up."""
+
+    def __init__(self, stored: StoredWeight, like: Tensor) -> None:
+        super().__init__(like, transposed=False)
+        self.stored = stored
+        self.num_embeddings, self.embedding_dim = stored.rows, stored.columns
+
+    @property
+    def weight(self) -> Tensor:
+        return self.laid_out(self.stored)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
+
+
+class QuantizedExperts(_StandIn):
+    """Stands for a fused [experts, out, in] parameter, which a model indexes or hands to torch whole."""
+
+    def __init__(self, stored: Sequence[StoredWeight], like: Tensor, transposed: bool) -> None:
+        super().__init__(like, transposed)
+        self.stored = nn.ModuleList(stored)
+
+    def __getitem__(self, expert: int | Tensor) -> "_Expert":
+        return _Expert(self, self.stored[int(expert)])  # type: ignore[arg-type]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.like.dtype
+
+    def tensor(self) -> Tensor:
+        """All the experts, restored."""
+        return torch.stack([self[expert].tensor() for expert in range(len(self.stored))])
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.bmm and isinstance(args[1], cls) and args[1].transposed:
+            return torch.stack([stored(x) for stored, x in zip(args[1].stored, args[0], strict=True)])
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _Expert:
+    """One expert's matrix. A product with it goes to the stored weight; any other use restores it."""
+
+    def __init__(self, owner: QuantizedExperts, stored: StoredWeight) -> None:
+        self.owner, self.stored = owner, stored
+
+    def tensor(self) -> Tensor:
+        return self.owner.laid_out(self.stored)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(args) > 1 and isinstance(args[1], cls):
+            products = ("matmul", "__matmul__") if args[1].owner.transposed else ("linear",)
+            if func.__name__ in products:
+                return args[1].stored(args[0], *args[2:], **(kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return func(*args, **kwargs)

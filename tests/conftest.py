@@ -1,0 +1,60 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.tiny import tiny_model, write_text
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests out of the user's own cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTSWEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with data/wikitext-2, data/librispeech and reference-tables, which we do not distribute."""
+    folder = os.environ.get("QUANTSWEEP_SHARED")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("QUANTSWEEP_SHARED does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def llama_dir(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("models") / "llama", "llama")
+
+
+@pytest.fixture(scope="session")
+def gpt2_dir(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("models") / "gpt2", "gpt2")
+
+
+@pytest.fixture(scope="session")
+def whisper_dir(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("models") / "whisper", "whisper")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("data") / "notes.txt")
+
+
+@pytest.fixture(scope="session")
+def calibration_file(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("data") / "other.txt", seed=1)
