@@ -2,7 +2,12 @@
 
 import pyarrow as pa
 
+# Raise it with every added column, and keep a fixture of each version in tests/orchestrator/store/.
 FORMAT_VERSION = 1
+FORMAT_KEY = "quantsweep_format"
+
+# Rows of these statuses hold scores.
+MEASURED = ("ok", "collapsed")
 
 TABLE_COLUMNS = (
     "accuracy",
@@ -99,5 +104,5 @@ SCHEMA = pa.schema(
         ("clip_words", pa.list_(pa.int32())),
         ("layer_errors", pa.list_(_LAYER)),
     ],
-    metadata={"quantsweep_format": str(FORMAT_VERSION)},
+    metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

@@ -1,0 +1,75 @@
+"""Reads rows, while other processes write and whatever state single files are in."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+from orchestrator.store.files import StoreError, check_format, list_files, report_damage
+from orchestrator.store.schema import FORMAT_KEY, SCHEMA
+
+Row = dict[str, Any]
+
+_PARQUET = ds.ParquetFileFormat(
+    default_fragment_scan_options=ds.ParquetFragmentScanOptions(
+        page_checksum_verification=True, pre_buffer=False
+    )
+)
+
+
+def read_rows(
+    results: Path, columns: Sequence[str] | None = None, filter: pc.Expression | None = None
+) -> pa.Table:
+    """The stored rows that pass `filter`, such as `pc.field("model") == "phi"`, in no particular order.
+
+    A damaged file is left out with a warning that names it. A file in a newer format is an error.
+    """
+    names = list(SCHEMA.names if columns is None else columns)
+    # A mistake in the query raises here, and is not taken for damage below.
+    empty = ds.dataset(SCHEMA.empty_table()).to_table(columns=names, filter=filter)
+
+    def read(path: Path) -> pa.Table:
+        try:
+            return _read_file(path, names, filter)
+        except (OSError, ValueError, pa.ArrowException) as error:
+            if isinstance(error, MemoryError):
+                raise StoreError(f"out of memory while reading {path}") from error
+            report_damage(path, error)
+            return empty
+
+    with ThreadPoolExecutor(min(8, pa.cpu_count())) as pool:
+        tables = list(pool.map(read, list_files(Path(results) / "trials", ".parquet")))
+    return pa.concat_tables([table for table in tables if table.num_rows] or [empty])
+
+
+def _read_file(path: Path, columns: list[str], filter: pc.Expression | None) -> pa.Table:
+    # One handle serves the footer and the data, since a writer may replace the file in between.
+    with pa.OSFile(str(path)) as file:
+        fragment = _PARQUET.make_fragment(file)
+        version = (fragment.physical_schema.metadata or {}).get(FORMAT_KEY.encode())
+        if version is not None:
+            check_format(path, int(version))
+        elif "trial_key" not in fragment.physical_schema.names:
+            raise ValueError("it holds no quantsweep rows")
+        return fragment.to_table(schema=SCHEMA, columns=columns, filter=filter, use_threads=False)
+
+
+def newest_per_key(table: pa.Table) -> pa.Table:
+    """The newest row of each `trial_key`, oldest first."""
+    order = pc.sort_indices(table, [("created_at", "ascending"), ("run_id", "ascending")])
+    ranked = pa.table({"key": table["trial_key"].take(order), "rank": pa.arange(0, table.num_rows)})
+    last = ranked.group_by("key").aggregate([("rank", "max")])["rank_max"]
+    return table.take(order.take(last.combine_chunks().sort()))
+
+
+def require_results(results: Path) -> None:
+    """Refuses a folder without rows: for a query, that is a mistyped path."""
+    if not list_files(Path(results) / "trials", ".parquet"):
+        raise StoreError(
+            f"there are no results in {results}; make some with `quantsweep run` or `quantsweep import`, "
+            "or name their folder with --results"
+        )

@@ -1,0 +1,79 @@
+"""Adds rows. Each writer owns its files, so runs that share a folder need no lock."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.store.files import check_format, list_files, replace_file, safe_name, writing
+from orchestrator.store.schema import FORMAT_VERSION, SCHEMA
+
+# The current file is rewritten for each row: these bound that cost, and keep the files few.
+ROWS_PER_FILE = 256
+BYTES_PER_FILE = 4_000_000
+
+# pandas takes its columns from the first file by name, so names count down as formats go up.
+_COUNTDOWN = 1000
+_FILTERED = ["run_id", "sweep", "model", "dataset", "method", "params", "bits", "status", "created_at"]
+_COLUMNS = frozenset(SCHEMA.names)
+
+
+class RunWriter:
+    """Writes one run's rows. Entering it checks that the folder can take them."""
+
+    def __init__(self, results: Path, run_id: str) -> None:
+        self._folder = Path(results) / "trials"
+        self._run_id = run_id
+        self._start_file()
+
+    def __enter__(self) -> Self:
+        for path in list_files(self._folder, ".parquet")[:1]:
+            prefix = path.name.partition("-")[0]
+            if len(prefix) == 4 and prefix[0] == "f" and prefix[1:].isdecimal():
+                check_format(path, _COUNTDOWN - int(prefix[1:]))
+        probe = self._folder / f".{secrets.token_hex(8)}.tmp"
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            try:
+                probe.write_bytes(bytes(4096))
+            finally:
+                probe.unlink(missing_ok=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Nothing is pending: every row was on disk when `add` returned."""
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """Stores a row, readable at once. `run_id` and `created_at` are filled in; the rest may be null."""
+        self.add_many([row])
+
+    def add_many(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Stores all the rows or none, at the cost of one write."""
+        now = datetime.now(UTC)
+        complete = [self._complete(row, now) for row in rows]
+        if not complete:
+            return
+        table = pa.concat_tables([self._rows, pa.Table.from_pylist(complete, SCHEMA)]).combine_chunks()
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, write_statistics=_FILTERED, write_page_checksum=True)
+        replace_file(self._path, sink.getvalue().to_pybytes())
+        self._rows = table
+        if table.num_rows >= ROWS_PER_FILE or table.nbytes >= BYTES_PER_FILE:
+            self._start_file()
+
+    def _start_file(self) -> None:
+        name = f"f{_COUNTDOWN - FORMAT_VERSION:03}-{safe_name(self._run_id)}-{secrets.token_hex(4)}.parquet"
+        self._path = self._folder / name
+        self._rows = SCHEMA.empty_table()
+
+    def _complete(self, row: Mapping[str, Any], now: datetime) -> dict[str, Any]:
+        if unknown := row.keys() - _COLUMNS:
+            raise KeyError(f"the store has no column {', '.join(sorted(unknown))}")
+        # An error message may quote a file name that is not valid Unicode.
+        error = row.get("error") and row["error"].encode(errors="backslashreplace").decode()
+        run_id, created_at = row.get("run_id") or self._run_id, row.get("created_at") or now
+        return {**row, "run_id": run_id, "created_at": created_at, "error": error}
