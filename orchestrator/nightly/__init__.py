@@ -1,0 +1,1 @@
+"""Sweeps that run every night against a pinned baseline."""

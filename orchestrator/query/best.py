@@ -1,0 +1,222 @@
+"""Which trial to ship."""
+
+import json
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import yaml
+
+from orchestrator.query.boards import (
+    ACCURACY,
+    KL,
+    WER,
+    Board,
+    boards_of,
+    join_imported,
+    stored_bits,
+)
+from orchestrator.query.labels import number, trial_name
+from orchestrator.query.paired import difference
+from orchestrator.query.tables import load_tables
+from orchestrator.store.files import safe_name
+from orchestrator.store.reader import Row, read_rows, require_results
+from quant.errors import InputError, suggest
+
+TIE = 0.05
+"""A trial is tied with the pick when their whole paired interval is within this share of the pick's score."""
+
+_QUALITY_LIMITS = {KL: "max_kl", WER: "max_wer", ACCURACY: "min_accuracy"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the trial to ship must meet."""
+
+    max_size_mb: float | None = None
+    max_bits: float | None = None
+    max_kl: float | None = None
+    max_wer: float | None = None
+    min_accuracy: float | None = None
+
+    def given(self) -> dict[str, float]:
+        return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
+
+    @property
+    def options(self) -> list[str]:
+        """As `quantsweep best` takes them."""
+        return [f"--{name.replace('_', '-')} {value:g}" for name, value in self.given().items()]
+
+
+@dataclass
+class Pick:
+    """The answer, and how sure it is."""
+
+    board: Board
+    limits: Limits
+    row: Row
+    reason: str
+    tied: list[Row]
+    undecided: list[Row]
+    """Their paired interval holds zero but is too wide for a tie: more text could settle it."""
+    paired: bool
+    """Whether there were scores to pair at all."""
+
+
+def find_boards(results: Path, model: str | None, dataset: str | None, setting: str | None) -> list[Board]:
+    """The model's boards under one setting: its newest, or its imported files if it was never measured."""
+    require_results(results)
+    models = sorted(filter(None, read_rows(results, ["model"])["model"].unique().to_pylist()))
+    if model is None and len(models) != 1:
+        raise InputError(f"name a model with --model: {', '.join(models)}")
+    model = models[0] if model is None else model
+    if model not in models:
+        raise InputError(f"there are no rows of model {model!r} in {results}; {suggest(model, models)}")
+    tables = load_tables(results, [model])
+    names = [table.setting for table in tables]
+    if setting is None:
+        tables = [table for table in tables if table.rows and not table.imported_from][:1] or tables
+    elif setting == "imported" and any(table.imported_from for table in tables):
+        tables = [table for table in tables if table.imported_from]
+    elif not (tables := [t for t in tables if setting in (t.setting, safe_name(t.setting))]):
+        raise InputError(f"{model} has no setting {setting!r}; choose from {', '.join(names)}")
+    boards = join_imported([board for table in tables for board in boards_of(table)])
+    if not boards:
+        raise InputError(f"no trial of {model} has been measured; `quantsweep status` says why")
+    if dataset is not None and dataset not in (datasets := sorted({board.dataset for board in boards})):
+        raise InputError(f"{model} was not scored on {dataset!r}; {suggest(dataset, datasets)}")
+    return [board for board in boards if dataset in (None, board.dataset)]
+
+
+def pick(board: Board, limits: Limits) -> Pick:
+    """The best quality within the size limits or, given a quality limit, the smallest within all."""
+    metric, given = board.metric, limits.given()
+    own = _QUALITY_LIMITS[metric]
+    for name, value in given.items():
+        option = f"--{name.replace('_', '-')}"
+        if not math.isfinite(value) or value < 0:
+            raise InputError(f"{option} is {value}; give a number that is 0 or more")
+        if name in _QUALITY_LIMITS.values() and name != own:
+            raise InputError(
+                f"{board.model} on {board.dataset} is ranked by {metric.label}, so {option} does not apply; "
+                f"use --{own.replace('_', '-')}"
+            )
+    if not board.rows:
+        raise InputError(f"{board.model} has no working quantized trial on {board.dataset} to choose from")
+    allowed = [row for row in board.rows if _meets(board, limits, row)]
+    if not allowed:
+        raise InputError(_nothing_fits(board, limits))
+    row = min(allowed, key=board.size) if own in given else allowed[0]
+    result = Pick(board, limits, row, _reason(board, limits), [], [], paired=False)
+    result.paired = difference(metric.column, row, row) is not None
+    margin = TIE * row[metric.column]
+    for other in allowed:
+        if other is not row and (gap := difference(metric.column, other, row)):
+            low, high = gap.interval
+            if -margin <= low and high <= margin:
+                result.tied.append(other)
+            elif low <= 0 <= high:
+                result.undecided.append(other)
+    return result
+
+
+def pick_each(boards: list[Board], limits: Limits) -> tuple[list[Pick], list[str]]:
+    """A pick for each board that has one, and why the others have none. None at all is an error."""
+    picks, refusals = [], []
+    for board in boards:
+        try:
+            picks.append(pick(board, limits))
+        except InputError as error:
+            refusals.append(str(error))
+    if not picks:
+        raise InputError("\n".join(dict.fromkeys(refusals)))
+    return picks, refusals
+
+
+def near_miss(chosen: Pick) -> Row | None:
+    """A better trial that size limits 5% wider would let in, as 4.02 stored bits are to `--max-bits 4`."""
+    board, limits = chosen.board, chosen.limits
+    if _QUALITY_LIMITS[board.metric] in limits.given():
+        return None
+    wider = Limits(**{name: value * 1.05 for name, value in limits.given().items()})
+    best = next(row for row in board.rows if _meets(board, wider, row))
+    return None if best is chosen.row else best
+
+
+def recommend(board: Board) -> Pick | None:
+    """The reports' pick: the smallest trial that stays close to the original, else the closest."""
+    if not board.rows:
+        return None
+    limits = Limits()
+    if board.metric is KL:
+        limits = Limits(max_kl=0.05)
+    elif board.base and board.metric is WER:
+        limits = Limits(max_wer=round(board.base["wer"] + 0.01, 4))
+    elif board.base:
+        limits = Limits(min_accuracy=round(board.base["accuracy"] * 0.99, 4))
+    return pick(board, limits if _meets(board, limits, board.rows[0]) else Limits())
+
+
+def spec_entry(row: Row) -> str | None:
+    """YAML that runs this trial again. An imported row has none: its settings are unknown."""
+    if row["imported_from"] or not row["settings"]:
+        return None
+    from quant.trial import Trial
+
+    try:
+        trial = Trial.model_validate_json(row["settings"])
+    except ValueError:  # made by a plug-in that is not installed here
+        return f"methods:\n  - {_flow(json.loads(row['settings'])['method'])}"
+    lines = ["methods:", f"  - {_flow(trial.method.changed())}"]
+    if trial.calibration:
+        lines.append(f"calibration: {_flow(trial.calibration.model_dump(exclude_none=True))}")
+    if layers := trial.layers.changed():
+        lines.append(f"layers: {_flow(layers)}")
+    if trial.seed:
+        lines.append(f"seed: {trial.seed}")
+    return "\n".join(lines)
+
+
+def _flow(value: object) -> str:
+    return yaml.safe_dump(
+        value, default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**6
+    ).strip()
+
+
+def _meets(board: Board, limits: Limits, row: Row) -> bool:
+    quality = getattr(limits, _QUALITY_LIMITS[board.metric])
+    return (
+        (limits.max_size_mb is None or board.size(row) <= limits.max_size_mb)
+        and (limits.max_bits is None or stored_bits(row) <= limits.max_bits)
+        and (quality is None or board.metric.loss(row) <= board.metric.sign * quality)
+    )
+
+
+def _reason(board: Board, limits: Limits) -> str:
+    metric = board.metric
+    sizes = [
+        limits.max_size_mb is not None and f"{limits.max_size_mb:g} MB of {board.size_label}",
+        limits.max_bits is not None and f"{limits.max_bits:g} {'' if board.imported else 'stored '}bits",
+    ]
+    within = f" within {' and '.join(size for size in sizes if size)}" if any(sizes) else ""
+    if (quality := getattr(limits, _QUALITY_LIMITS[metric])) is None:
+        return f"the {metric.superlative}{within or ' of any quantized trial'}"
+    return f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:g}{within}"
+
+
+def _nothing_fits(board: Board, limits: Limits) -> str:
+    best, metric = board.rows[0], board.metric
+    facts = []
+    if limits.max_bits is not None:
+        fewest = min(board.rows, key=stored_bits)
+        counted = "" if board.imported else ", scales included"
+        facts.append(
+            f"the fewest bits per weight are {stored_bits(fewest):.6g}{counted} ({trial_name(fewest)})"
+        )
+    if limits.max_size_mb is not None:
+        smallest = min(board.rows, key=board.size)
+        facts.append(f"the smallest is {board.size(smallest):.6g} MB ({trial_name(smallest)})")
+    if getattr(limits, _QUALITY_LIMITS[metric]) is not None:
+        facts.append(f"the {metric.superlative} is {number(best[metric.column])} ({trial_name(best)})")
+    subject = f"no working trial of {board.model} on {board.dataset}"
+    return f"{subject} meets {' '.join(limits.options)}: {'; '.join(facts)}"

@@ -1,0 +1,110 @@
+"""The rows that may be ranked against each other, and the measure that ranks them."""
+
+import math
+from dataclasses import dataclass
+
+from orchestrator.query.tables import Table, by_dataset, current_rows
+from orchestrator.store.reader import Row
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A measure of quality."""
+
+    column: str
+    label: str
+    sign: int = 1
+    """-1 where higher is better."""
+
+    def loss(self, row: Row) -> float:
+        """Lower is better."""
+        return float(self.sign * row[self.column])
+
+    @property
+    def superlative(self) -> str:
+        return f"{'lowest' if self.sign > 0 else 'highest'} {self.label}"
+
+
+KL = Metric("kl_divergence", "KL")
+WER = Metric("wer", "WER")
+ACCURACY = Metric("accuracy", "accuracy", -1)
+
+
+@dataclass
+class Board:
+    """One checkpoint on the same data under the same protocol."""
+
+    model: str
+    dataset: str
+    tables: list[Table]
+    """One, but for imported files that agree on their base row."""
+    metric: Metric
+    base: Row | None
+    rows: list[Row]
+    """The quantized rows that are `ok`, best first."""
+
+    @property
+    def imported(self) -> bool:
+        return self.tables[0].imported_from is not None
+
+    @property
+    def size_column(self) -> str:
+        """Imported tables do not give the model's size, so their allocated memory stands in."""
+        return "peak_mem_alloc_mb" if self.imported else "model_size_mb"
+
+    @property
+    def size_label(self) -> str:
+        return "peak memory" if self.imported else "model size"
+
+    def size(self, row: Row) -> float:
+        return float(row[self.size_column] or math.inf)
+
+    def remarks(self, row: Row) -> list[str]:
+        return [remark for table in self.tables for remark in table.remarks(row)]
+
+    def sort(self) -> None:
+        self.rows.sort(key=lambda row: (self.metric.loss(row), self.size(row), row["trial_key"]))
+
+
+def stored_bits(row: Row) -> float:
+    """Bits per weight with the parameters counted, or the code width where that is all that is known."""
+    return float(row["bits_per_weight"] or row["bits"] or math.inf)
+
+
+def boards_of(table: Table) -> list[Board]:
+    """One board for each dataset in the table."""
+    boards = []
+    for (model, dataset), rows in by_dataset(table.rows).items():
+        metric = _metric(rows)
+        ok = [row for row in current_rows(rows) if row["status"] == "ok" and _finite(row[metric.column])]
+        base = next((row for row in ok if row["method"] == "base"), None)
+        board = Board(model, dataset, [table], metric, base, [row for row in ok if row["method"] != "base"])
+        board.sort()
+        boards.append(board)
+    return boards
+
+
+def join_imported(boards: list[Board]) -> list[Board]:
+    """Joins imported files whose base rows have the same scores: they used one model, text and protocol."""
+    joined: dict[object, Board] = {}
+    for board in boards:
+        key: object = id(board)
+        if board.imported and board.base:
+            # Six digits are what a markdown table keeps.
+            scores = [f"{board.base[column]:g}" for column in ("accuracy", "perplexity", "wer")]
+            key = (board.model, board.dataset, *scores)
+        if (first := joined.setdefault(key, board)) is not board:
+            first.tables += board.tables
+            first.rows += board.rows
+            first.sort()
+    return list(joined.values())
+
+
+def _metric(rows: list[Row]) -> Metric:
+    if rows[0]["imported_from"]:
+        return ACCURACY if any(row["accuracy"] for row in rows) else WER
+    return WER if any(row["wer"] is not None for row in rows) else KL
+
+
+def _finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)

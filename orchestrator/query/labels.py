@@ -1,0 +1,69 @@
+"""How rows and numbers are named for people."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from orchestrator.store.reader import Row
+
+
+def trial_name(row: Row) -> str:
+    """A trial within one model and dataset: `comb_15 (asinh), 4 bits, nlr_w`."""
+    if row["method"] == "base":
+        return "base"
+    function = row.get("function") if not row.get("imported_from") else None
+    words = [
+        f"{row['method']} ({function})" if function and function not in row["method"] else row["method"],
+        row["bits"] and f"{row['bits']} bits",
+        row["params"] != "fixed" and row["params"],
+        row["clip"] and f"clip {row['clip']:g}",
+    ]
+    return ", ".join(word for word in words if word)
+
+
+def full_name(row: Row) -> str:
+    """A trial among all others."""
+    return f"{row['model']} on {row['dataset']}: {trial_name(row)}"
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """A figure with few digits, and without an exponent at the sizes that models have."""
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def count(amount: int, noun: str) -> str:
+    """`1 trial`, `2 trials`."""
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def protocol_words(protocol: str | None) -> list[str]:
+    """The `protocol` column as a spec would say it."""
+    return [f"{key} {value}" for key, value in json.loads(protocol or "{}").items() if value is not None]
+
+
+def tell_apart(rows: Iterable[Row]) -> None:
+    """Lengthens `params` in place wherever rows of different trials would look the same."""
+    rows = list(rows)
+    _mark(
+        rows,
+        lambda row: (row["model"], row["dataset"], row["params"]),
+        lambda row: row["calibration"] and f"_cal={row['calibration']}",
+    )
+    _mark(rows, _looks, lambda row: f"_k{row['trial_key'][:6]}")
+
+
+def _looks(row: Row) -> tuple[object, ...]:
+    setting = [row[name] for name in ("model", "dataset", "protocol", "dtype", "device_name")]
+    return *setting, row["method"], row["params"], row["bits"], f"{row['clip'] or 0:g}"
+
+
+def _mark(rows: list[Row], group: Callable[[Row], object], suffix: Callable[[Row], str | None]) -> None:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[group(row)].append(row)
+    for members in groups.values():
+        if len({suffix(row) for row in members} - {None}) > 1:
+            for row in members:
+                row["params"] = (row["params"] or "") + (suffix(row) or "")

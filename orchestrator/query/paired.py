@@ -1,0 +1,49 @@
+"""Statistics of two rows that were scored on the same windows or clips."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.store.reader import Row
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One score minus another, with the standard error of the paired differences."""
+
+    mean: float
+    stderr: float
+    pairs: int
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% interval."""
+        from scipy.special import stdtrit
+
+        reach = float(stdtrit(self.pairs - 1, 0.975)) * self.stderr
+        return self.mean - reach, self.mean + reach
+
+
+def difference(column: str, row: Row, other: Row) -> Difference | None:
+    """`row` minus `other` in `perplexity`, `kl_divergence` or `wer`. None without two pairs of scores."""
+    parts = {"perplexity": "window_nll", "kl_divergence": "window_kl", "wer": "clip_errors"}.get(column)
+    if parts is None or not row.get(parts) or not other.get(parts):
+        return None
+    pairs = len(row[parts])
+    if pairs < 2 or len(other[parts]) != pairs:
+        return None
+    gaps = np.asarray(row[parts], float) - np.asarray(other[parts], float)
+    if not np.isfinite(gaps).all():
+        return None
+    if column == "wer":  # a ratio of sums, in which long clips weigh more
+        words = np.asarray(row["clip_words"], float)
+        if not words.any():
+            return None
+        mean = gaps.sum() / words.sum()
+        spread = (gaps - mean * words).std(ddof=1) / words.mean()
+    else:
+        mean, spread = gaps.mean(), gaps.std(ddof=1)
+    if column == "perplexity":  # from loss to perplexity, by the delta method
+        mean, spread = row[column] - other[column], spread * row[column]
+    return Difference(float(mean), float(spread) / math.sqrt(pairs), pairs)

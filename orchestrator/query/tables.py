@@ -1,0 +1,130 @@
+"""Sorts the store into tables: the newest measured row of each trial, one table for each setting."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.query.labels import protocol_words, tell_apart
+from orchestrator.store.reader import Row, newest_per_key, read_rows
+from orchestrator.store.schema import MEASURED, SCHEMA
+
+_COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "window_nll")]
+_SETTING = ("model", "protocol", "dtype", "device_name")
+_CONTENT = {"model_fingerprint": "checkpoint", "dataset_fingerprint": "version of the dataset"}
+
+
+@dataclass
+class Table:
+    """One model under one setting, or one imported file."""
+
+    rows: list[Row]
+    """The measured rows, in the tables' order. Their `params` tell them apart."""
+    unmeasured: list[Row] = field(default_factory=list)
+    """Trials that have only ever failed, been skipped or been pruned."""
+    failed_since: dict[str, Row] = field(default_factory=dict)
+    """By trial key: the attempt, newer than the row shown, that failed or was skipped."""
+    outdated: dict[str, str] = field(default_factory=dict)
+    """By trial key: what the row is older than, in words."""
+
+    @property
+    def newest(self) -> Row:
+        """The row that speaks for the table."""
+        return max(self.rows or self.unmeasured, key=_age)
+
+    @property
+    def model(self) -> str:
+        return str(self.newest["model"])
+
+    @property
+    def imported_from(self) -> str | None:
+        return (self.rows or self.unmeasured)[0]["imported_from"]
+
+    @property
+    def setting(self) -> str:
+        """Its name among the model's tables: `window512_float32_NVIDIA-H100`."""
+        row = self.newest
+        words = [word.replace(" ", "").replace("_", "-") for word in protocol_words(row["protocol"])]
+        hardware = "-".join((row["device_name"] or "").replace("(R)", "").replace("(TM)", "").split())
+        return self.imported_from or "_".join(filter(None, [*words, row["dtype"], hardware]))
+
+    def remarks(self, row: Row) -> list[str]:
+        """What a reader must know before trusting a measured row."""
+        remarks = []
+        if older := self.outdated.get(row["trial_key"]):
+            remarks.append(older)
+        if later := self.failed_since.get(row["trial_key"]):
+            verb = "failed" if later["status"] == "failed" else "was skipped"
+            remarks.append(f"a later attempt {verb} on {later['created_at']:%Y-%m-%d}: {later['error']}")
+        return remarks
+
+
+def load_tables(results: Path, models: Collection[str] | None = None) -> list[Table]:
+    """The tables of these models, newest first. A table without a measured row comes last."""
+    wanted = None if models is None else pc.field("model").isin(pa.array(models, pa.string()))
+    index = read_rows(results, ["trial_key", "run_id", "created_at", "status"], wanted)
+    is_measured = pc.field("status").isin(MEASURED)
+    shown = [newest_per_key(index.filter(is_measured)), newest_per_key(index.filter(~is_measured))]
+    # Only the runs that hold a current row are read in full, however long the history is.
+    in_runs = pc.field("run_id").isin(pa.concat_tables(shown)["run_id"].unique())
+    full = read_rows(results, _COLUMNS, in_runs if wanted is None else in_runs & wanted)
+    measured = {row["trial_key"]: row for row in newest_per_key(full.filter(is_measured)).to_pylist()}
+
+    tables: dict[object, Table] = defaultdict(lambda: Table([]))
+    for row in measured.values():
+        tables[_home(row)].rows.append(row)
+    for row in newest_per_key(full.filter(~is_measured)).to_pylist():
+        earlier = measured.get(row["trial_key"])
+        if earlier is None:
+            tables[_home(row)].unmeasured.append(row)
+        elif row["status"] != "pruned" and _age(row) > _age(earlier):
+            tables[_home(earlier)].failed_since[row["trial_key"]] = row
+    for table in tables.values():
+        table.rows.sort(key=_order)
+        if not table.imported_from:
+            tell_apart([*table.rows, *table.unmeasured])
+            _find_outdated(table)
+    return sorted(tables.values(), key=lambda table: (bool(table.rows), _age(table.newest)), reverse=True)
+
+
+def current_rows(rows: list[Row]) -> list[Row]:
+    """Of one dataset's rows, those of the same checkpoint and data as the newest."""
+    newest = max(rows, key=_age)
+    return [row for row in rows if all(row[column] == newest[column] for column in _CONTENT)]
+
+
+def by_dataset(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Rows by model and dataset. Only an imported table can hold several models."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["model"], row["dataset"]].append(row)
+    return dict(sorted(groups.items(), key=lambda item: str(item[0])))
+
+
+def _find_outdated(table: Table) -> None:
+    checkpoint = table.newest["model_fingerprint"]
+    for rows in by_dataset(table.rows).values():
+        current = {**max(rows, key=_age), "model_fingerprint": checkpoint}
+        for row in rows:
+            if older := [word for column, word in _CONTENT.items() if row[column] != current[column]]:
+                table.outdated[row["trial_key"]] = f"measured on an older {' and '.join(older)}"
+
+
+def _home(row: Row) -> object:
+    return row["imported_from"] or tuple(row[column] for column in _SETTING)
+
+
+def _age(row: Row) -> tuple[datetime, str]:
+    return row["created_at"], row["run_id"]
+
+
+def _order(row: Row) -> tuple[object, ...]:
+    costs = [row[column] or 0.0 for column in ("peak_mem_reserv_mb", "peak_mem_alloc_mb", "time_ms")]
+    if row["imported_from"]:  # ties keep the file's order
+        return *costs, json.loads(row["settings"])["position"]
+    return *costs, row["dataset"] or "", row["method"] or "", row["params"] or "", row["bits"] or 0

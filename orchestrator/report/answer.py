@@ -1,0 +1,107 @@
+"""What `quantsweep best` prints."""
+
+import math
+import shlex
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from orchestrator.query.best import Pick, near_miss, spec_entry
+from orchestrator.query.boards import stored_bits
+from orchestrator.query.labels import count, number, trial_name
+from orchestrator.query.tradeoffs import pareto_front, savings
+from orchestrator.report.words import caveats, figures_line
+from orchestrator.store.reader import Row
+from orchestrator.store.schema import TABLE_COLUMNS
+
+_FIELDS = (
+    *TABLE_COLUMNS,
+    *("function", "calibration", "kl_divergence", "bits_per_weight", "model_size_mb"),
+    *("trial_id", "trial_key", "run_id", "imported_from"),
+)
+
+
+def as_text(pick: Pick, results: Path) -> str:
+    board, row, metric = pick.board, pick.row, pick.board.metric
+    source = ", ".join(table.setting for table in board.tables)
+    lines = [
+        f"{board.model} on {board.dataset} ({'imported from ' if board.imported else ''}{source})",
+        "",
+        f"Ship {_name(row)}: {pick.reason}, of {count(len(board.rows), 'working trial')}.",
+        f"  {figures_line(board, row)}",
+        *(f"  {line}" for line in caveats(pick, most=12)),
+    ]
+    if better := near_miss(pick):
+        lines.append(
+            f"  Just past the limit, {_name(better)} has {metric.label} {number(better[metric.column])} at "
+            f"{stored_bits(better):.4g} bits and {number(board.size(better))} MB."
+        )
+    if entry := spec_entry(row):
+        where = "" if results == Path("results") else f" --results {shlex.quote(str(results))}"
+        lines += ["", "Spec entry:", textwrap.indent(entry, "  ")]
+        lines += ["", f"Export it: quantsweep export {row['trial_id']} DIR{where}"]
+
+    front = [
+        [
+            _name(other) + (" *" if other is row else ""),
+            *map(number, (board.size(other), stored_bits(other), other[metric.column], other["time_ms"])),
+        ]
+        for other in pareto_front(board)
+    ]
+    lines += ["", _table(front, ["Pareto front", f"{board.size_label} MB", "bits", metric.label, "step ms"])]
+    saved = [
+        [
+            _name({**vars(saving), "bits": None, "imported_from": saving.source}),
+            f"{saving.bits:+.2f}",
+            ", ".join(f"{bits:+.2f} at {width}" for width, bits in saving.by_width.items()),
+        ]
+        for saving in savings(board)
+    ]
+    if saved:
+        lines += [
+            "",
+            _table(saved, [f"Bits saved over woq at equal {metric.label}", "median", "by code width"]),
+        ]
+    else:
+        lines += [
+            "",
+            "Bits saved over woq: unknown; that takes plain woq at widths on both sides of another method.",
+        ]
+    return "\n".join(lines)
+
+
+def as_data(pick: Pick) -> dict[str, Any]:
+    board = pick.board
+    return {
+        "model": board.model,
+        "dataset": board.dataset,
+        "settings": [table.setting for table in board.tables],
+        "metric": board.metric.column,
+        "reason": pick.reason,
+        "best": _fields(pick.row),
+        "remarks": board.remarks(pick.row),
+        "spec_entry": spec_entry(pick.row),
+        "tied": [_fields(row) for row in pick.tied] if pick.paired else None,
+        "cannot_tell_apart": [_fields(row) for row in pick.undecided] if pick.paired else None,
+        "pareto_front": [_fields(row) for row in pareto_front(board)],
+        "bits_saved": [{**vars(saving), "bits": saving.bits} for saving in savings(board)],
+    }
+
+
+def _fields(row: Row) -> Row:
+    return {
+        name: None if isinstance(row[name], float) and not math.isfinite(row[name]) else row[name]
+        for name in _FIELDS
+    }
+
+
+def _name(row: Row) -> str:
+    """An imported `comb_N` means nothing without its file."""
+    return f"{trial_name(row)} [{row['imported_from']}]" if row["imported_from"] else trial_name(row)
+
+
+def _table(rows: list[list[str]], headers: list[str]) -> str:
+    alignment = ["left", *("left" if header.startswith("by ") else "right" for header in headers[1:])]
+    return tabulate(rows, headers, disable_numparse=True, colalign=alignment if rows else None)

@@ -1,0 +1,110 @@
+"""How a few trials' quality, memory and time moved over the nights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from markupsafe import Markup
+
+from orchestrator.query.boards import WER, Board
+from orchestrator.query.labels import number, trial_name
+from orchestrator.report.svg import Plot, Scale, mark
+from orchestrator.store import read_rows
+from orchestrator.store.reader import Row
+
+_FIGURES = ("perplexity", "wer", "peak_mem_alloc_mb", "time_ms")
+_MOST_LINES = 5
+_MOST_MARKS = 40  # a longer line is drawn without its points
+_HOUR, _DAY = 3600, 86400
+
+
+@dataclass(frozen=True)
+class History:
+    runs: int
+    legend: list[tuple[str, int]]
+    charts: list[tuple[str, Markup]]
+
+
+def read_history(results: Path, models: Collection[str]) -> pa.Table:
+    """Every measurement of these models, with only the columns that the charts need."""
+    columns = ["trial_key", "run_id", "created_at", "status", "dataset_fingerprint", *_FIGURES]
+    wanted = pc.field("model").isin(pa.array(models, pa.string())) & pc.field("imported_from").is_null()
+    return read_rows(results, columns, wanted & (pc.field("status") != "pruned")).sort_by("created_at")
+
+
+def history(board: Board, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:
+    """Follows base, the pick, trials with an alarm, and those that moved most. None before a second run."""
+    shown = {row["trial_key"]: row for row in board.tables[0].rows if row["dataset"] == board.dataset}
+    text = max(shown.values(), key=lambda row: row["created_at"])["dataset_fingerprint"]
+    past = past.filter(pc.field("trial_key").isin(list(shown)))
+    if text is not None:  # scores on other text are no history of these
+        past = past.filter(pc.field("dataset_fingerprint") == text)
+    quality = "wer" if board.metric is WER else "perplexity"
+    ranges = past.group_by("trial_key").aggregate([(quality, "min"), (quality, "max"), ("run_id", "count")])
+    moved = {
+        row["trial_key"]: (row[f"{quality}_max"] or 0) / (row[f"{quality}_min"] or math.inf)
+        for row in ranges.to_pylist()
+        if row["run_id_count"] > 1
+    }
+    movers = sorted(
+        (key for key in moved if shown[key]["status"] == "ok"), key=lambda key: (-moved[key], key)
+    )
+    wanted = [row["trial_key"] for row in (board.base, picked) if row] + sorted(alarmed) + movers
+    keys = [key for key in dict.fromkeys(wanted) if key in moved][:_MOST_LINES]
+    if not keys:
+        return None
+    lines: dict[str, list[Row]] = defaultdict(list)
+    for row in past.filter(pc.field("trial_key").isin(keys)).to_pylist():
+        lines[row["trial_key"]].append(row)
+    named = [(trial_name(shown[key]), lines[key]) for key in keys]
+    panels = (
+        ("WER" if quality == "wer" else "Perplexity", quality),
+        ("Peak memory", _FIGURES[2]),
+        ("Decoding step", _FIGURES[3]),
+    )
+    return History(
+        len(past["run_id"].unique()),
+        [(name, index) for index, (name, _) in enumerate(named)],
+        [(title, _chart(title, column, named)) for title, column in panels],
+    )
+
+
+def _chart(title: str, column: str, lines: list[tuple[str, list[Row]]]) -> Markup:
+    points = []
+    for _, rows in lines:
+        ok = [row for row in rows if row["status"] == "ok" and row[column] is not None]
+        first = ok[0][column] if ok else 0
+        if column == "wer":
+            points.append([(row, row[column] - first) for row in ok])
+        else:
+            points.append([(row, row[column] / first - 1) for row in ok if first])
+    x = Scale.around((row["created_at"].timestamp() for _, rows in lines for row in rows), least=180)
+    days = (x.high - x.low) / _DAY
+    pattern = "%H:%M" if days < 2 else "%b %d" if days < 500 else "%b %Y"
+    x.label = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime(pattern)
+    x.unit, x.steps = (
+        (60, (1, 2, 5, 15, 30, 60, 180, 360, 720))
+        if days < 2
+        else (_DAY, (1, 2, 7, 14, 30, 61, 91, 183, 365))
+    )
+    y = Scale.around((change for line in points for _, change in line), least=0.02)
+    y.label = lambda change: (
+        "0" if not change else f"{change:+.3g}" if column == "wer" else f"{100 * change:+.4g}%"
+    )
+    broken = [(name, row) for name, rows in lines for row in rows if row["status"] != "ok"]
+    plot = Plot(x, y, ("", ""), (400, 220), strip=bool(broken))
+    for index, ((name, _), line) in enumerate(zip(lines, points, strict=True)):
+        places = [(plot.x(row["created_at"].timestamp()), plot.y(change)) for row, change in line]
+        plot.line(places, f"trend s{index}")
+        for (row, _), place in list(zip(line, places, strict=True))[0 if len(line) <= _MOST_MARKS else -1 :]:
+            tip = f"{name}\n{row['created_at']:%Y-%m-%d %H:%M} UTC: {number(row[column], 6)}"
+            plot.parts.append(mark(*place, index, data_tip=tip))
+    for name, row in broken[-_MOST_MARKS:]:
+        tip = f"{name}\n{row['created_at']:%Y-%m-%d %H:%M} UTC: {row['status']}"
+        plot.parts.append(mark(plot.x(row["created_at"].timestamp()), plot.top - 15, None, data_tip=tip))
+    return plot.svg(f"{title} over time, as the change since the first measurement")

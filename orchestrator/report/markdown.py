@@ -1,0 +1,80 @@
+"""The markdown report: the recommendation, the plot, the table, and what to know about its rows."""
+
+import re
+from collections import defaultdict
+from urllib.parse import quote
+
+from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.labels import count, trial_name
+from orchestrator.query.tables import Table
+from orchestrator.report.cells import escape, to_markdown
+from orchestrator.report.words import caveats, figures_line, function_meanings, provenance
+from orchestrator.store.reader import Row
+
+
+def recommendation(pick: Pick, plot: str) -> str:
+    """One board's pick, with the plot that lies beside the report under the name `plot`."""
+    board = pick.board
+    blocks = [
+        f"**Ship {escape(trial_name(pick.row))}**: on {escape(board.dataset)}, {escape(pick.reason)}.",
+        _bullets([escape(figures_line(board, pick.row)) + ".", *map(escape, caveats(pick))]),
+    ]
+    if entry := spec_entry(pick.row):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", entry))])
+        blocks.append(f"{fence}yaml\n{entry}\n{fence}")
+    blocks.append(f"![{board.metric.label} against {board.size_label}]({quote(plot)})")
+    return "\n\n".join(blocks)
+
+
+def report(title: str, table: Table, recommendations: list[str], links: list[tuple[str, str]]) -> str:
+    """The whole file. Its notes name rows by the table's index column."""
+    blocks = [f"# {escape(title)}"]
+    if recommendations:
+        blocks += ["## Recommendation", *recommendations, "## Results"]
+    blocks += [to_markdown(table.rows), "## Notes"]
+    blocks.append(_bullets([f"{what}: {escape(text)}." for what, text in provenance(table)]))
+
+    meanings = [f"{escape(method)}: {escape(meaning)}" for method, meaning in function_meanings(table.rows)]
+    if table.imported_from and any(row["function"] for row in table.rows):
+        meanings = ["The file does not say what each comb_N is. The numbers are its own, not quantsweep's."]
+    collapsed, doubtful = defaultdict(list), defaultdict(list)
+    for index, row in enumerate(table.rows):
+        if row["status"] == "collapsed":
+            collapsed[_brief(row)].append(index)
+        for remark in table.remarks(row):
+            doubtful[_brief({"error": remark})].append(index)
+    sections = {
+        "Functions": meanings,
+        "Collapsed: in the table, but never ranked": _by_index(table, collapsed),
+        "Not up to date": _by_index(table, doubtful),
+        "Failed": _unmeasured(table, "failed"),
+        "Skipped": _unmeasured(table, "skipped"),
+        "Pruned by a search": _unmeasured(table, "pruned"),
+        "See also": [f"[{escape(text)}]({quote(target)})" for text, target in links],
+    }
+    for heading, lines in sections.items():
+        blocks += [f"### {heading}", _bullets(lines)] if lines else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _by_index(table: Table, groups: dict[str, list[int]]) -> list[str]:
+    return [
+        f"Row {indexes[0]}, {escape(trial_name(table.rows[indexes[0]]))}: {why}"
+        if len(indexes) == 1
+        else f"{count(len(indexes), 'row')} ({', '.join(map(str, indexes))}): {why}"
+        for why, indexes in groups.items()
+    ]
+
+
+def _unmeasured(table: Table, status: str) -> list[str]:
+    rows = [row for row in table.unmeasured if row["status"] == status]
+    return sorted(f"{escape(trial_name(row))} on {escape(row['dataset'])}: {_brief(row)}" for row in rows)
+
+
+def _brief(row: Row) -> str:
+    reason = " ".join((row["error"] or "no reason was recorded").split())
+    return escape(reason if len(reason) <= 500 else f"{reason[:500]}…")
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)

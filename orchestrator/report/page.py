@@ -1,0 +1,142 @@
+"""The HTML pages. Each is one file that needs no network."""
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pyarrow as pa
+from markupsafe import Markup
+
+from orchestrator.nightly.state import Alarm, SweepState
+from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.boards import ACCURACY, KL, WER, Board
+from orchestrator.query.labels import count, number, trial_name
+from orchestrator.query.tables import Table
+from orchestrator.query.tradeoffs import pareto_front, savings
+from orchestrator.report import words
+from orchestrator.report.charts import bits_chart, size_chart
+from orchestrator.report.heatmap import SHADES, heat_maps
+from orchestrator.report.history import history
+from orchestrator.report.svg import mark
+from orchestrator.store.reader import Row
+
+_ASSETS = Path(__file__).with_name("assets")
+_STATUSES = ("ok", "collapsed", "failed", "skipped", "pruned")
+# A column of figures: its heading, its name in the store, and its significant digits.
+_FIGURES = (
+    ("KL", "kl_divergence", 3),
+    ("WER", "wer", 4),
+    ("Perplexity", "perplexity", 5),
+    ("Accuracy", "accuracy", 4),
+    ("Stored bits", "bits_per_weight", 3),
+    ("Size MB", "model_size_mb", 4),
+    ("Peak MB", "peak_mem_alloc_mb", 4),
+    ("Step ms", "time_ms", 3),
+)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a page shows besides its own table."""
+
+    title: str
+    index: str
+    """The index page, relative to this one."""
+    links: list[tuple[str, str]]
+    other_settings: list[tuple[str, str]]
+    is_default: bool
+    """Whether `quantsweep best` takes this table without being told to."""
+    alarms: list[Alarm]
+    past: pa.Table
+
+
+@functools.cache
+def asset(name: str) -> Markup:
+    return Markup((_ASSETS / name).read_text(encoding="utf-8"))
+
+
+def model_page(table: Table, picks: list[tuple[Board, Pick | None]], around: Surroundings) -> str:
+    """The recommendation first, then the charts, then every trial."""
+    boards = [board for board, _ in picks]
+    everything = table.rows + table.unmeasured
+    template = _environment().get_template("model.html.j2")
+    return template.render(
+        around=around,
+        table=table,
+        statuses=status_counts(table),
+        sections=[_section(board, pick, around, len(boards) > 1) for board, pick in picks],
+        columns=[figure for figure in _FIGURES if any(row[figure[1]] for row in everything)],
+        lines=_lines(table, picks),
+        widths=sorted({row["bits"] for row in everything if row["bits"]}),
+        name_datasets=len({row["dataset"] for row in everything}) > 1,
+        name_models=len({row["model"] for row in everything}) > 1,
+        provenance=words.provenance(table),
+        meanings=words.function_meanings(table.rows),
+        shades=SHADES,
+    )
+
+
+def index_page(entries: list[dict[str, Any]], states: list[SweepState]) -> str:
+    """Every model's recommendation, and how each nightly sweep stands."""
+    return _environment().get_template("index.html.j2").render(entries=entries, states=states)
+
+
+def status_counts(table: Table) -> list[tuple[str, int]]:
+    counts = Counter(row["status"] for row in table.rows + table.unmeasured)
+    return [(status, counts[status]) for status in _STATUSES if counts[status]]
+
+
+def _section(board: Board, pick: Pick | None, around: Surroundings, several: bool) -> dict[str, Any]:
+    alarmed = [alarm.trial_key for alarm in around.alarms]
+    section: dict[str, Any] = {
+        "board": board,
+        "pick": pick,
+        "heat_maps": heat_maps(board),
+        "history": None if board.imported else history(board, pick and pick.row, around.past, alarmed),
+    }
+    if pick is None:
+        return section
+    by_width: dict[int, Row] = {}
+    for row in board.rows:
+        by_width.setdefault(row["bits"] or 0, row)
+    return section | {
+        "figures": words.figures(board, pick.row),
+        "caveats": words.caveats(pick),
+        "entry": spec_entry(pick.row),
+        "command": words.best_command(pick, several, not around.is_default),
+        "size_chart": size_chart(board, pick.row),
+        "bits_chart": bits_chart(board),
+        "by_width": [by_width[width] for width in sorted(by_width)],
+        "savings": savings(board),
+    }
+
+
+def _lines(table: Table, picks: list[tuple[Board, Pick | None]]) -> list[dict[str, Any]]:
+    """Base, the ranked rows by rank, and then all that are not ranked."""
+    lines: dict[str, dict[str, Any]] = {}
+    for group, (board, pick) in enumerate(picks):
+        front = {row["trial_key"] for row in pareto_front(board)}
+        if board.base:
+            lines[board.base["trial_key"]] = {"row": board.base, "rank": 0, "group": group}
+        for rank, row in enumerate(board.rows, 1):
+            facts = {"front": row["trial_key"] in front, "picked": pick is not None and row is pick.row}
+            lines[row["trial_key"]] = {"row": row, "rank": rank, "group": group, **facts}
+    for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
+        line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
+        line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
+    return list(lines.values())
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(number=number, trial_name=trial_name, count=count)
+    environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
+    environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)
+    return environment

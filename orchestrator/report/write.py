@@ -1,0 +1,202 @@
+"""Which files a results folder's reports are, and writing them."""
+
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.nightly.state import Alarm, read_states
+from orchestrator.query.best import recommend
+from orchestrator.query.boards import boards_of
+from orchestrator.query.labels import trial_name
+from orchestrator.query.tables import Table, load_tables
+from orchestrator.report import markdown, words
+from orchestrator.report.cells import to_tsv
+from orchestrator.report.charts import size_chart
+from orchestrator.report.history import read_history
+from orchestrator.report.page import Surroundings, asset, index_page, model_page, status_counts
+from orchestrator.store import read_rows
+from orchestrator.store.files import locked, replace_file, safe_name
+
+_INDEX = "index.html"
+# For each table: the files that were written, so that only ours are ever removed, and its line in the index.
+_LEDGER = ".written.json"
+_BESIDE_A_RECIPE = ("base", "woq", "ao_woq")
+
+
+def write_reports(results: Path, models: Collection[str] | None = None) -> list[Path]:
+    """Writes the tables and pages of these models, or of all, and the index. Returns the files, index last."""
+    results = Path(results)
+    folder = results / "reports"
+    # Reading under the lock too means that whoever writes last has seen every row.
+    with locked(folder / ".lock"):
+        present = (
+            read_rows(results, ["model", "imported_from"]).group_by(["model", "imported_from"]).aggregate([])
+        )
+        pairs = [
+            (row["model"], row["imported_from"]) for row in present.to_pylist() if row["model"] is not None
+        ]
+        stems = _stems(pairs)
+        before = _read_ledger(folder)
+        asked = {
+            stems[pair] for pair in pairs if models is None or pair[0] in models or stems[pair] not in before
+        }
+        wanted = {pair[0] for pair in pairs if stems[pair] in asked}
+
+        families: dict[str, list[Table]] = defaultdict(list)
+        for table in load_tables(results, wanted):
+            if (stem := stems.get((table.model, table.imported_from))) in asked:
+                families[stem].append(table)
+        past, states = read_history(results, wanted), read_states(results)
+        alarms = [alarm for state in states if state.verdict for alarm in state.verdict.alarms]
+
+        files: dict[str, str] = {}
+        ledger = {stem: entry for stem, entry in before.items() if stem in stems.values()}
+        for stem, tables in families.items():
+            made, summary = _family(stem, tables, past, alarms)
+            files |= made
+            ledger[stem] = {"files": list(made), **summary}
+        files[_INDEX] = index_page([entry for _, entry in sorted(ledger.items())], states)
+        for name, content in files.items():
+            replace_file(folder / name, content.encode(), durable=False)
+        _remove_stale(folder, before, ledger)
+        replace_file(folder / _LEDGER, json.dumps(ledger, sort_keys=True).encode(), durable=False)
+    return [folder / name for name in files]
+
+
+def _stems(pairs: list[tuple[str, str | None]]) -> dict[tuple[str, str | None], str]:
+    """Each model's and each imported file's path under reports/, less the suffix."""
+    models = _file_names({model: model for model, source in pairs if not source}, {"index", "imported"})
+    sources = {source: PurePosixPath(source).stem for _, source in pairs if source}
+    clashing = [stem.casefold() for stem in sources.values()]
+    imported = _file_names(
+        {
+            name: stem if clashing.count(stem.casefold()) == 1 else name.replace(".", "_")
+            for name, stem in sources.items()
+        }
+    )
+    return {
+        (model, source): f"imported/{imported[source]}" if source else models[model]
+        for model, source in pairs
+    }
+
+
+def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[Any, str]:
+    """Names that differ even where the file system ignores case, and that no report's suffix can lead to."""
+    names, taken = {}, set(reserved)
+    for key, label in sorted(labels.items(), key=lambda item: (item[1], str(item[0]))):
+        name = safe_name(label, reserved=label.lower().endswith((".md", ".tsv", ".html", ".svg")))
+        while name.casefold() in taken:
+            name = safe_name(label := f"{label} ")
+        taken.add(name.casefold())
+        names[key] = name
+    return names
+
+
+def _family(
+    stem: str, tables: list[Table], past: pa.Table, alarms: list[Alarm]
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """All the files of one model or imported file. The first table gets the plain names."""
+    settings = _file_names({index: table.setting for index, table in enumerate(tables) if index})
+    stems = [stem, *(f"{stem}/{settings[index]}" for index in range(1, len(tables)))]
+    files: dict[str, str] = {}
+    summaries = []
+    for table, own in zip(tables, stems, strict=True):
+        here, name = posixpath.split(own)
+        title = table.imported_from or table.model
+        recipes = (
+            {} if table.imported_from else _recipes(table, {other.casefold() for other in settings.values()})
+        )
+        for recipe, (file, part) in recipes.items():
+            files[f"{own}/{file}.md"] = markdown.report(
+                f"{title}: {recipe}", part, [], [("All trials", f"../{name}.md")]
+            )
+            files[f"{own}/{file}.tsv"] = to_tsv(part.rows)
+        others = [
+            (t.setting, posixpath.relpath(s, here or "."))
+            for t, s in zip(tables, stems, strict=True)
+            if s != own
+        ]
+
+        picks = [(board, recommend(board)) for board in boards_of(table)]
+        recommendations = []
+        for index, pick in enumerate(pick for _, pick in picks if pick):
+            plot = f"{name}/plot-{index + 1}.svg" if index else f"{name}.svg"
+            files[posixpath.join(here, plot)] = size_chart(pick.board, pick.row, str(asset("chart.css")))
+            recommendations.append(markdown.recommendation(pick, plot))
+        links = [("The interactive report", f"{name}.html")]
+        links += [(f"Recipe {recipe}", f"{name}/{file}.md") for recipe, (file, _) in recipes.items()]
+        links += [(f"Setting {setting}", f"{path}.md") for setting, path in others]
+        files[f"{own}.md"] = markdown.report(title, table, recommendations, links)
+        files[f"{own}.tsv"] = to_tsv(table.rows)
+
+        keys = {row["trial_key"] for row in table.rows + table.unmeasured}
+        around = Surroundings(
+            title=title,
+            index=posixpath.relpath(_INDEX, here or "."),
+            links=[("Markdown", f"{name}.md"), ("TSV", f"{name}.tsv")],
+            other_settings=[(setting, f"{path}.html") for setting, path in others],
+            is_default=own == stem and not table.imported_from,
+            alarms=[alarm for alarm in alarms if alarm.trial_key in keys],
+            past=past,
+        )
+        files[f"{own}.html"] = model_page(table, picks, around)
+        summaries.append(
+            {
+                "title": title,
+                "page": f"{own}.html",
+                "imported": bool(table.imported_from),
+                "hardware": table.newest["device_name"],
+                "date": f"{table.newest['created_at']:%Y-%m-%d}",
+                "statuses": status_counts(table),
+                "picks": [
+                    [p.board.dataset, trial_name(p.row), p.reason, words.figures(p.board, p.row)]
+                    for _, p in picks
+                    if p
+                ],
+            }
+        )
+    return files, summaries[0]
+
+
+def _recipes(table: Table, reserved: set[str]) -> dict[str, tuple[str, Table]]:
+    """For each comb recipe: its file's name, and its rows beside those of base, woq and ao_woq."""
+    recipes = {}
+    for recipe, file in _file_names(
+        {r["params"]: r["params"] for r in table.rows if r["function"]}, reserved
+    ).items():
+        rows, unmeasured = (
+            [r for r in part if r["method"] in _BESIDE_A_RECIPE or (r["function"] and r["params"] == recipe)]
+            for part in (table.rows, table.unmeasured)
+        )
+        recipes[recipe] = (file, replace(table, rows=rows, unmeasured=unmeasured))
+    return recipes
+
+
+def _read_ledger(folder: Path) -> dict[str, Any]:
+    try:
+        ledger = json.loads((folder / _LEDGER).read_bytes())
+        return {
+            stem: entry
+            for stem, entry in ledger.items()
+            if all((folder / f).is_file() for f in entry["files"][-1:])
+        }
+    except (OSError, ValueError, AttributeError, KeyError, TypeError):
+        return {}  # everything is written again
+
+
+def _remove_stale(folder: Path, before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Removes the files of tables that have moved, such as the recipes of a setting that is no longer newest."""
+    kept = {name.casefold() for entry in after.values() for name in entry["files"]}
+    for name in (name for entry in before.values() for name in entry["files"] if name.casefold() not in kept):
+        path = folder / name
+        if path.resolve().is_relative_to(folder.resolve()):
+            with suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()  # refused unless it is now empty
