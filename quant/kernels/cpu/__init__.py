@@ -1,0 +1,74 @@
+"""Compiled products and restoring on the CPU, in float32, on torch's own threads."""
+
+import ctypes
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from quant.kernels.cpu.compiler import has_avx2, kernel
+from quant.kernels.cpu.decoders import Format
+from quant.kernels.operands import operands
+from quant.modules import narrowed
+
+if TYPE_CHECKING:
+    from quant.packed import PackedWeight
+
+_THREADED_WEIGHTS = 1 << 16  # below this, waking the other threads costs more than they save
+
+
+def _find_openmp() -> int:
+    """The address of `GOMP_parallel` in the OpenMP library that torch uses, or 0 if it has none.
+
+    A second pool of threads would compete for the cores with torch's, which spin between operations.
+    """
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_OPENMP = _find_openmp()
+
+
+def name() -> str:
+    return "avx2" if has_avx2() else "portable"
+
+
+def multiply(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+    """x · Wᵀ + bias, without restoring the matrix."""
+    wide = x.float().contiguous()
+    out = wide.new_empty((*x.shape[:-1], weight.rows))
+    _run(weight, 0, weight.rows, wide, bias if bias is None else bias.float().contiguous(), out)
+    return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+def restore(weight: "PackedWeight", start: int, stop: int, dtype: torch.dtype) -> Tensor:
+    """Rows start to stop of the matrix."""
+    out = torch.empty(stop - start, weight.columns + -weight.columns % 8, dtype=torch.float32, device="cpu")
+    _run(weight, start, stop, None, None, out)
+    return narrowed(out[:, : weight.columns], dtype)
+
+
+def _run(
+    weight: "PackedWeight", start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
+) -> None:
+    columns = weight.columns
+    tensors = operands(weight, out.device, x, bias)
+    tokens = 1 if x is None else x.numel() // columns
+    scratch = out.new_empty(tokens * (columns + 7))
+    # The whole team or none of it: OpenMP ends the threads that a smaller team leaves idle.
+    threads = torch.get_num_threads() if _OPENMP and (stop - start) * columns >= _THREADED_WEIGHTS else 1
+    tabulated = weight.function is not None and 2 * 2**weight.bits <= weight.group_size
+    kernel(Format(weight.bits, weight.function, tabulated, has_avx2()), x is not None)(
+        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+        columns,
+        weight.group_size,
+        start,
+        stop,
+        0 if x is None else x.data_ptr(),
+        tokens,
+        0 if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+        scratch.data_ptr(),
+        _OPENMP if threads > 1 else 0,
+        threads,
+    )
