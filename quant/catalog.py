@@ -61,7 +61,9 @@ def method_info(name: str) -> MethodInfo:
         return BUILT_IN[name]
     offered = entry_points(group=ENTRY_POINT_GROUP)
     if name not in offered.names:
-        raise InputError(f"unknown method {name[:80]!r}; {suggest(name, [*BUILT_IN, *sorted(offered.names)])}")
+        raise InputError(
+            f"unknown method {name[:80]!r}; {suggest(name, [*BUILT_IN, *sorted(offered.names)])}"
+        )
     try:
         cls = offered[name].load()
         # An edit to the class's file must not be served the scores of the code before it.

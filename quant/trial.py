@@ -56,6 +56,8 @@ class Trial(Frozen):
     calibration_fingerprint: str | None = None
     method: MethodConfig
     method_version: str
+    implementation: str
+    """The method's class, as `module:Class`: a worker may have a plug-in's code but not its entry point."""
     layers: LayerSelection = LayerSelection()
     eval: EvalConfig
     dtype: Dtype
@@ -131,6 +133,7 @@ def make_trial(
         calibration_fingerprint=calibration_fingerprint if method.calibrated else None,
         method=method,
         method_version=method_info(method.method).version,
+        implementation=method_info(method.method).implementation,
         layers=layers if layers and method.method != "base" else LayerSelection(),
         eval=resolve_eval(eval or EvalConfig(), model, device),
         dtype=model.dtype or ("bfloat16" if device == "cuda" else "float32"),

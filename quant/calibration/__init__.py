@@ -1,0 +1,1 @@
+"""What calibrated methods learn from data: each layer's input statistics, and its sensitivity."""

@@ -1,0 +1,55 @@
+"""Statistics on the node's disk, gathered by one worker and mapped by all."""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quant.hardware import cache_dir
+from quant.layers import Layer
+
+BUDGET_BYTES = 80 * 10**9  # two 8-billion-weight models
+_IN_USE_S = 3600
+Entries = Iterator[tuple[list[Layer], Tensor]]
+
+
+def shelved(key: str, layers: Sequence[Layer], device: torch.device, make: Callable[[], Entries]) -> Entries:
+    """What `make` yields, read back from disk one entry at a time. It runs once per node and key."""
+    folder = cache_dir() / "statistics" / key
+    index = folder / "index.json"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not index.exists():
+            _make_room(folder.parent)
+            folder.mkdir(exist_ok=True)
+            names = []
+            for number, (group, value) in enumerate(make()):
+                save_file({"value": value.cpu().contiguous()}, folder / f"{number}.safetensors")
+                names.append([layer.name for layer in group])
+            draft = index.with_suffix(".part")
+            draft.write_text(json.dumps(names))
+            draft.replace(index)  # written last: a folder without it is unfinished
+    by_name = {layer.name: layer for layer in layers}
+    for number, group_names in enumerate(json.loads(index.read_text())):
+        os.utime(folder)
+        value = load_file(folder / f"{number}.safetensors")["value"]
+        yield [by_name[name] for name in group_names], value.to(device, copy=True)
+
+
+def _make_room(shelf: Path) -> None:
+    """Removes what was used longest ago, but nothing that a running trial may be reading."""
+    kept = 0
+    with contextlib.suppress(FileNotFoundError):  # another worker is doing the same
+        for folder in sorted(filter(Path.is_dir, shelf.iterdir()), key=lambda path: -path.stat().st_mtime):
+            kept += sum(file.stat().st_size for file in folder.iterdir())
+            if kept > BUDGET_BYTES / 2 and time.time() - folder.stat().st_mtime > _IN_USE_S:
+                (folder / "index.json").unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)

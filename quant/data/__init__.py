@@ -1,0 +1,6 @@
+"""Text and speech, read into plain objects that can travel to a worker. Imports no torch."""
+
+from quant.data.corpus import Clip, Data, SpeechData, TextData
+from quant.data.load import DATASET_PRESETS, load_calibration, load_data
+
+__all__ = ["DATASET_PRESETS", "Clip", "Data", "SpeechData", "TextData", "load_calibration", "load_data"]

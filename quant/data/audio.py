@@ -1,0 +1,55 @@
+"""Audio folders, and turning a recording into samples."""
+
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from quant.data.corpus import Clip
+from quant.data.tables import TEXT_COLUMNS, read_csv
+from quant.errors import InputError
+
+METADATA = "metadata.csv"
+
+
+def read_folder(folder: Path, column: str | None, choose: Callable[[int], Sequence[int]]) -> list[Clip]:
+    """The chosen clips among those that the folder's metadata.csv lists."""
+    rows = read_csv(
+        folder / METADATA, [("file_name", "file name", "filename"), [column] if column else TEXT_COLUMNS]
+    )
+    clips = []
+    for index in choose(len(rows)):
+        name, transcript = (cell.strip() for cell in rows[index])
+        path = folder / name.replace("\\", "/")
+        if not path.is_file():
+            raise InputError(f"{folder / METADATA} lists {name!r}, which is not a file in that folder")
+        clips.append(Clip(name, path.read_bytes(), transcript))
+    return clips
+
+
+def check_readable(clip: Clip) -> None:
+    """Refuses a recording that would fail every trial."""
+    import soundfile
+
+    try:
+        frames = soundfile.info(io.BytesIO(clip.audio)).frames
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"cannot read {clip.name} ({error.error_string}); use WAV, FLAC, OGG or MP3"
+        ) from None
+    if not frames:
+        raise InputError(f"the recording {clip.name} is empty")
+
+
+def samples(clip: Clip, rate: int) -> np.ndarray:
+    """Mono float32 samples at `rate`."""
+    import soundfile
+
+    channels, recorded = soundfile.read(io.BytesIO(clip.audio), dtype="float32", always_2d=True)
+    mono = channels.mean(axis=1)
+    if recorded == rate:
+        return mono
+    from scipy.signal import resample_poly
+
+    return resample_poly(mono, rate, recorded).astype(np.float32)

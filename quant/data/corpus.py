@@ -1,0 +1,76 @@
+"""Loaded data, known by its content."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from quant.config import Kind
+
+OVERLAP_WORDS = 50
+
+
+@dataclass(frozen=True)
+class TextData:
+    """One long text."""
+
+    kind: ClassVar[Kind] = "text"
+    text: str = field(repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _hash([self.text.encode()])
+
+
+class Clip(NamedTuple):
+    """One recording, still in its file's encoding, and what is said in it."""
+
+    name: str
+    audio: bytes
+    transcript: str
+
+
+@dataclass(frozen=True)
+class SpeechData:
+    """Recordings with their transcripts."""
+
+    kind: ClassVar[Kind] = "speech"
+    clips: tuple[Clip, ...] = field(repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _hash(part for clip in self.clips for part in (clip.audio, clip.transcript.encode()))
+
+
+Data = TextData | SpeechData
+
+
+def _hash(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
+
+
+def evenly_spaced(available: int, wanted: int) -> list[int]:
+    """Up to `wanted` indices, from the first to the last."""
+    count = min(available, wanted)
+    return [index * (available - 1) // max(count - 1, 1) for index in range(count)]
+
+
+def overlap(scored: Data, other: Data) -> str | None:
+    """Something that both hold: a recording, or a run of 50 words whatever its case and spacing."""
+    if isinstance(scored, SpeechData) and isinstance(other, SpeechData):
+        heard = {clip.audio for clip in scored.clips}
+        return next((f"the recording {clip.name}" for clip in other.clips if clip.audio in heard), None)
+    if not (isinstance(scored, TextData) and isinstance(other, TextData)):
+        return None
+    short, long = sorted((data.text.lower().split() for data in (scored, other)), key=len)
+    size = min(OVERLAP_WORDS, len(short))
+    starts: dict[tuple[str, ...], list[int]] = {}
+    anchor = min(8, size)  # whole runs are compared only where their first words agree
+    for start in range(len(short) - size + 1):
+        starts.setdefault(tuple(short[start : start + anchor]), []).append(start)
+    for at in range(len(long) - size + 1):
+        for start in starts.get(tuple(long[at : at + anchor]), ()):
+            if short[start : start + size] == long[at : at + size]:
+                return f"the passage {' '.join(long[at : at + 10])!r}..."
+    return None

@@ -1,0 +1,101 @@
+"""`comb`: non-linear quantization, after Venâncio and Lopes, "PTNQ: Post-Training Non-Linear Quantization"."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.grid import Grid, grouped
+from quant.layers import Layer
+from quant.methods.contract import Job
+from quant.methods.gridded import Gridded, clipped
+from quant.nonlinear.curves import curve
+from quant.nonlinear.fit import fit
+from quant.nonlinear.pool import AUTO, POOL
+from quant.nonlinear.recipe import parse_recipe
+from quant.nonlinear.table import Problem
+from quant.sums import batch_rows, summed_batches
+
+_AUTO_FIRST = "asinh"  # column scales are chosen under it
+
+
+class Comb(Gridded):
+    """Levels that are evenly spaced in f(weight), with four numbers fitted to each row or group."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fitted: dict[str, Grid] = {}
+        """Grids that `fit_together` has made already, by layer."""
+
+    def functions(self) -> Sequence[str | None]:
+        if self.config.function != AUTO:
+            return [self.config.function]
+        return sorted((function.name for function in POOL), key=lambda name: name != _AUTO_FIRST)
+
+    def fit(
+        self, job: Job, groups: Tensor, importance: Tensor | None, functions: Sequence[str | None]
+    ) -> list[Grid]:
+        if job.layer.name in self.fitted:
+            return [self.fitted.pop(job.layer.name).to(groups.device)]
+        return _fit(
+            groups, importance, job.layer.name, [(self, function, job.bits) for function in functions]
+        )
+
+
+def _fit(
+    groups: Tensor,
+    importance: Tensor | None,
+    name: str,
+    wanted: Sequence[tuple[Comb, str | None, int | None]],
+) -> list[Grid]:
+    """Several functions, widths and recipes on the same sorted rows. None of them affects another."""
+    generators = [
+        torch.Generator().manual_seed(zlib.crc32(f"{method.seed} {name}".encode())) for method, _, _ in wanted
+    ]
+    parts: list[list[Grid]] = [[] for _ in wanted]
+    for sums in summed_batches(groups, importance):
+        for (method, function, bits), generator, found in zip(wanted, generators, parts, strict=True):
+            assert function and bits and method.config.params
+            problem = Problem(sums, curve(function), bits)
+            found.append(problem.grid(fit(problem, parse_recipe(method.config.params), generator)))
+    shape = groups.shape[:2]
+    return [
+        Grid(
+            found[0].bits,
+            torch.cat([grid.scale for grid in found]).view(shape),
+            function=found[0].function,
+            form=torch.cat([grid.form for grid in found if grid.form is not None]).view(*shape, 3),
+        )
+        for found in parts
+    ]
+
+
+def fit_together(
+    methods: Sequence[Comb], layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor]
+) -> None:
+    """Fits uncalibrated trials that share `clip` and `group_size`, and keeps only their grids, on the host."""
+    first = methods[0]
+    wanted = [(method, method.config.function, method.config.bits) for method in methods]
+    for bundle in _bundles(layers, first.group_size, first.device):
+        weight = torch.cat([clipped(weight_of(layer), first.config.clip) for layer in bundle])
+        grids = _fit(grouped(weight, first.group_size), None, bundle[0].name, wanted)
+        for method, grid in zip(methods, grids, strict=True):
+            rows = torch.arange(len(weight)).split([layer.rows for layer in bundle])
+            on_host = grid.to("cpu")
+            method.fitted |= {layer.name: on_host[own] for layer, own in zip(bundle, rows, strict=True)}
+
+
+def _bundles(layers: Sequence[Layer], group_size: int | None, device: torch.device) -> Iterator[list[Layer]]:
+    """Small layers of one width, stacked up to a batch: one at a time, they would be mostly overhead."""
+    waiting: dict[int, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        size = min(group_size or layer.columns, layer.columns)
+        room = batch_rows(size, device) * size // layer.columns
+        bundle = waiting[layer.columns]
+        if bundle and sum(other.rows for other in bundle) + layer.rows > room:
+            yield waiting.pop(layer.columns)
+        waiting[layer.columns].append(layer)
+    yield from waiting.values()

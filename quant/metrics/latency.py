@@ -1,0 +1,127 @@
+"""The probe: a prompt and cached decoding steps at batch 1, timed, with the memory that they take."""
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quant.errors import UnsupportedError
+from quant.measurement import Measurement
+from quant.metrics.memory import cuda_peaks, held_bytes, reset_cuda_peaks
+
+PROMPT_TOKENS, STEPS = 128, 32
+_WARM_UP_STEPS = 3
+
+
+def probe_lengths(limit: int | None) -> tuple[int, int]:
+    """The prompt's tokens and the steps, shortened in proportion to fit a model's positions."""
+    total = min(PROMPT_TOKENS + STEPS, limit or PROMPT_TOKENS + STEPS)
+    steps = max(1, total * STEPS // (PROMPT_TOKENS + STEPS))
+    return total - steps, steps
+
+
+class Decoder:
+    """Greedy decoding of one sequence with the model's own cache."""
+
+    def __init__(self, model: Any, prompt: Tensor, audio: Tensor | None = None) -> None:
+        self.model, self.prompt, self.audio = model, prompt, audio
+        self.token = prompt
+        self.state: dict[str, Any] = {}
+
+    def prefill(self) -> None:
+        self.token = self.prompt
+        self.state = {} if self.audio is None else {"encoder_outputs": self.model.get_encoder()(self.audio)}
+        self.step()
+
+    def prepare_steps(self) -> None:
+        """Work between the prompt and the steps that belongs to neither's time."""
+
+    def step(self) -> None:
+        name = "input_ids" if self.audio is None else "decoder_input_ids"
+        output = self.model(**{name: self.token}, **self.state, use_cache=True)
+        caches = {key: output[key] for key in ("past_key_values", "cache_params", "state") if key in output}
+        token = output.logits[:, -1:].argmax(dim=-1)
+        self.state |= caches
+        self.token = token if caches else torch.cat([self.token, token], dim=1)
+
+
+class GraphDecoder(Decoder):
+    """The same decoding on a cache of fixed size, each step replayed from a CUDA graph."""
+
+    def __init__(self, model: Any, prompt: Tensor, steps: int) -> None:
+        from transformers import StaticCache
+
+        super().__init__(model, prompt)
+        self.cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + steps)
+        self.token = prompt[:, :1].clone()
+        self.position = torch.zeros_like(self.token)
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.warm = False
+
+    def prefill(self) -> None:
+        self.cache.reset()
+        logits = self.model(input_ids=self.prompt, past_key_values=self.cache, use_cache=True).logits
+        self.token.copy_(logits[:, -1:].argmax(dim=-1))
+        self.position.fill_(self.prompt.shape[1])
+
+    def prepare_steps(self) -> None:
+        """The warm-up's steps run eagerly, since nothing may compile or load during a capture."""
+        if self.warm and self.graph is None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.step()
+            self.graph = graph
+        self.warm = True
+
+    def step(self) -> None:
+        if self.graph is not None:
+            self.graph.replay()
+            return
+        inputs = {"input_ids": self.token, "position_ids": self.position, "past_key_values": self.cache}
+        self.token.copy_(self.model(**inputs, use_cache=True).logits[:, -1:].argmax(dim=-1))
+        self.position.add_(1)
+
+
+def timed(action: Callable[[], object], device: torch.device) -> float:
+    """Milliseconds until the device has finished the action."""
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    action()
+    wait()
+    return (time.perf_counter() - start) * 1000
+
+
+@torch.inference_mode()
+def probe(
+    into: Measurement,
+    model: Any,
+    tokens: Tensor,
+    limit: int | None,
+    audio: Tensor | None = None,
+    cuda_graphs: bool = False,
+) -> None:
+    """Fills in a row's time and memory. Nothing but this model may be on the device."""
+    device = next(model.parameters()).device
+    if device.type == "cuda":
+        gc.collect()
+        reset_cuda_peaks(device)
+    length, steps = probe_lengths(limit)
+    prompt = tokens.flatten().repeat(length // tokens.numel() + 1)[None, :length].to(device)
+    if cuda_graphs and audio is not None:
+        raise UnsupportedError("speech models cannot be timed under CUDA graphs")
+    audio = None if audio is None else audio.to(device, model.dtype)
+    decoder = GraphDecoder(model, prompt, steps) if cuda_graphs else Decoder(model, prompt, audio)
+
+    for count in (min(steps, _WARM_UP_STEPS), steps):
+        into.prefill_ms = timed(decoder.prefill, device)
+        decoder.prepare_steps()
+        times = [timed(decoder.step, device) for _ in range(count)]
+    low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+    into.time_ms, into.time_ms_iqr = median, high - low
+    allocated, reserved = cuda_peaks(device) if device.type == "cuda" else (held_bytes(model),) * 2
+    into.peak_mem_alloc_mb, into.peak_mem_reserv_mb = allocated / 1e6, reserved / 1e6

@@ -1,0 +1,165 @@
+"""The torch side of a worker: one device, and trials from load to measurement."""
+
+import gc
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from torch import nn
+
+from quant import racing
+from quant.cache import Cache
+from quant.data import Data
+from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
+from quant.hardware import cpu_name
+from quant.layers import find_layers
+from quant.loading import load_skeleton, silence_libraries
+from quant.measurement import Measurement
+from quant.metrics.memory import held_bytes
+from quant.pipeline import Quantized
+from quant.racing import RACE_WINDOW
+from quant.sources import fetch_model
+from quant.trial import Trial
+from quant.workbench import Workbench, bench_key
+
+__all__ = ["RACE_WINDOW", "Session"]
+
+log = logging.getLogger("quant")
+log.addHandler(logging.NullHandler())
+
+
+class Session:
+    """Holds one model at a time. A trial's scores do not depend on what ran here before."""
+
+    def __init__(self, device: str, cache_bytes: int | None = None) -> None:
+        silence_libraries()
+        self.device = torch.device(device)
+        self.device_name: str = cpu_name()
+        self.device_memory_bytes: int | None = None
+        if self.device.type == "cuda":
+            self._start_cuda()
+        self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
+        self._bench: Workbench | None = None
+
+    def _start_cuda(self) -> None:
+        try:
+            torch.ones(1, device=self.device).add_(1).item()
+        except (RuntimeError, AssertionError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DeviceError(f"torch {torch.__version__} cannot use the GPU: {cause}") from error
+        properties = torch.cuda.get_device_properties(self.device)
+        self.device_name, self.device_memory_bytes = properties.name, properties.total_memory
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def _workbench(self, trial: Trial) -> Workbench:
+        if self._bench is None or self._bench.key != bench_key(trial):
+            self._bench = Workbench(trial, self.device, self.device_name, self._cache)
+        return self._bench
+
+    def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
+        """Raises `InputError` for what would fail the trial, without loading any weights."""
+        subject = self._workbench(trial).subject(trial, data)
+        folder = fetch_model(trial.model, weights=False)
+        skeleton = load_skeleton(trial.model, folder)
+        if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
+            skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        subject.check(skeleton, calibration)
+        if trial.method.method != "base":
+            try:
+                find_layers(skeleton, trial.layers)
+            except UnsupportedError:
+                return  # its row will say so
+            except InputError as error:
+                raise InputError(f"model {trial.model.name}: {error}") from None
+
+    def run(
+        self, trial: Trial, data: Data, calibration: Data | None = None, siblings: Sequence[Trial] = ()
+    ) -> Measurement:
+        """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
+        try:
+            return self._measure(trial, data, calibration, siblings)
+        except UnsupportedError as error:
+            return Measurement("skipped", str(error), bits=trial.nominal_bits)
+        except Exception as error:
+            log.exception("trial %s failed", trial.trial_id)
+            # What was worked out from a model that changed under us must not outlive it.
+            if isinstance(error, InputError):
+                self._bench = None
+                self._cache.clear()
+            return Measurement("failed", _describe(error), bits=trial.nominal_bits)
+        finally:
+            if self.device.type == "cuda":
+                gc.collect()
+
+    def _measure(
+        self, trial: Trial, data: Data, calibration: Data | None, siblings: Sequence[Trial]
+    ) -> Measurement:
+        if data.fingerprint != trial.dataset_fingerprint:
+            raise InputError("the data is not that which the trial was planned with")
+        bench = self._workbench(trial)
+        subject, original = bench.subject(trial, data), bench.original
+        start = time.perf_counter()
+        baseline = subject.baseline(original.copy)
+        baseline_s = time.perf_counter() - start
+
+        torch.manual_seed(trial.seed)
+        quantized, seconds = bench.quantize(trial, calibration, siblings)
+        model = original.copy(quantized.weights, quantized.method.compute_dtype)
+        row = Measurement(quantize_s=seconds)
+
+        start = time.perf_counter()
+        subject.score(row, model if quantized.weights else None, baseline)
+        row.eval_s = time.perf_counter() - start + (0 if quantized.weights else baseline_s)
+        subject.probe(row, model)
+        _describe_storage(row, trial, model, quantized, original.model)
+        if Path(trial.model.path).is_absolute():
+            fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
+        return row
+
+    def quantized_model(self, trial: Trial, calibration: Data | None = None) -> nn.Module:
+        """The model that a trial measures."""
+        bench = self._workbench(trial)
+        torch.manual_seed(trial.seed)
+        quantized, _ = bench.quantize(trial, calibration)
+        return bench.original.copy(quantized.weights, quantized.method.compute_dtype)
+
+    def screen(self, trials: Sequence[Trial], validation: Data) -> list[float | None]:
+        """A cheap sign of each trial's error, for trials of one model. None where there is none."""
+        return racing.screen(self._workbench(trials[0]), trials, validation) if trials else []
+
+    def race(
+        self, trial: Trial, validation: Data, start: int, stop: int, calibration: Data | None = None
+    ) -> list[float]:
+        """A trial's KL on each of the shuffled validation windows from `start` up to `stop`."""
+        torch.manual_seed(trial.seed)
+        return racing.race(self._workbench(trial), trial, validation, start, stop, calibration)
+
+
+def _describe(error: Exception) -> str:
+    message = " ".join(str(error).split())[:1000]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message:
+        return f"out of memory: {message}"
+    return message if isinstance(error, QuantsweepError) else f"{type(error).__name__}: {message}"
+
+
+def _describe_storage(
+    row: Measurement, trial: Trial, model: nn.Module, quantized: Quantized, original: nn.Module
+) -> None:
+    """Taken after the probe, so that whatever a layer keeps between passes is counted."""
+    stored = list(quantized.weights.values())
+    count = sum(layer.rows * layer.columns for layer in quantized.weights)
+    row.bits = max((weight.bits for weight in stored), default=trial.nominal_bits)
+    row.bits_per_weight = 8 * held_bytes(*stored) / count if stored else trial.nominal_bits
+    row.model_size_mb = held_bytes(model) / 1e6
+    row.quantized_fraction = min(1.0, count / sum(parameter.numel() for parameter in original.parameters()))
+    row.group_size = quantized.method.group_size
+    row.compute_dtype = str(quantized.method.compute_dtype).removeprefix("torch.")
+    row.kernel = (
+        "+".join(name for name, _ in Counter(weight.kernel for weight in stored).most_common()) or "torch"
+    )
+    row.layer_errors = quantized.layer_errors() or None
