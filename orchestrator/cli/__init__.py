@@ -1,0 +1,50 @@
+"""The `quantsweep` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator.redact import redact
+from quant.errors import QuantsweepError
+
+_COMMAND_MODULES = ("run", "plan", "status", "functions", "results", "nightly", "export")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"quantsweep {version('quantsweep')}")
+        raise typer.Exit
+
+
+def build_app() -> typer.Typer:
+    """The typer application with all of its commands."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def root(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        ] = False,
+    ) -> None:
+        """Sweep quantization methods over models on Ray, and find out which one to ship."""
+
+    for name in _COMMAND_MODULES:
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            importlib.import_module(f"{__name__}.{name}").register(app)
+    return app
+
+
+def main(args: list[str] | None = None) -> None:
+    """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 regression, 130 interrupted."""
+    try:
+        build_app()(args, prog_name="quantsweep")
+    except QuantsweepError as error:
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

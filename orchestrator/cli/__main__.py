@@ -1,0 +1,5 @@
+"""`python -m orchestrator.cli` is `quantsweep`."""
+
+from orchestrator.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""Options and output that the commands share."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+DEFAULT_RESULTS = Path("results")
+
+Results = Annotated[Path, typer.Option("--results", metavar="DIR", help="The results folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON.")]
+Only = Annotated[
+    str | None,
+    typer.Option("--only", metavar="FIELD=VALUE,...", help="Only the trials that match: method=woq,bits=4."),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="Join this Ray cluster, or `auto`. Default: RAY_ADDRESS, else a private Ray on this machine.",
+    ),
+]
+Workers = Annotated[
+    int | None, typer.Option("--workers", min=1, max=4096, metavar="N", help="Use at most N workers.")
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for nodes if the cluster has none that fit.")]
+
+
+def print_json(value: Any) -> None:
+    """Prints data on standard output."""
+    print(json.dumps(value, indent=2, ensure_ascii=False, default=str))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Collection[str] = ()) -> None:
+    """Prints a plain table. Cells are text as it is, on one line; None is empty."""
+    from tabulate import tabulate
+
+    from orchestrator.text import printable
+
+    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    sides = ["right" if header in right else "left" for header in headers]
+    print(tabulate(cells, headers, disable_numparse=True, colalign=sides if cells else None))

@@ -1,0 +1,23 @@
+"""`quantsweep functions`."""
+
+import typer
+
+from orchestrator.cli.common import Json, print_json, print_table
+
+
+def register(app: typer.Typer) -> None:
+    """Adds the command."""
+    app.command()(functions)
+
+
+def functions(json: Json = False) -> None:
+    """List the functions of the `comb` method, with their ids."""
+    from quant.nonlinear.pool import MAX_NESTING, POOL
+
+    if json:
+        print_json([{**function._asdict(), "method": f"comb_{function.id}"} for function in POOL])
+        return
+    print_table(["method", "function", "f(x), x ≥ 0"], ([f"comb_{f.id}", f.name, f.formula] for f in POOL))
+    print(
+        f'\nAll are mirrored to be odd. Up to {MAX_NESTING} nest, as in "log(sin)"; `auto` picks per layer.'
+    )

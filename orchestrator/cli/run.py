@@ -1,0 +1,146 @@
+"""`quantsweep run`."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from orchestrator.cli.common import (
+    DEFAULT_RESULTS,
+    Address,
+    Json,
+    Only,
+    Results,
+    Spec,
+    Wait,
+    Workers,
+    print_json,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from orchestrator.manifest import Manifest
+
+_SHOWN_PER_TABLE = 30
+_SHOWN_PROBLEMS = 10
+_FIGURES = {
+    "bits/weight": ("bits_per_weight", ".2f"),
+    "size MB": ("model_size_mb", ".1f"),
+    "perplexity": ("perplexity", ".3f"),
+    "KL": ("kl_divergence", ".4g"),
+    "accuracy": ("accuracy", ".4f"),
+    "WER": ("wer", ".4f"),
+    "ms/step": ("time_ms", ".2f"),
+}
+
+
+def register(app: typer.Typer) -> None:
+    """Adds the command."""
+    app.command()(run)
+
+
+def run(
+    spec: Spec,
+    results: Results = DEFAULT_RESULTS,
+    address: Address = None,
+    workers: Workers = None,
+    force: Annotated[bool, typer.Option("--force", help="Measure again what is stored.")] = False,
+    only: Only = None,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Run without Ray, for a debugger.")
+    ] = False,
+    wait: Wait = False,
+    json: Json = False,
+) -> None:
+    """Run the trials of a spec that are not stored yet, and write the reports."""
+    from orchestrator.spec import SweepSpec
+
+    sweep = SweepSpec.from_file(spec)
+
+    from orchestrator.run import RunOptions, execute
+
+    manifest = execute(sweep, RunOptions(results, address, workers, force, only, in_process, wait))
+    rows = _rows(results, manifest)
+    if json:
+        print_json({"run_id": manifest.run_id, "sweep": manifest.sweep, "rows": list(map(_finite, rows))})
+    else:
+        _print_closing(results, manifest, rows)
+    if any(row.status == "failed" for row in manifest.rows):
+        raise typer.Exit(1)
+
+
+def _rows(results: Path, manifest: "Manifest") -> list[dict[str, Any]]:
+    import pyarrow.compute as pc
+
+    from orchestrator.store import read_rows
+    from orchestrator.store.schema import BULKY_COLUMNS, SCHEMA
+
+    ours = {(row.run_id, row.trial_key) for row in manifest.rows}
+    columns = [name for name in SCHEMA.names if name not in BULKY_COLUMNS]
+    rows = read_rows(results, columns, pc.field("run_id").isin(sorted({run for run, _ in ours}))).to_pylist()
+    return sorted((row for row in rows if (row["run_id"], row["trial_key"]) in ours), key=_rank)
+
+
+def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
+    """Best first, and only `ok` rows by their scores."""
+    loss = row["wer"] if row["kl_divergence"] is None else row["kl_divergence"]
+    ranked = row["status"] == "ok" and loss is not None
+    return (
+        row["model"],
+        row["dataset"],
+        row["method"] != "base",
+        not ranked,
+        loss if ranked else 0,
+        row["method"],
+    )
+
+
+def _finite(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+
+
+def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any]]) -> None:
+    from orchestrator.text import count, describe_row, duration, printable
+
+    tables: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    for row in rows:
+        if row["status"] in ("ok", "collapsed"):
+            tables.setdefault((row["model"], row["dataset"], row["device_name"]), []).append(row)
+    for (model, dataset, device), measured in tables.items():
+        print(printable(f"{model} on {dataset} ({device})").join("\n\n"))
+        _print_rows(measured)
+    problems = [row for row in rows if row["status"] in ("failed", "skipped")]
+    print(end="\n" if problems else "")
+    for row in sorted(problems, key=lambda row: row["status"])[:_SHOWN_PROBLEMS]:
+        print(printable(f"{row['status']}: {describe_row(row)}: {(row['error'] or '').strip()[:400]}"))
+    if problems:
+        print(f"`quantsweep status {manifest.run_id}` lists every trial with its log.")
+    tally = Counter(row.status for row in manifest.rows)
+    statuses = ", ".join(f"{number:,} {status}" for status, number in tally.most_common())
+    reused = sum(row["run_id"] != manifest.run_id or row["reused_from"] is not None for row in rows)
+    took = ((manifest.finished_at or manifest.started_at) - manifest.started_at).total_seconds()
+    print(
+        f"\n{count(len(manifest.rows), 'trial')} in {duration(took)}: "
+        f"{statuses}; {reused:,} reused. "
+        f"Reports are in {results / 'reports'}"
+    )
+
+
+def _print_rows(rows: list[dict[str, Any]]) -> None:
+    shown = rows[:_SHOWN_PER_TABLE]
+    figures = {title: how for title, how in _FIGURES.items() if any(row[how[0]] is not None for row in shown)}
+    if any(row["clip"] for row in shown):
+        figures = {"clip": ("clip", "g"), **figures}
+    cells = [
+        [
+            *(row[name] for name in ("method", "params", "bits")),
+            *(None if row[name] is None else format(row[name], style) for name, style in figures.values()),
+            row["status"],
+        ]
+        for row in shown
+    ]
+    print_table(["method", "params", "bits", *figures, "status"], cells, right=["bits", *figures])
+    if len(rows) > len(shown):
+        print(f"and {len(rows) - len(shown):,} more, in the reports")

@@ -1,0 +1,38 @@
+"""Why a worker died, in one line, from Ray's account of it."""
+
+import contextlib
+import os
+import re
+import socket
+
+from orchestrator.jobs import WorkerInfo
+from orchestrator.redact import redact
+
+_TAIL_BYTES = 8000
+
+
+def death_cause(error: Exception) -> str:
+    """The cause without Ray's list of ids and guesses."""
+    text, kind = str(error), type(error).__name__
+    if kind == "OutOfMemoryError" or "running low on memory" in text:
+        return "out of memory: the node ran low, and Ray ended the worker"
+    if (
+        re.search(r"node (has died|was terminated|died)|node.* marked dead", text, re.I)
+        or kind == "NodeDiedError"
+    ):
+        return "its node was lost"
+    if kind == "ActorUnavailableError":
+        return "the connection to it was lost, with its process or its node"
+    if "SYSTEM_ERROR" in text or "process has died" in text:
+        return "its process ended abruptly: a crash, a signal, or the kernel's out-of-memory killer"
+    return redact(text.strip().splitlines()[-1] if text.strip() else kind)[:500]
+
+
+def last_words(worker: WorkerInfo) -> str:
+    """The end of a dead worker's standard error if it ran on this machine, else where to find it."""
+    if worker.host == socket.gethostname():
+        with contextlib.suppress(OSError), open(worker.stderr_path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            lines = file.read().decode(errors="replace").splitlines(keepends=True)
+            return redact("".join(line for line in lines if not re.match(r":\w+:", line)))  # Ray's markers
+    return f"The worker's own output is in {worker.stderr_path} on {worker.node}.\n"

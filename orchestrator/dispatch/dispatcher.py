@@ -1,0 +1,203 @@
+"""Runs jobs on Ray. The driver owns timeouts and retries, so that each job ends exactly once."""
+
+import functools
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.site import Site
+from orchestrator.dispatch.base import Attempt, Observer, Runner
+from orchestrator.dispatch.causes import death_cause, last_words
+from orchestrator.dispatch.pool import Member, Pool
+from orchestrator.interrupts import Interrupts
+from orchestrator.jobs import Hardware, Job, Outcome
+from orchestrator.options import RunOptions
+from orchestrator.plan import Plan
+from orchestrator.text import count, duration
+from quant.hardware import library_versions
+
+_POLL_SECONDS = 0.25
+_CHECK_SECONDS = 900.0  # a check imports a model's code and tokenizes, however short the trials are
+
+
+class Dispatcher(Runner):
+    """Hands the next job to whichever worker is free. Each job is one Ray task on one actor."""
+
+    def __init__(
+        self, plan: Plan, site: Site, interrupts: Interrupts, observer: Observer, options: RunOptions
+    ) -> None:
+        super().__init__(plan, site, interrupts, observer)
+        self._resources = plan.spec.resources
+        self._pool = Pool(site, options.workers, options.wait, observer.note)
+        self._corpus = functools.cache(lambda dataset: ray.put(plan.corpora[dataset]))
+        self._unreachable: dict[Any, Outcome] = {}
+        self._versions = library_versions()
+
+    def drain(self) -> None:
+        """Returns when every submitted job is done. Raises KeyboardInterrupt on a signal."""
+        with self._interrupts.held():
+            while self.queue or self.running:
+                self._interrupts.check()
+                self._hand_out()
+                self._pool.resize(len(self.queue) + len(self.running) + self.expected)
+                self._observer.tick(self)
+                self._collect()
+                self._end_overdue()
+                self._give_up_unreachable()
+                self._pool.watch()
+            self._observer.tick(self)
+
+    def close(self) -> None:
+        """Ends the workers."""
+        for member in list(self._pool.members):
+            self._pool.release(member)
+
+    def _hand_out(self) -> None:
+        members = self._pool.members
+        idle = [member for member in members if member.state == "ready" and member.awaited is None]
+        workers = min(len(members), self._pool.capacity)
+        unused = []
+        # Workers with a model in hand choose first, so that a cold one takes nothing that they are warm for.
+        for member in sorted(idle, key=lambda member: member.dataset is None):
+            assert member.info is not None
+            if attempt := self._next(member.info, workers):
+                self._send(member, attempt)
+            else:
+                unused.append(member)
+        self._mark_shared()
+        # An idle worker beside a queue is barred from all that is in it. Released, it would only come back.
+        for member in unused[self.expected :] if not self.queue else ():
+            self._retire(member)
+
+    def _send(self, member: Member, attempt: Attempt) -> None:
+        job = attempt.job
+        dataset = job.trial.dataset.name
+        corpus = None if member.dataset == dataset else self._corpus(dataset)
+        member.dataset = dataset
+        member.awaited = member.actor.perform.remote(job.call, job.trial, self._arguments(attempt), corpus)
+
+    def _mark_shared(self) -> None:
+        request = self._site.request
+        if request.device == "cpu":
+            hosts = Counter(worker.host for worker in self.running)
+        for worker, attempt in self.running.items():
+            attempt.shared |= hosts[worker.host] > 1 if request.device == "cpu" else request.gpus < 1
+
+    def _collect(self) -> None:
+        awaited = {member.awaited: member for member in self._pool.members if member.awaited is not None}
+        if not awaited:
+            time.sleep(_POLL_SECONDS if self.queue else 0)
+            return
+        ready, rest = ray.wait(list(awaited), timeout=_POLL_SECONDS)
+        if ready and rest:
+            ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+        for member in map(awaited.__getitem__, ready):
+            if member.state == "ready":
+                self._receive(member)
+                continue
+            self._pool.advance(member)
+            if member.info:
+                self._welcome(member)
+
+    def _welcome(self, member: Member) -> None:
+        assert member.info is not None
+        self.workers.add(member.info)
+        hardware = member.info.hardware
+        if hardware != (own := Hardware(hardware.device_name, **self._versions)):
+            self._observer.note(
+                f"{member.info.node} has {hardware.libraries}, and the driver {own.libraries}; "
+                "each row records the versions that measured it"
+            )
+
+    def _receive(self, member: Member) -> None:
+        assert member.info is not None
+        try:
+            outcome = ray.get(member.awaited)
+        except ray.exceptions.RayError as error:
+            if self._interrupts.requested:
+                return  # a signal to the whole process group ends workers too; the trial is not at fault
+            cause = death_cause(error)
+            if cause.startswith("out of memory"):
+                outcome = Outcome(fault="memory", error=cause)
+            else:
+                outcome = Outcome(fault="crash", error=f"the worker died: {cause}")
+            outcome.log = last_words(member.info)
+        self._conclude(member, outcome)
+
+    def _end_overdue(self) -> None:
+        now = time.monotonic()
+        for member in list(self._pool.members):
+            if member.info and (attempt := self.running.get(member.info)):
+                limit = max(self._resources.timeout, _CHECK_SECONDS if attempt.job.call == "check" else 0)
+                if now - attempt.started > limit:
+                    error = f"timed out after {duration(limit)} (resources.timeout)"
+                    self._conclude(member, Outcome(fault="timeout", error=error))
+
+    def _conclude(self, member: Member, outcome: Outcome) -> None:
+        assert member.info is not None
+        attempt = self.running.pop(member.info)
+        job, member.awaited = attempt.job, None
+        outcome.worker, outcome.shared = member.info, attempt.shared
+        if outcome.seconds is None:
+            outcome.seconds = time.monotonic() - attempt.started
+        # After a CUDA error, every later call in that process may fail.
+        poisoned = (
+            self._site.device == "cuda" and "cuda" in (outcome.error or "").lower() and _failed(outcome)
+        )
+        if outcome.fault in ("crash", "timeout", "memory") or poisoned:
+            self._retire(member)
+        if outcome.fault == "node":
+            self._bar(job, outcome)
+            return
+        again = outcome.fault in ("crash", "memory") and job.attempts <= self._resources.retries
+        if attempt.siblings and outcome.fault in ("crash", "memory", "timeout"):
+            # Fitting the siblings may have been the cause, so the trial has not had its own chance yet.
+            again = True
+            for each in (job, *attempt.siblings):
+                each.batch = None
+        self._observer.attempted(job, outcome, again)
+        if again:
+            job.batch = job.follows = None
+            self.submit([job], urgent=True)
+            return
+        if outcome.fault in ("crash", "memory"):
+            outcome.error = f"{outcome.error} ({count(job.attempts, 'attempt')})"
+            if outcome.value:
+                outcome.value.error = outcome.error
+        job.done(job, outcome)
+
+    def _retire(self, member: Member) -> None:
+        assert member.info is not None
+        self.queue.forget(member.info)
+        self.workers.discard(member.info)
+        self._pool.release(member)
+
+    def _bar(self, job: Job, outcome: Outcome) -> None:
+        assert outcome.worker is not None
+        outcome.error = f"{outcome.worker.node} cannot get {job.trial.model.name}: {outcome.error}"
+        self._observer.note(outcome.error)
+        self._unreachable[job.model] = outcome
+        self.queue.bar(job.model, outcome.worker.node)
+        job.attempts -= 1
+        job.follows = None
+        self.submit([job], urgent=True)
+
+    def _give_up_unreachable(self) -> None:
+        """Ends the jobs of a model that none of this run's nodes can get."""
+        members = self._pool.members
+        if not self._unreachable or any(member.state == "starting" for member in members):
+            return
+        if sum(member.state != "pending" for member in members) < min(len(members), self._pool.capacity):
+            return  # Ray has yet to place a worker that there is room for
+        nodes = {worker.node for worker in self.workers}
+        for model, outcome in self._unreachable.items():
+            if nodes and nodes <= self.queue.barred(model):
+                for job in self.queue.drain(model):
+                    self._observer.attempted(job, outcome, again=False)
+                    job.done(job, outcome)
+
+
+def _failed(outcome: Outcome) -> bool:
+    return outcome.fault is not None or outcome.value.status == "failed"

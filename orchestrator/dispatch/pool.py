@@ -1,0 +1,146 @@
+"""The actors of a run: as many as the cluster and the queue call for."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ray
+
+from orchestrator.cluster.machine import Node
+from orchestrator.cluster.site import Site
+from orchestrator.dispatch.causes import death_cause
+from orchestrator.jobs import Outcome, WorkerInfo
+from orchestrator.text import duration
+from orchestrator.worker import Worker
+from quant.errors import DeviceError
+
+SURVEY_SECONDS = 2.0
+START_SECONDS = 900.0
+"""The longest that a placed worker may take to import its libraries and open its device."""
+EMPTY_SECONDS = 60.0
+"""How long a run without --wait outlasts the loss of its last usable node."""
+_BUSY_NOTICE_SECONDS = 10.0
+_SPARE_DEMAND = 8
+_DEATHS_AT_START = 5
+
+
+@dataclass(eq=False)
+class Member:
+    """One actor. A `broken` one could not start, and is kept so that its GPU is not handed out again."""
+
+    actor: Any
+    state: Literal["pending", "starting", "ready", "broken"] = "pending"
+    awaited: Any = None
+    """The reference of the call that it is working on."""
+    since: float = 0.0
+    node: Node | None = None
+    info: WorkerInfo | None = None
+    dataset: str | None = None
+    """The label of the data that it holds."""
+
+
+class Pool:
+    """Starts, replaces and releases workers. Actors that no node has room for are the autoscaler's demand."""
+
+    def __init__(self, site: Site, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
+        self._site, self._limit, self._wait, self._note = site, limit, wait, note
+        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker).options(
+            **site.actor_options()
+        )
+        self.members: list[Member] = []
+        self.nodes: list[Node] = []
+        """The nodes that have room for a worker."""
+        self.capacity = 0
+        self._surveyed = self._stalled = 0.0
+        self._deaths = 0
+        self._last_failure = ""
+
+    def resize(self, jobs: int) -> None:
+        """Asks for a worker for each of so many jobs, within reason, and withdraws what is not needed."""
+        if time.monotonic() - self._surveyed > SURVEY_SECONDS:
+            self._survey()
+        broken = sum(member.state == "broken" for member in self.members)
+        room = self.capacity if self._site.local else self.capacity + max(_SPARE_DEMAND, self.capacity)
+        wanted = min(min(jobs, self._limit or jobs) + broken, room)
+        while len(self.members) < wanted:
+            actor = self._actor_class.remote()
+            self.members.append(Member(actor, awaited=actor.locate.remote()))
+        for state in ("pending", "starting"):
+            for member in [member for member in reversed(self.members) if member.state == state]:
+                if len(self.members) > wanted:
+                    self.release(member)
+
+    def advance(self, member: Member) -> None:
+        """Takes a worker through its start, now that its last call has ended."""
+        try:
+            answer = ray.get(member.awaited)
+        except ray.exceptions.RayError as error:
+            self._died_at_start(member, death_cause(error))
+            return
+        member.awaited = None
+        if member.state == "pending":
+            if not self._site.local and all(node.id != answer for node in self.nodes):
+                self._survey()
+            member.node = next((node for node in self.nodes if self._site.local or node.id == answer), None)
+            if member.node is None:
+                self.release(member)  # the node has gone again
+                return
+            member.state, member.since = "starting", time.monotonic()
+            member.awaited = member.actor.start.remote(self._site.setup(member.node))
+        elif answer.fault:
+            self._broke(member, answer)
+        else:
+            member.state, member.info, self._deaths = "ready", answer.value, 0
+
+    def release(self, member: Member) -> None:
+        """Ends a worker, which frees its GPU at once."""
+        self.members.remove(member)
+        ray.kill(member.actor)
+
+    def watch(self) -> None:
+        """Tells the user when there is no worker and why, and gives up where there will be none."""
+        now = time.monotonic()
+        for member in [m for m in self.members if m.state == "starting" and now - m.since > START_SECONDS]:
+            self._died_at_start(member, f"it had not started after {duration(START_SECONDS)}")
+        if any(member.state in ("starting", "ready") for member in self.members):
+            self._stalled = 0.0
+            return
+        self._stalled = self._stalled or now
+        broken = sum(member.state == "broken" for member in self.members)
+        if broken and broken >= self.capacity:
+            raise DeviceError(self._last_failure)
+        if not self.capacity:
+            unmet = self._site.unmet(self._site.nodes())
+            if not self._wait and now - self._stalled > EMPTY_SECONDS:
+                raise DeviceError(
+                    f"{unmet}. The same command goes on from here; with --wait it waits for nodes"
+                )
+            self._note(f"waiting: {unmet}")
+        elif now - self._stalled > _BUSY_NOTICE_SECONDS and not self._site.local:
+            self._note(
+                f"waiting for Ray to place a worker ({self._site.request}); other jobs may hold the cluster"
+            )
+
+    def _survey(self) -> None:
+        self.nodes = self._site.usable(self._site.nodes())
+        self.capacity = sum(
+            map(self._site.workers_on if self._site.local else self._site.request.slots, self.nodes)
+        )
+        self._surveyed = time.monotonic()
+
+    def _broke(self, member: Member, outcome: Outcome) -> None:
+        assert member.node is not None
+        member.state = "broken"
+        self._last_failure = f"a worker on {member.node.name} cannot start: {outcome.error}"
+        if len(self.members) > 1:
+            self._note(self._last_failure)
+
+    def _died_at_start(self, member: Member, cause: str) -> None:
+        self.release(member)
+        self._deaths += 1
+        where = f" on {member.node.name}" if member.node else ""
+        working = any(other.state == "ready" for other in self.members)
+        if not working and self._deaths >= _DEATHS_AT_START + 2 * len(self.members):
+            raise DeviceError(f"workers keep dying as they start, the last one{where}: {cause}")
+        self._note(f"a worker{where} died as it started: {cause}")

@@ -1,0 +1,88 @@
+"""What a run would do, and how long it would take, found without Ray."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from orchestrator.cluster.machine import local_node
+from orchestrator.cluster.sizing import choose_device, too_large
+from orchestrator.estimate import Estimator
+from orchestrator.jobs import Hardware
+from orchestrator.plan import Device, make_plan
+from orchestrator.spec import SweepSpec
+from orchestrator.store import read_manifests, read_rows
+from orchestrator.stored import HARDWARE_COLUMNS, Stored, hardware_of
+from quant.trial import Trial
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One trial of the spec."""
+
+    trial: Trial
+    stored: bool
+    seconds: float | None
+    """Of worker time: 0 if nothing is left to do, and None if no stored row tells."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The trials, on hardware that can only be assumed."""
+
+    device: Device
+    device_names: list[str]
+    assumed: str
+    """Where the hardware is taken from."""
+    trials: list[Planned]
+    warnings: list[str]
+
+
+def forecast(
+    spec: SweepSpec, results: Path, device: Device | None = None, only: str | None = None
+) -> Forecast:
+    """Assumes the hardware of the last run on that device, or else this machine's."""
+    plan = make_plan(spec, only)
+    if device is None and spec.resources.device != "auto":
+        device = spec.resources.device
+    if device is None and spec.resources.accelerator_type:
+        device = "cuda"
+    node = local_node(with_gpus=device != "cpu")
+    assert node.machine is not None
+    if last := _last_run(results, device, node.name):
+        device, hardware, assumed = last
+    else:
+        device = device or choose_device(spec.resources, [node])
+        hardware, assumed = node.machine.hardware(device), "this machine"
+    if assumed.startswith("this machine"):
+        hardware = node.machine.hardware(device)
+    trials = plan.trials(device)
+    names = sorted({each.device_name for each in hardware})
+    stored, estimator = Stored(results, trials), Estimator(results, trials, names)
+    planned, seen = [], set()
+    for trial in trials:
+        trial_id = trial.trial_id
+        found = stored.find(trial, hardware) is not None
+        planned.append(Planned(trial, found, 0.0 if found or trial_id in seen else estimator.seconds(trial)))
+        seen.add(trial_id)
+    sizes = (
+        [gpu.memory_bytes or 0 for gpu in node.machine.gpus] if device == "cuda" else [int(node.memory_bytes)]
+    )
+    largest = max(sizes, default=0) if assumed.startswith("this machine") else 0
+    problems = {too_large(trial, largest) for trial in trials} if largest else set()
+    return Forecast(device, names, assumed, planned, sorted(filter(None, problems)))
+
+
+def _last_run(results: Path, device: Device | None, host: str) -> tuple[Device, set[Hardware], str] | None:
+    for manifest in reversed(read_manifests(results)):
+        environment = manifest.environment
+        used = environment.get("device")
+        if used is None or device not in (None, used) or not manifest.rows:
+            continue
+        if environment.get("host") == host and not environment.get("joined") and environment.get("hardware"):
+            return used, set(), "this machine, as in the last run"  # with its libraries as they are now
+        rows = read_rows(results, HARDWARE_COLUMNS, pc.field("run_id") == manifest.run_id)
+        hardware = {Hardware(**each) for each in environment.get("hardware", ())}
+        hardware |= set(map(hardware_of, rows.to_pylist()))
+        return used, hardware, f"the hardware of run {manifest.run_id}"
+    return None

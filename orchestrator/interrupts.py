@@ -1,0 +1,53 @@
+"""Ctrl-C and SIGTERM both end a run as a KeyboardInterrupt, and never between a result and its row."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupts:
+    """Handles both signals while it is entered. Off the main thread, where none arrive, it does nothing."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._holds = 0
+        self._active = threading.current_thread() is threading.main_thread()
+
+    def __enter__(self) -> "Interrupts":
+        self._before = {number: signal.getsignal(number) for number in _SIGNALS}
+        self.install()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._before.items():
+            if self._active and handler is not None:
+                signal.signal(number, handler)
+
+    def install(self) -> None:
+        """Takes the signals, again if need be: `ray.init` takes SIGTERM for itself."""
+        for number in _SIGNALS if self._active else ():
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        first, self.requested = not self.requested, True
+        # A second signal would only cut short the cleaning up after the first.
+        if first and not self._holds:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Within this, a signal only sets `requested`."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+
+    def check(self) -> None:
+        """Raises if a signal has come."""
+        if self.requested:
+            raise KeyboardInterrupt

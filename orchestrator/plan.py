@@ -1,0 +1,137 @@
+"""From a spec to its trials: models are pinned to their content, and data is loaded once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.spec import SweepSpec
+from quant.config import DatasetConfig, MethodConfig
+from quant.data import Data, load_calibration, load_data
+from quant.errors import InputError
+from quant.sources import resolve_model
+from quant.trial import ResolvedModel, Trial, make_trial
+
+Device = Literal["cpu", "cuda"]
+
+
+@dataclass
+class Corpus:
+    """What a worker needs of one dataset. Searches race on the calibration data."""
+
+    scored: Data
+    calibration: Data | None = None
+
+
+@dataclass
+class Plan:
+    """A spec's trials, but for the device, which only the cluster can tell."""
+
+    spec: SweepSpec
+    combinations: list[tuple[ResolvedModel, DatasetConfig, MethodConfig]]
+    corpora: dict[str, Corpus]
+    """By the dataset's label."""
+
+    def trials(self, device: Device) -> list[Trial]:
+        """The trials as they run on this device."""
+        trials = []
+        with _all_problems() as attempt:
+            for model, dataset, method in self.combinations:
+                corpus = self.corpora[dataset.name]
+                with attempt():
+                    trial = make_trial(
+                        model,
+                        dataset,
+                        corpus.scored.fingerprint,
+                        method,
+                        device=device,
+                        eval=self.spec.eval,
+                        layers=self.spec.layers,
+                        calibration=self.spec.calibration,
+                        calibration_fingerprint=corpus.calibration.fingerprint
+                        if corpus.calibration
+                        else None,
+                        seed=self.spec.seed,
+                    )
+                    trials.append(trial)
+        return trials
+
+
+def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
+    """Resolves and loads what the spec's trials need. Raises every cause of refusal at once."""
+    wanted = list(spec.combinations(only))
+    if not wanted:
+        raise InputError(f"no trial matches --only {only}" if only else "`exclude` drops every trial")
+    models: dict[str, ResolvedModel] = {}
+    corpora: dict[str, Corpus] = {}
+    with _all_problems() as attempt:
+        for model in dict.fromkeys(model for model, _, _ in wanted):
+            with attempt():
+                models[model.name] = resolve_model(model)
+        for dataset in dict.fromkeys(dataset for _, dataset, _ in wanted):
+            with attempt():
+                corpora[dataset.name] = Corpus(load_data(dataset, spec.eval.max_samples))
+
+    paired = [
+        (models[m.name], d, c) for m, d, c in wanted if models[m.name].kind == corpora[d.name].scored.kind
+    ]
+    _refuse_unpaired(spec, only, models, corpora, paired)
+    searched = spec.search is not None
+    calibrated = dict.fromkeys(
+        dataset
+        for model, dataset, method in paired
+        if method.calibrated or (searched and model.kind == "text" and method.method != "base")
+    )
+    with _all_problems() as attempt:
+        for dataset in calibrated:
+            with attempt():
+                corpus = corpora[dataset.name]
+                corpus.calibration = load_calibration(dataset, spec.calibration, corpus.scored)
+    return Plan(spec, paired, corpora)
+
+
+def _refuse_unpaired(
+    spec: SweepSpec,
+    only: str | None,
+    models: dict[str, ResolvedModel],
+    corpora: dict[str, Corpus],
+    paired: list[tuple[ResolvedModel, DatasetConfig, MethodConfig]],
+) -> None:
+    if only and paired:
+        return  # `--only model=x` leaves out the other models, and so their datasets' partners
+    used_models = {model.name for model, _, _ in paired}
+    used_datasets = {dataset.name for _, dataset, _ in paired}
+    lone = [
+        f"{name} is a {model.kind} model, and {spec.name} has no {model.kind} dataset for it"
+        for name, model in models.items()
+        if name not in used_models
+    ] or [
+        f"{name} is a {corpus.scored.kind} dataset, and {spec.name} has no {corpus.scored.kind} model for it"
+        for name, corpus in corpora.items()
+        if name not in used_datasets
+    ]
+    raise_together(lone)
+
+
+def raise_together(problems: list[str]) -> None:
+    """Raises one error that lists each distinct problem, if there are any."""
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) > 1:
+        raise InputError("\n  ".join([f"{len(distinct)} problems:", *distinct]))
+    if distinct:
+        raise InputError(distinct[0])
+
+
+@contextmanager
+def _all_problems() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    problems: list[str] = []
+
+    @contextmanager
+    def attempt() -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            problems.append(str(error))
+
+    yield attempt
+    raise_together(problems)

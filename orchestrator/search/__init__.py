@@ -1,0 +1,5 @@
+"""Racing the candidates of a sweep on validation text, so that only the finalists are scored in full."""
+
+from orchestrator.search.searcher import Searcher
+
+__all__ = ["Searcher"]

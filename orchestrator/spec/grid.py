@@ -1,0 +1,117 @@
+"""An entry of `methods`: each field is a value or a list, and the lists multiply."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from pydantic import ValidationError
+
+from orchestrator.spec.document import Bare
+from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
+from quant.catalog import BUILT_IN
+from quant.config import MethodConfig
+from quant.nonlinear.pool import POOL
+
+_ANY_CASE = ("function", "params", "rounding")
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list as it is, and one value as a list of one."""
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def grid_size(entry: Any) -> int:
+    """How many settings an entry multiplies to, found without multiplying it out."""
+    if not isinstance(entry, dict):
+        return 1
+    sizes = [len(_choices(key, value)) for key, value in entry.items() if key != "options"]
+    options = sum(_option_count(choice) for choice in as_list(entry.get("options")))
+    return math.prod(max(1, size) for size in [*sizes, options])
+
+
+def _option_count(options: Any) -> int:
+    """The same for a plug-in's `options`, whose values may be lists too."""
+    return math.prod(max(1, len(as_list(v))) for v in options.values()) if isinstance(options, dict) else 1
+
+
+def check_grid(entry: Any) -> dict[str, list[Any]]:
+    """The entry with a list of valid values under each key. Raises all of its problems at once."""
+    if isinstance(entry, str):
+        entry = {"method": entry}
+    if not isinstance(entry, dict):
+        refuse([((), entry, "must be a mapping such as {method: woq, bits: [4, 8]}")])
+    fields = MethodConfig.model_fields
+    problems: list[Problem] = []
+    grid: dict[str, list[Any]] = {}
+    for key, value in entry.items():
+        if key not in fields:
+            problems.append(((str(key),), value, unknown_key(key, fields)))
+        elif not (choices := _choices(key, value)):
+            problems.append(((key,), value, "must not be empty"))
+        else:
+            grid[key] = _option_sets(choices) if key == "options" else choices
+    incomplete = bool(problems)
+    valid: dict[str, dict[str, Any]] = {key: {} for key in grid}
+    seen = set()
+    for settings in _multiply(grid):
+        try:
+            config = MethodConfig.model_validate(settings)
+        except ValidationError as error:
+            for details in error.errors(include_url=False):
+                place, text = details["loc"][:1], explain(details)
+                # With a key left out, "needs bits" would only repeat that `bit` is misspelt.
+                echo = incomplete and (details["type"] == "missing" or " needs " in text)
+                mark = (place, text, repr(details["input"]) if place else None)
+                if not echo and mark not in seen:
+                    seen.add(mark)
+                    problems.append((place, details["input"], text))
+        else:
+            for key in grid:
+                valid[key].setdefault(repr(getattr(config, key)), getattr(config, key))
+    if problems:
+        refuse(problems)
+    return {key: list(values.values()) for key, values in valid.items()}
+
+
+def expand_grid(grid: dict[str, list[Any]]) -> Iterator[MethodConfig]:
+    """Every combination of a checked entry."""
+    return map(MethodConfig.model_validate, _multiply(grid))
+
+
+def _multiply(grid: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+
+
+def _choices(key: str, value: Any) -> list[Any]:
+    choices: list[Any] = []
+    for choice in as_list(value):
+        if isinstance(choice, str):
+            lower = choice.lower()
+            choice = lower if key in _ANY_CASE or (key == "method" and lower in BUILT_IN) else str(choice)
+        choices += [function.name for function in POOL] if key == "function" and choice == "all" else [choice]
+    return choices
+
+
+def _option_sets(choices: list[Any]) -> list[Any]:
+    sets: list[Any] = []
+    for options in choices:
+        if isinstance(options, dict):
+            # An empty list stays as it is, for validation to refuse.
+            lists = {key: [_typed(v) for v in as_list(value)] or [[]] for key, value in options.items()}
+            sets += _multiply(lists)
+        else:
+            sets.append(options)
+    return sets
+
+
+def _typed(value: Any) -> Any:
+    """A plug-in's options have no declared types, so unquoted numbers and booleans get their own."""
+    if isinstance(value, Bare):
+        for parse in (int, float, json.loads):
+            with contextlib.suppress(ValueError):
+                return parse(value.lower())
+        return str(value)
+    return value

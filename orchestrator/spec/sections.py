@@ -1,0 +1,94 @@
+"""The sections of a spec that steer the run, as opposed to what is measured."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from quant.config import Frozen
+from quant.errors import InputError
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_PART = r"(\d+(?:\.\d+)?)(min|s|m|h|d)"
+
+
+def parse_duration(value: Any) -> Any:
+    """Seconds, from a number or from text with units.
+
+    >>> parse_duration("1h 30m")
+    5400.0
+    """
+    if not isinstance(value, str):
+        return value
+    text = "".join(value.lower().split())
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(f"({_PART})+", text):
+        raise InputError("not a duration; write 90s, 15m, 2h, 1h30m or 1d")
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_PART, text))
+
+
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+
+
+class Resources(Frozen):
+    """Where trials run, and how long and how often each may try."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is CUDA where there are GPUs, else the CPU."""
+    gpus: float | None = Field(default=None, ge=0, le=1)
+    """The share of one GPU that a worker holds. None is 1 on CUDA and 0 on the CPU."""
+    cpus: int | None = Field(default=None, ge=1, le=1024)
+    """The cores of one worker. None shares a node's cores among its workers."""
+    accelerator_type: str | None = Field(default=None, min_length=1)
+    """Ray's name of a kind of GPU, such as A100."""
+    timeout: Seconds = 7200.0
+    """The longest that one trial may take."""
+    retries: int = Field(default=2, ge=0, le=100)
+    """How often a trial runs again after its worker died or ran out of memory."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.gpus == 0 and (self.device == "cuda" or self.accelerator_type):
+            raise InputError("gpus is 0, but a GPU is asked for; give gpus: 1 or a fraction")
+        if self.accelerator_type and self.device == "cpu" and not self.gpus:
+            raise InputError("accelerator_type picks a GPU, but the device is cpu")
+        if self.gpus and self.gpus < 0.01:
+            raise InputError("gpus must be 0, or between 0.01 and 1")
+        return self
+
+
+class Tolerances(Frozen):
+    """How much worse a trial may get before `compare` calls it a regression. Relative, but `wer` absolute."""
+
+    perplexity: float = Field(default=0.005, ge=0)
+    wer: float = Field(default=0.005, ge=0)
+    memory: float = Field(default=0.05, ge=0)
+    time: float = Field(default=0.2, ge=0)
+
+
+class Search(Frozen):
+    """How the candidates of each model, dataset and bit width are raced on validation text."""
+
+    finalists: int = Field(default=1, ge=1, le=1000)
+    """How many candidates are scored in full."""
+    first_windows: int = Field(default=4, ge=3, le=4096)
+    """Validation windows of the first round. Each later round doubles the total."""
+    max_windows: int = Field(default=32, ge=3, le=4096)
+    """The race ends here, and those with the lowest mean KL go on."""
+    confidence: float = Field(default=0.95, ge=0.5, lt=1)
+    """Of the one-sided paired t bound that rules a candidate out."""
+    margin: float = Field(default=0.03, ge=0, lt=1)
+    """A candidate is dropped once it cannot be better than the leader by more than this share of its KL."""
+    screen: float | None = Field(default=1.25, ge=1)
+    """Drops, before any forward pass, a fit whose error is over this many times the best. None is off."""
+    budget: Seconds | None = None
+    """Wall time for the racing. When it is up, the evidence so far picks the finalists."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max_windows < self.first_windows:
+            raise InputError(
+                f"max_windows ({self.max_windows}) is below first_windows ({self.first_windows})"
+            )
+        return self

@@ -1,0 +1,113 @@
+"""Picking trials by their fields: an entry of `exclude`, or `--only`."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.spec.grid import as_list
+from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
+from quant.catalog import ALL_BITS, BUILT_IN, method_info
+from quant.config import MethodConfig
+from quant.errors import InputError, suggest
+from quant.nonlinear import pool
+from quant.nonlinear.recipe import RECIPES
+
+FIELDS = ("model", "dataset", *(name for name in MethodConfig.model_fields if name != "options"))
+
+Labels = Mapping[str, Collection[str]]
+"""The valid values of `model` and `dataset`, where they are known."""
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Matches a trial that has, for each of the fields, one of its values."""
+
+    fields: Mapping[str, list[Any]]
+
+    @classmethod
+    def parse(cls, text: str, labels: Labels) -> Self:
+        """Reads `method=woq,bits=4`. A field takes several values as `bits=4,8` or `bits=4,bits=8`."""
+        entry: dict[str, list[Any]] = {}
+        key = ""
+        for part in text.split(","):
+            value = part
+            if "=" in part:
+                key, _, value = part.partition("=")
+            elif not key:
+                raise InputError(f"--only {text[:80]!r}: write FIELD=VALUE, as in method=woq,bits=4")
+            entry.setdefault(key.strip().lower(), []).append(value.strip())
+        try:
+            return cls(check_selector(entry, labels))
+        except ValidationError as error:
+            found = [f"{details['loc'][0]}: {details['msg']}" for details in error.errors()]
+            raise InputError(f"--only {text[:80]}: {'; '.join(found)}") from None
+
+    def matches(self, model: str, dataset: str, method: MethodConfig) -> bool:
+        """`method` and `params` also match as the tables show them: `comb_15`, `fixed_g64`."""
+        for key, wanted in self.fields.items():
+            if key in ("model", "dataset"):
+                have = [model if key == "model" else dataset]
+            elif key == "method":
+                have = [method.method, method.label]
+            elif key == "params":
+                have = [method.params or method.params_label, method.params_label]
+            else:
+                have = [getattr(method, key)]
+            if not any(value in wanted for value in have):
+                return False
+        return True
+
+
+def check_selector(entry: Any, labels: Labels) -> dict[str, list[Any]]:
+    """The entry with a list of typed values under each key. Raises all of its problems at once."""
+    if not isinstance(entry, dict) or not entry:
+        refuse([((), entry, "must be a mapping such as {method: comb, bits: 8}")])
+    problems: list[Problem] = []
+    checked: dict[str, list[Any]] = {}
+    for key, values in entry.items():
+        if key not in FIELDS:
+            problems.append(((str(key),), values, unknown_key(key, FIELDS)))
+            continue
+        checked[key] = []
+        for value in as_list(values):
+            try:
+                checked[key] += _values(key, value, labels)
+            except ValidationError as error:
+                problems.append(((key,), value, explain(error.errors()[0])))
+            except InputError as error:
+                problems.append(((key,), value, str(error)))
+    if problems:
+        refuse(problems)
+    return checked
+
+
+def _values(key: str, value: Any, labels: Labels) -> list[Any]:
+    text = str(value)
+    if key in ("model", "dataset"):
+        if key in labels and text not in labels[key]:
+            raise InputError(f"the spec has no {key} with this label; {suggest(text, labels[key])}")
+        return [text]
+    if key == "method":
+        if text.lower().startswith("comb_"):
+            return [pool.method_label(pool.canonical(text))]
+        name = text.lower() if text.lower() in BUILT_IN else text
+        method_info(name)
+        return [name]
+    if key == "function":
+        return list(pool.BY_NAME) if text.lower() == "all" else [pool.canonical(text)]
+    if key == "params":
+        if not any(f"{text.lower()}_".startswith(f"{start}_") for start in (*RECIPES, "fixed", "----")):
+            raise InputError(f"unknown recipe; {suggest(text, [*RECIPES, 'fixed'])}")
+        return [text.lower()]
+    typed = _adapter(key).validate_python(None if text.lower() in ("none", "null") else value)
+    if key == "bits" and typed is not None and typed not in ALL_BITS:
+        raise InputError(f"must be from {ALL_BITS[0]} to {ALL_BITS[-1]}")
+    return [typed]
+
+
+@functools.cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(MethodConfig.model_fields[key].annotation)

@@ -1,0 +1,162 @@
+"""The spec of a sweep."""
+
+import os
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from orchestrator.spec.document import Document, read_document
+from orchestrator.spec.grid import as_list, check_grid, expand_grid, grid_size
+from orchestrator.spec.problems import describe
+from orchestrator.spec.sections import Resources, Search, Tolerances
+from orchestrator.spec.selector import Selector, check_selector
+from orchestrator.spec.sources import (
+    MAX_LABEL,
+    check_calibration,
+    check_dataset,
+    check_model,
+    distinct_labels,
+)
+from quant.config import (
+    CalibrationConfig,
+    DatasetConfig,
+    EvalConfig,
+    Frozen,
+    LayerSelection,
+    MethodConfig,
+    ModelConfig,
+)
+from quant.errors import InputError
+from quant.trial import canonical_json
+
+MAX_TRIALS = 100_000
+
+_SECTIONS: dict[str, type[Frozen]] = {
+    "eval": EvalConfig,
+    "layers": LayerSelection,
+    "tolerances": Tolerances,
+    "resources": Resources,
+    "search": Search,
+}
+_LISTS = ("models", "datasets", "methods", "exclude")
+_ANY_CASE = ("device", "bos", "kernel", "language")
+
+
+def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
+    known = [key for key in ("model", "dataset") if f"{key}s" in info.data]
+    return check_selector(entry, {key: [source.name for source in info.data[f"{key}s"]] for key in known})
+
+
+class SweepSpec(Frozen):
+    """Which models are quantized by which methods, and how they are scored. docs/spec.md has every field."""
+
+    name: str = Field(default="sweep", min_length=1, max_length=MAX_LABEL)
+    """A file's spec is named after the file unless it says otherwise."""
+    models: Annotated[
+        tuple[Annotated[ModelConfig, BeforeValidator(check_model)], ...], AfterValidator(distinct_labels)
+    ]
+    datasets: Annotated[
+        tuple[Annotated[DatasetConfig, BeforeValidator(check_dataset)], ...], AfterValidator(distinct_labels)
+    ]
+    eval: EvalConfig = EvalConfig()
+    calibration: Annotated[CalibrationConfig, BeforeValidator(check_calibration)] | None = None
+    methods: tuple[Annotated[dict[str, list[Any]], BeforeValidator(check_grid)], ...]
+    exclude: tuple[Annotated[dict[str, list[Any]], BeforeValidator(_check_exclusion)], ...] = ()
+    layers: LayerSelection = LayerSelection()
+    seed: int = Field(default=0, ge=0, le=2**32 - 1)
+    tolerances: Tolerances = Tolerances()
+    resources: Resources = Resources()
+    search: Search | None = None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a YAML or JSON spec. Its relative paths start at its own folder."""
+        path = Path(path)
+        document = read_document(path)
+        if isinstance(document.data, dict) and document.data.get("name") is None:
+            document.data["name"] = path.stem
+        return cls._checked(document, str(path), path.absolute().parent)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Checks a spec that is built in Python. Its relative paths start at the current folder."""
+        return cls._checked(Document(dict(data)), "the spec", Path.cwd())
+
+    @classmethod
+    def _checked(cls, document: Document, source: str, folder: Path) -> Self:
+        if not isinstance(document.data, dict):
+            raise InputError(f"{source}: a spec is a mapping with `models`, `datasets` and `methods`")
+        try:
+            return cls.model_validate(document.data, context={"folder": folder})
+        except ValidationError as error:
+            keys = {name: list(section.model_fields) for name, section in {**_SECTIONS, "": cls}.items()}
+            raise InputError(describe(error, source, document, keys)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_and_bound(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: as_list(v) if key in _LISTS else v for key, v in data.items() if v is not None}
+        # Counted before any list is multiplied out. One more for `base`.
+        settings = 1 + sum(map(grid_size, data.get("methods", ())))
+        trials = settings * max(1, len(data.get("models", ()))) * max(1, len(data.get("datasets", ())))
+        if trials > MAX_TRIALS:
+            count = f"{trials:,}" if trials < 10**18 else "more than 10^18"
+            raise InputError(f"the lists multiply to {count} trials; a sweep holds at most {MAX_TRIALS:,}")
+        return data
+
+    @field_validator("models", "datasets")
+    @classmethod
+    def _not_empty(cls, sources: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not sources:
+            raise InputError("must not be empty")
+        return sources
+
+    @field_validator("eval", "resources", mode="before")
+    @classmethod
+    def _any_case(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        return {
+            key: v.lower() if key in _ANY_CASE and isinstance(v, str) else v for key, v in section.items()
+        }
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _one_pattern_or_many(cls, layers: Any) -> Any:
+        if not isinstance(layers, dict):
+            return layers
+        return {key: as_list(value) for key, value in layers.items() if value is not None}
+
+    @field_validator("search", mode="before")
+    @classmethod
+    def _on_or_off(cls, search: Any) -> Any:
+        if not isinstance(search, str | bool):
+            return search
+        return {"true": {}, "false": None}.get(str(search).lower(), search)
+
+    def combinations(
+        self, only: str | None = None
+    ) -> Iterator[tuple[ModelConfig, DatasetConfig, MethodConfig]]:
+        """Each model, dataset and method once, `base` first, less `exclude`, and narrowed to `only`."""
+        configs = [MethodConfig(method="base"), *(one for grid in self.methods for one in expand_grid(grid))]
+        methods = list({canonical_json(config.changed()): config for config in configs}.values())
+        labels = {"model": [m.name for m in self.models], "dataset": [d.name for d in self.datasets]}
+        wanted = Selector.parse(only, labels) if only else Selector({})
+        excluded = [Selector(entry) for entry in self.exclude]
+        for model, dataset, method in product(self.models, self.datasets, methods):
+            trial = (model.name, dataset.name, method)
+            if wanted.matches(*trial) and not any(selector.matches(*trial) for selector in excluded):
+                yield model, dataset, method

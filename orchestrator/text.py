@@ -1,0 +1,50 @@
+"""How trials and times are written for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quant.trial import Trial
+
+
+def describe(trial: Trial) -> str:
+    """A trial as people name it: `phi wikitext comb_15 nlr 4-bit`."""
+    method = trial.method
+    return _name(
+        trial.model.name, trial.dataset.name, method.label, trial.params_label, method.bits, method.clip
+    )
+
+
+def describe_row(row: Mapping[str, Any]) -> str:
+    """The same for a stored row."""
+    return _name(*(row[column] for column in ("model", "dataset", "method", "params", "bits", "clip")))
+
+
+def _name(model: str, dataset: str, method: str, params: str, bits: int | None, clip: float | None) -> str:
+    words = [model, dataset, method]
+    if method != "base":
+        words += [params, f"{bits}-bit" if bits else "", f"clip={clip}" if clip else ""]
+    return printable(" ".join(filter(None, words)))
+
+
+def printable(text: str) -> str:
+    """Text on one line, with nothing in it that steers a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def duration(seconds: float) -> str:
+    """A time in at most two units.
+
+    >>> [duration(s) for s in (0.31, 42, 150, 7380, 200000)]
+    ['0.3 s', '42 s', '2 min 30 s', '2 h 3 min', '55 h 33 min']
+    """
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun: `1 trial`, `1,200 trials`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
