@@ -4,6 +4,7 @@ import csv
 import html
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from orchestrator.store.schema import TABLE_COLUMNS
@@ -34,7 +35,7 @@ def read_cells(path: Path) -> list[tuple[str, dict[str, str]]]:
     on_line: dict[int, int] = {}
     try:
         for number, cells in records:
-            if not any(cells) or _names(cells) == header:
+            if not any(cells) or cells == ["```"] or _names(cells) == header:
                 continue
             on_line[number] = on_line.get(number, 0) + 1
             place = f"{path}, line {number}" + (f", row {on_line[number]}" if number == start + 1 else "")
@@ -140,7 +141,7 @@ def _looks_like_row(line: str) -> bool:
 def _between_bars(line: str) -> list[str]:
     line = line.strip()
     cuts = [-1, *(found.start() for found in _BAR.finditer(line) if found[0] == "|"), len(line)]
-    cells = [line[left + 1 : right].strip() for left, right in zip(cuts, cuts[1:], strict=False)]
+    cells = [line[left + 1 : right].strip() for left, right in pairwise(cuts)]
     return cells[line.startswith("|") : -1 if len(cells) > 1 and not cells[-1] else None]
 
 

@@ -93,6 +93,8 @@ def _collapse(row: Row, base: Row, whose: str) -> str | None:
         return "a score is not finite"
     if row["accuracy"] < base["accuracy"] / 10:
         return f"accuracy is under a tenth of {whose}"
+    if base["method"] != "base" and row["perplexity"] and not row["accuracy"]:
+        return "accuracy is 0"
     if base["perplexity"] and row["perplexity"] > 100 * base["perplexity"]:
         return f"perplexity is over 100 times {whose}"
     if row["wer"] >= max(1.0, 2 * base["wer"]):

@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import Counter
 from pathlib import Path
 
 from orchestrator.importer.layout import read_cells
@@ -10,8 +12,12 @@ from quant.errors import InputError
 
 _LABELS = ("dataset", "method", "model", "params")
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.I | re.A)
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+(e[+-]?\d+)?", re.I | re.A)
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", re.A)
+# By decimal mark: a number that is written with it, its thousands perhaps set apart.
+_WRITTEN = {
+    ".": re.compile(r"(\d+|[1-9]\d{0,2}([, \xa0\u202f]\d{3})+)(\.\d*)?(e[+-]?\d+)?", re.I | re.A),
+    ",": re.compile(r"(\d+|[1-9]\d{0,2}([. \xa0\u202f]\d{3})+)(,\d*)?(e[+-]?\d+)?", re.I | re.A),
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _SCORES = ("accuracy", "perplexity", "wer")  # a broken model may leave these not finite
 _LARGEST = {"accuracy": 1, "clip": 1, "bits": 64}
 
@@ -19,27 +25,48 @@ _LARGEST = {"accuracy": 1, "clip": 1, "bits": 64}
 def read_table(path: Path) -> list[Row]:
     """The twelve values of each row. Anything doubtful is refused by file and line."""
     rows = read_cells(path)
-    numbers = [cell for _, cells in rows for name, cell in cells.items() if name not in _LABELS]
     # Only a cell such as 0,43 or 0.43 shows what the comma in 5,542 means.
-    commas = any(_DECIMAL_COMMA.fullmatch(cell) and not _THOUSANDS.fullmatch(cell) for cell in numbers)
-    points = any("." in cell for cell in numbers)
-    mark = None if commas == points else "," if commas else "."
-    return [{name: _value(place, name, cell, mark) for name, cell in cells.items()} for place, cells in rows]
+    votes: Counter[str] = Counter()
+    for cell in (cell for _, cells in rows for name, cell in cells.items() if name not in _LABELS):
+        fitting = [mark for mark, pattern in _WRITTEN.items() if pattern.fullmatch(cell)]
+        votes.update(fitting if len(fitting) == 1 else ())
+    mark = "," if votes[","] > votes["."] else "."
+    values = [
+        {name: _value(place, name, cell, mark) for name, cell in cells.items()} for place, cells in rows
+    ]
+    for column in ("model", "dataset"):
+        _respell(values, column)
+    return values
 
 
-def _value(place: str, name: str, cell: str, mark: str | None) -> str | int | float:
+def _respell(rows: list[Row], column: str) -> None:
+    """`WikiText` beside the base row's `wikitext` is the same dataset, and must be judged against it."""
+
+    def loosely(label: str) -> str:
+        return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+    with_base = {row[column] for row in rows if row["method"] == "base"}
+    spellings = {loosely(label): label for label in sorted(with_base)}
+    for row in rows:
+        if row[column] not in with_base:
+            row[column] = spellings.get(loosely(row[column]), row[column])
+
+
+def _value(place: str, name: str, cell: str, mark: str) -> str | int | float:
     if not cell:
         fix = "write ---- where there are none" if name == "params" else "a metric that does not apply is 0"
         raise InputError(f"{place}: {name} is empty" + ("" if name in _LABELS[:3] else f"; {fix}"))
     if name == "method" and re.fullmatch(r"base|woq|ao_woq|comb_\d+", cell, re.I):
         return cell.lower()
     if name in _LABELS:
+        if _CONTROL.search(cell):
+            raise InputError(f"{place}: {name} is {cell[:40]!r}, which holds a control character")
         return cell
     text = cell
-    if mark == "," and _DECIMAL_COMMA.fullmatch(cell):
-        text = cell.replace(",", ".")
-    elif mark == "." and _THOUSANDS.fullmatch(cell):
-        text = cell.replace(",", "")
+    if _WRITTEN[mark].fullmatch(cell):
+        text = re.sub(rf"[^\w{mark}+-]", "", cell).replace(",", ".")
+    elif any(pattern.fullmatch(cell) for pattern in _WRITTEN.values()):
+        raise InputError(f"{place}: {name} is {cell[:40]!r}, but the file's decimal mark is {mark!r}")
     if not _NUMBER.fullmatch(text):
         raise InputError(f"{place}: {name} is {cell[:40]!r}; write a plain number, such as 1234.5")
     value = float(text)

@@ -13,7 +13,6 @@ from orchestrator.store.files import StoreError, list_files, locked, replace_fil
 class Alarm(BaseModel):
     """One regression, as reports show it."""
 
-    model: str
     trial_key: str
     text: str
 
@@ -22,7 +21,7 @@ class Verdict(BaseModel):
     """How the last night that ran to its end compared with the baseline."""
 
     run_id: str
-    finished_at: datetime
+    started_at: datetime
     failed: int = 0
     alarms: list[Alarm] = Field(default_factory=list)
 

@@ -110,7 +110,7 @@ def pick(board: Board, limits: Limits) -> Pick:
     result = Pick(board, limits, row, _reason(board, limits), [], [], paired=False)
     result.paired = difference(metric.column, row, row) is not None
     margin = TIE * row[metric.column]
-    for other in allowed:
+    for other in sorted(allowed, key=board.size) if own in given else allowed:
         if other is not row and (gap := difference(metric.column, other, row)):
             low, high = gap.interval
             if -margin <= low and high <= margin:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from orchestrator.store.reader import Row
+from orchestrator.text import printable
 
 
 def trial_name(row: Row) -> str:
@@ -23,14 +24,16 @@ def trial_name(row: Row) -> str:
 
 def full_name(row: Row) -> str:
     """A trial among all others."""
-    return f"{row['model']} on {row['dataset']}: {trial_name(row)}"
+    return printable(f"{row['model']} on {row['dataset']}: {trial_name(row)}")
 
 
 def number(value: float | None, digits: int = 4) -> str:
     """A figure with few digits, and without an exponent at the sizes that models have."""
     if value is None:
         return "–"
-    return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+    if isinstance(value, int) or not value or 10**digits - 1 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:#.{digits}g}".rstrip(".")
 
 
 def count(amount: int, noun: str) -> str:

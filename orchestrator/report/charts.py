@@ -62,7 +62,8 @@ def size_chart(board: Board, picked: Row, style: str = "") -> Markup:
         [point for (x, y), end in zip(corners, ends, strict=False) for point in ((x, y), (end, y))], "front"
     )
     on_front = {row["trial_key"] for row in front}
-    for row in sorted(reversed(rows), key=lambda row: (row["trial_key"] in on_front, _family(row) != "comb")):
+    rows.reverse()  # what is drawn last lies on top
+    for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, _family(row) != "comb")):
         kind = "" if row["trial_key"] in on_front else "faint"
         plot.parts.append(_point(board, row, plot.x(board.size(row)), plot.y(row[column]), series, kind))
     if math.isfinite(board.size(picked)):
@@ -157,7 +158,9 @@ def _call_out(plot: Plot, x: float, y: float, name: str, sign: int) -> None:
     """Rings the pick. Its label goes on the empty side of the front where there is room."""
     plot.parts.append(tag("circle", cx=x, cy=y, r=10, class_="ring"))
     label = name if len(name) <= 44 else f"{name[:43]}…"
-    width = 7.0 * len(label)
-    below = y + 26 < plot.bottom if sign > 0 else y - 22 < plot.top
-    start = min(max(x - width + 12, plot.left + 4), plot.right - width)
-    plot.text(start + width, y + 25 if below else y - 16, label, "pick halo", "end")
+    width = 6.6 * len(label)
+    if x - 16 - width > plot.left:
+        plot.text(x - 16, y + 4 + 6 * sign, label, "pick halo", "end")
+    else:
+        fits_below = y + 26 < plot.bottom if sign > 0 else y - 22 < plot.top
+        plot.text(max(x - width / 2, plot.left + 4), y + 25 if fits_below else y - 16, label, "pick halo")

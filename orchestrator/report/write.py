@@ -31,7 +31,7 @@ _BESIDE_A_RECIPE = ("base", "woq", "ao_woq")
 
 
 def write_reports(results: Path, models: Collection[str] | None = None) -> list[Path]:
-    """Writes the tables and pages of these models, or of all, and the index. Returns the files, index last."""
+    """Writes the report files of these models, or of all, and the index. Returns them, index last."""
     results = Path(results)
     folder = results / "reports"
     # Reading under the lock too means that whoever writes last has seen every row.
@@ -192,7 +192,7 @@ def _read_ledger(folder: Path) -> dict[str, Any]:
 
 
 def _remove_stale(folder: Path, before: dict[str, Any], after: dict[str, Any]) -> None:
-    """Removes the files of tables that have moved, such as the recipes of a setting that is no longer newest."""
+    """Removes the files of tables that have moved, such as an older setting's recipes."""
     kept = {name.casefold() for entry in after.values() for name in entry["files"]}
     for name in (name for entry in before.values() for name in entry["files"] if name.casefold() not in kept):
         path = folder / name

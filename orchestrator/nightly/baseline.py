@@ -1,0 +1,77 @@
+"""The run that a sweep's nights are compared with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.manifest import Manifest
+from orchestrator.nightly.state import editing, read_state
+from orchestrator.query.runs import find_run, rows_of
+from orchestrator.store import StoreError
+from orchestrator.store.schema import MEASURED
+from quant.errors import InputError
+
+
+def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest | None:
+    """The sweep's baseline, if it has one."""
+    run_id = read_state(results, sweep).baseline
+    found = next((run for run in manifests if run.run_id == run_id), None)
+    if run_id and not found:
+        raise StoreError(
+            f"the baseline of {sweep} is run {run_id}, whose record in {results / 'runs'} is unreadable; "
+            "restore it, or pin another run with `quantsweep accept RUN`"
+        )
+    return found
+
+
+def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -> None:
+    """Where there is no baseline, pins the first run that had all of tonight's trials and measured any."""
+    keys = {row.trial_key for row in tonight.rows}
+    with editing(results, tonight.sweep) as state:
+        for run in manifests:
+            if state.baseline is None and run.sweep == tonight.sweep and _objection(run) is None:
+                state.baseline = run.run_id if keys <= {row.trial_key for row in run.rows} else None
+
+
+def accept(results: Path, run: Manifest) -> str | None:
+    """Makes the run its sweep's baseline, and returns the one before."""
+    if objection := _objection(run):
+        raise InputError(f"run {run.run_id} cannot be a baseline: {objection}")
+    if lost := rows_of(results, run)[1]:
+        raise InputError(f"run {run.run_id} cannot be a baseline: {lost} of its rows are not in the store")
+    with editing(results, run.sweep) as state:
+        before, state.baseline = state.baseline, run.run_id
+        if state.verdict and run.started_at >= state.verdict.started_at:
+            state.verdict.alarms = []
+    return before
+
+
+def runs_to_compare(
+    results: Path, manifests: Sequence[Manifest], names: Sequence[str], sweep: str | None
+) -> tuple[Manifest, Manifest]:
+    """Two runs by name. One is set against its sweep's baseline, or else the run before; none is `latest`."""
+    if len(names) > 2:
+        raise InputError(f"compare takes two runs, not {len(names)}")
+    after = find_run(manifests, names[-1] if names else "latest", sweep)
+    if len(names) == 2 and names[0] != "baseline":
+        return find_run(manifests, names[0], sweep), after
+    baseline = pinned(results, manifests, after.sweep)
+    if baseline:
+        return baseline, after
+    if len(names) == 2:
+        raise InputError(f"{after.sweep} has no baseline yet; pin one with `quantsweep accept RUN`")
+    earlier = [run for run in manifests if run.sweep == after.sweep and run.started_at < after.started_at]
+    if not (earlier := [run for run in earlier if run.state == "done" and run.kind != "recheck"]):
+        raise InputError(
+            f"{after.run_id} is the first run of {after.sweep}, so there is nothing to compare it with"
+        )
+    return earlier[-1], after
+
+
+def _objection(run: Manifest) -> str | None:
+    if run.kind == "recheck":
+        return "it only measured some trials' time again; accept the nightly run before it"
+    if run.state != "done":
+        return f"it did not finish (its state is {run.state})"
+    if not any(row.status in MEASURED for row in run.rows):
+        return "none of its trials was measured"
+    return None

@@ -1,0 +1,129 @@
+"""What changed in one trial between two runs, and whether that is a regression."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.query.labels import full_name, number
+from orchestrator.query.paired import difference
+from orchestrator.spec.sections import Tolerances
+from orchestrator.store.reader import Row
+
+Verdict = Literal["regression", "improvement", "unconfirmed", "changed", "within tolerance"]
+
+_SOUNDNESS = {"ok": 2, "collapsed": 1, "skipped": 0, "failed": 0}
+_WORDS = {"wer": "WER", "peak_mem_alloc_mb": "peak memory", "time_ms": "decoding step"}
+_UNITS = {"peak_mem_alloc_mb": " MB", "time_ms": " ms"}
+CAUSES = {
+    "model_fingerprint": "model content",
+    "dataset_fingerprint": "data",
+    "calibration_fingerprint": "calibration data",
+    "torch_version": "torch",
+    "transformers_version": "transformers",
+    "torchao_version": "torchao",
+    "quantsweep_version": "quantsweep",
+    "device_name": "hardware",
+    "threads": "threads",
+    "kernel": "kernel",
+    "compute_dtype": "compute dtype",
+    "seed": "seed",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """One figure of one trial, or its status."""
+
+    model: str
+    trial: str
+    trial_key: str
+    column: str
+    before: float | str
+    after: float | str
+    verdict: Verdict
+    change: float | None = None
+    """Relative, but absolute for `wer`."""
+    stderr: float | None = None
+    """Of the paired difference, in the figure's own unit. It is shown, and decides nothing."""
+    note: str = ""
+    causes: tuple[str, ...] = ()
+    """What else differs between the two rows."""
+
+    @property
+    def text(self) -> str:
+        details = []
+        if isinstance(self.before, str) or isinstance(self.after, str):
+            text = f"{self.trial}: status {self.before} → {self.after}"
+        else:
+            figures = f"{number(self.before, 5)} → {number(self.after, 5)}{_UNITS.get(self.column, '')}"
+            text = f"{self.trial}: {_WORDS.get(self.column, self.column)} {figures}"
+            details.append(f"{self.change:+.4f}" if self.column == "wer" else f"{self.change:+.2%}")
+        details += [] if self.stderr is None else [f"paired standard error {number(self.stderr, 2)}"]
+        details += [self.note] if self.note else []
+        text += f" ({', '.join(details)})" if details else ""
+        return text + (f"; changed: {', '.join(self.causes)}" if self.causes else "")
+
+
+def differing(before: Row, after: Row) -> list[str]:
+    """The columns of `CAUSES` that both rows know, and know differently."""
+    return [c for c in CAUSES if None not in (before[c], after[c]) and before[c] != after[c]]
+
+
+def like_hardware(before: Row, after: Row) -> bool:
+    """Whether their times compare."""
+    same_cores = before["device"] != "cpu" or before["threads"] == after["threads"]
+    return bool(before["device_name"] == after["device_name"] and same_cores)
+
+
+def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) -> list[Change]:
+    """Every figure that the rows can be compared on. `again` is a second measurement of `after`."""
+    causes = tuple(CAUSES[column] for column in differing(before, after))
+
+    def found(column: str, verdict: Verdict, change: float | None = None, note: str = "") -> Change:
+        paired = difference(column, after, before)
+        names = (after["model"], full_name(after), after["trial_key"], column)
+        return Change(
+            *names, before[column], after[column], verdict, change, paired and paired.stderr, note, causes
+        )
+
+    if before["status"] != after["status"]:
+        was, now = _SOUNDNESS.get(before["status"]), _SOUNDNESS.get(after["status"])
+        verdict: Verdict = "changed"  # to or from `pruned`, which is a search's choice
+        if was is not None and now is not None and was != now:
+            verdict = "regression" if now < was else "improvement"
+        elif after["status"] == "failed":
+            verdict = "regression"
+        return [found("status", verdict, note=" ".join((after["error"] or "").split())[:300])]
+    if after["status"] != "ok":
+        return []
+
+    same_data = before["dataset_fingerprint"] == after["dataset_fingerprint"]
+    limits = {
+        "perplexity": tolerances.perplexity if same_data else None,
+        "wer": tolerances.wer if same_data else None,
+        "peak_mem_alloc_mb": tolerances.memory if before["device"] == after["device"] else None,
+        "time_ms": tolerances.time if like_hardware(before, after) else None,
+    }
+    result = []
+    for column, limit in limits.items():
+        old, new = before[column], after[column]
+        if limit is None or old is None or new is None or (column != "wer" and not old):
+            continue
+        change = new - old if column == "wer" else new / old - 1
+        if abs(change) <= limit or math.isclose(abs(change), limit):
+            result.append(found(column, "within tolerance", change))
+        elif change < 0:
+            result.append(found(column, "improvement", change))
+        elif column == "time_ms":
+            verdict, note = _confirm(before, again, limit)
+            result.append(found(column, verdict, change, note))
+        else:
+            result.append(found(column, "regression", change))
+    return result
+
+
+def _confirm(before: Row, again: Row | None, limit: float) -> tuple[Verdict, str]:
+    if again is None or again["time_ms"] is None or not like_hardware(before, again):
+        return "unconfirmed", "measured once"
+    slower = again["time_ms"] / before["time_ms"] - 1 > limit
+    return "regression" if slower else "changed", f"{number(again['time_ms'], 5)} ms when measured again"

@@ -1,0 +1,153 @@
+"""Two runs, trial by trial."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.manifest import Manifest
+from orchestrator.query.changes import CAUSES, Change, changes, differing, like_hardware
+from orchestrator.query.labels import count, full_name, tell_apart
+from orchestrator.query.runs import rechecks_of, rows_of
+from orchestrator.spec.sections import Tolerances
+from orchestrator.store.reader import Row
+from orchestrator.store.schema import MEASURED
+
+_HEADINGS = {
+    "regression": "Regressions",
+    "unconfirmed": "Slower, but not confirmed by a second measurement",
+    "improvement": "Improvements",
+    "changed": "Other changes",
+}
+_LONGEST_LIST = 10
+
+
+@dataclass
+class Comparison:
+    before: str
+    after: str
+    tolerances: dict[str, float]
+    matched: int = 0
+    changes: list[Change] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    """In libraries, model content, data and hardware."""
+    warnings: list[str] = field(default_factory=list)
+    """What could not be compared, and why."""
+    only_before: list[str] = field(default_factory=list)
+    only_after: list[str] = field(default_factory=list)
+
+    def having(self, verdict: str) -> list[Change]:
+        return [change for change in self.changes if change.verdict == verdict]
+
+    @property
+    def regressions(self) -> list[Change]:
+        return self.having("regression")
+
+    def as_data(self) -> dict[str, Any]:
+        return {**asdict(self), "regressions": [change.text for change in self.regressions]}
+
+    @property
+    def headline(self) -> str:
+        outcome = count(len(self.regressions), "regression") if self.regressions else "no regression"
+        return f"{self.before} → {self.after}: {count(self.matched, 'trial')} matched, {outcome}"
+
+    def details(self, everything: bool = False) -> str:
+        within = self.having("within tolerance")
+        largest = {
+            change.column: change
+            for change in sorted(within, key=lambda c: abs(c.change or 0))
+            if change.change
+        }
+        sections = {
+            "What differed between the runs": self.differences
+            or ["nothing in libraries, models, data or hardware"],
+            "Not compared": self.warnings,
+            **{
+                heading: [change.text for change in self.having(verdict)]
+                for verdict, heading in _HEADINGS.items()
+            },
+            "Within tolerance" if everything else "Largest changes within tolerance": [
+                change.text for change in (within if everything else largest.values())
+            ],
+            f"Only in {self.before}": self.only_before if everything else _shorten(self.only_before),
+            f"Only in {self.after}": self.only_after if everything else _shorten(self.only_after),
+        }
+        blocks = ["\n  ".join([f"{heading}:", *lines]) for heading, lines in sections.items() if lines]
+        return "\n\n".join(blocks)
+
+
+def compare_runs(
+    results: Path, manifests: Sequence[Manifest], before: Manifest, after: Manifest
+) -> Comparison:
+    """What changed from one run to the other, by the tolerances of the spec of `after`."""
+    tolerances = Tolerances.model_validate(after.spec.get("tolerances") or {})
+    result = Comparison(before.run_id, after.run_id, tolerances.model_dump())
+    (old, old_lost), (new, new_lost) = rows_of(results, before), rows_of(results, after)
+    for run, lost in ((before, old_lost), (after, new_lost)):
+        if lost:
+            result.warnings.append(f"{count(lost, 'row')} of {run.run_id} cannot be read from the store")
+    again = {
+        row["trial_key"]: row for run in rechecks_of(manifests, after) for row in rows_of(results, run)[0]
+    }
+    pairs, gone, added = _match(old, new)
+    tell_apart(new)
+    result.matched = len(pairs)
+    result.only_before, result.only_after = sorted(map(full_name, gone)), sorted(map(full_name, added))
+    for was, now in sorted(pairs, key=lambda pair: full_name(pair[1])):
+        second = again.get(now["trial_key"])
+        second = second if second and second["trial_id"] == now["trial_id"] else None
+        result.changes += changes(was, now, second, tolerances)
+    result.differences = sorted({_difference(c, was, now) for was, now in pairs for c in differing(was, now)})
+
+    measured = [(was, now) for was, now in pairs if was["status"] in MEASURED and now["status"] in MEASURED]
+    reasons = {
+        "quality of {}: the data changed": lambda a, b: a["dataset_fingerprint"] != b["dataset_fingerprint"],
+        "memory of {}: one ran on a GPU and the other did not": lambda a, b: a["device"] != b["device"],
+        "time of {}: the hardware or its threads differ": lambda a, b: not like_hardware(a, b),
+    }
+    for reason, applies in reasons.items():
+        if amount := sum(applies(was, now) for was, now in measured):
+            result.warnings.append(reason.format(count(amount, "trial")))
+    return result
+
+
+def _match(old: list[Row], new: list[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:
+    """By `trial_key`. That holds the device's name, so what is left is matched without it."""
+    waiting = {row["trial_key"]: row for row in old}
+    pairs = [(waiting.pop(row["trial_key"]), row) for row in new if row["trial_key"] in waiting]
+    paired = {now["trial_key"] for _, now in pairs}
+    elsewhere = defaultdict(list)
+    for row in waiting.values():
+        elsewhere[_without_device(row)].append(row)
+    added = []
+    for row in (row for row in new if row["trial_key"] not in paired):
+        twins = elsewhere[_without_device(row)]
+        if len(twins) == 1 and twins[0]["device_name"] != row["device_name"]:
+            pairs.append((waiting.pop(twins.pop()["trial_key"]), row))
+        else:
+            added.append(row)
+    return pairs, list(waiting.values()), added
+
+
+def _without_device(row: Row) -> tuple[object, ...]:
+    labels = [
+        row[c] for c in ("model", "dataset", "method", "params", "clip", "calibration", "protocol", "dtype")
+    ]
+    return *labels, None if "_tb" in row["params"] else row["bits"]  # under target_bits, `bits` is a result
+
+
+def _difference(column: str, was: Row, now: Row) -> str:
+    owner = {
+        "model_fingerprint": "model",
+        "dataset_fingerprint": "dataset",
+        "calibration_fingerprint": "calibration",
+    }
+    if column in owner:
+        return f"{CAUSES[column]} of {now[owner[column]]}: {was[column][:12]} → {now[column][:12]}"
+    return f"{CAUSES[column]}: {was[column]} → {now[column]}"
+
+
+def _shorten(lines: list[str]) -> list[str]:
+    rest = len(lines) - _LONGEST_LIST
+    return lines if rest <= 1 else [*lines[:_LONGEST_LIST], f"and {rest} more"]

@@ -1,0 +1,63 @@
+"""Finds runs by name, and the rows that a run made or reused."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.manifest import Manifest
+from orchestrator.store import read_rows
+from orchestrator.store.reader import Row
+from orchestrator.store.schema import SCHEMA
+from quant.errors import InputError
+
+_COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "settings")]
+
+
+def find_run(manifests: Sequence[Manifest], name: str, sweep: str | None = None) -> Manifest:
+    """The run with this id, or the only one whose id starts or ends so, or `latest`: the newest finished."""
+    runs = [run for run in manifests if sweep in (None, run.sweep)]
+    if not runs:
+        sweeps = ", ".join(sorted({run.sweep for run in manifests}))
+        raise InputError(
+            f"there is no run of sweep {sweep!r}; choose from {sweeps}" if sweeps else "there are no runs yet"
+        )
+    if name == "latest":
+        found = [run for run in runs if run.state == "done" and run.kind != "recheck"][-1:]
+        if not found:
+            raise InputError("no run has finished yet; `quantsweep status` shows how far they got")
+    else:
+        found = [run for run in runs if run.run_id == name]
+        found = found or [
+            run for run in runs if name and (run.run_id.startswith(name) or run.run_id.endswith(name))
+        ]
+    if len(found) != 1:
+        problem = f"{name!r} fits {len(found)} runs" if found else f"there is no run {name!r}"
+        raise InputError(f"{problem}; the newest are {', '.join(run.run_id for run in (found or runs)[-5:])}")
+    return found[0]
+
+
+def rechecks_of(manifests: Sequence[Manifest], run: Manifest) -> list[Manifest]:
+    """The second measurements that were taken after a nightly run, before the next."""
+    found = []
+    for later in manifests:
+        if run.kind == "nightly" and later.sweep == run.sweep and later.started_at > run.started_at:
+            if later.kind == "nightly":
+                break
+            found += [later] if later.kind == "recheck" else []
+    return found
+
+
+def rows_of(results: Path, run: Manifest) -> tuple[list[Row], int]:
+    """A run's rows, and how many that it names are not in the store."""
+    named = {(reference.run_id, reference.trial_key) for reference in run.rows}
+    sources = pa.array({run.run_id, *(run_id for run_id, _ in named)}, pa.string())
+    rows = {}
+    for row in (
+        read_rows(results, _COLUMNS, pc.field("run_id").isin(sources)).sort_by("created_at").to_pylist()
+    ):
+        # A run that was killed has rows that its manifest never came to name.
+        if row["run_id"] == run.run_id or (row["run_id"], row["trial_key"]) in named:
+            rows[row["trial_key"]] = row
+    return list(rows.values()), len({key for _, key in named} - rows.keys())
