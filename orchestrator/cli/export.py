@@ -1,0 +1,144 @@
+"""`quantsweep export`."""
+
+import enum
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from orchestrator.cli.common import DEFAULT_RESULTS, Results
+from quant.errors import InputError
+
+if TYPE_CHECKING:
+    from quant.data import Data
+    from quant.trial import Trial
+
+_SAME_SETTING = ("model_fingerprint", "dataset_fingerprint", "protocol", "dtype", "device_name")
+
+
+class Format(enum.StrEnum):
+    PACKED = "packed"
+    HF = "hf"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+class Device(enum.StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(export)
+
+
+def export(
+    trial_id: Annotated[
+        str,
+        typer.Argument(metavar="TRIAL_ID", help="As `quantsweep best` prints it, or its first characters."),
+    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    format: Annotated[
+        Format,
+        typer.Option(
+            help="packed: for quant.load_quantized. hf: plain transformers. compressed-tensors: vLLM."
+        ),
+    ] = Format.PACKED,
+    device: Annotated[Device | None, typer.Option(help="Where to quantize. Default: as the row was.")] = None,
+    results: Results = DEFAULT_RESULTS,
+) -> None:
+    """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
+    from orchestrator.text import describe_row
+    from quant.trial import Trial
+
+    row = _measured_row(results, trial_id)
+    trial = Trial.model_validate_json(row["settings"])
+    _check_unchanged(trial)
+    calibration = _calibration(trial)
+    print(f"Quantizing {describe_row(row)}", file=sys.stderr)
+
+    from quant.loading import silence_libraries
+
+    silence_libraries()
+    from quant.export.again import export_trial
+
+    folder, where = folder.expanduser(), device.value if device else trial.device
+    if warning := export_trial(trial, row, _base_row(results, row), calibration, folder, format.value, where):
+        print(f"warning: {warning}", file=sys.stderr)
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    print(f"Wrote {folder}: {format.value}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
+
+
+def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
+    """The newest `ok` row of the one trial whose id starts so."""
+    import pyarrow.compute as pc
+
+    from orchestrator.store import read_rows
+
+    prefix = prefix.strip().lower()
+    wanted = pc.starts_with(pc.field("trial_id"), prefix)
+    found = read_rows(results, ["trial_id"], wanted)["trial_id"].unique().to_pylist() if prefix else []
+    if not found:
+        raise InputError(f"{results} holds no trial {prefix[:80]!r}; `quantsweep best` prints the ids")
+    if len(found) > 1:
+        raise InputError(
+            f"{len(found)} trials start with {prefix!r}, such as {' and '.join(sorted(found)[:2])}"
+        )
+    rows = read_rows(results, filter=wanted).sort_by([("created_at", "descending")]).to_pylist()
+    row = next((row for row in rows if row["status"] == "ok"), rows[0])
+    if row["settings"] is None:
+        raise InputError(
+            f"trial {found[0]} was imported from a table, which does not say how to make its model"
+        )
+    if row["status"] != "ok":
+        raise InputError(f"trial {found[0]} has no working model: it is {row['status']} ({row['error']})")
+    if row["method"] == "base":
+        raise InputError(f"trial {found[0]} is the unquantized model")
+    return row
+
+
+def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
+    import pyarrow.compute as pc
+
+    from orchestrator.store import read_rows
+
+    wanted = (pc.field("method") == "base") & (pc.field("status") == "ok")
+    for column in _SAME_SETTING:
+        wanted &= pc.field(column) == row[column]
+    return max(
+        read_rows(results, filter=wanted).to_pylist(), key=lambda base: base["created_at"], default=None
+    )
+
+
+def _check_unchanged(trial: "Trial") -> None:
+    """A Hub model needs no check: it is fetched at the commit that was measured."""
+    from quant.catalog import method_info
+    from quant.config import ModelConfig
+    from quant.sources import resolve_model
+
+    model = trial.model
+    if Path(model.path).is_absolute():
+        now = resolve_model(ModelConfig(name=model.name, path=model.path))
+        if now.fingerprint != model.fingerprint:
+            raise _changed(f"the weights, configuration or tokenizer in {model.path} have")
+    if method_info(trial.method.method).version != trial.method_version:
+        raise _changed(f"the method {trial.method.method} has")
+
+
+def _calibration(trial: "Trial") -> "Data | None":
+    from quant.data import load_calibration, load_data
+
+    if trial.calibration is None:
+        return None
+    data = load_calibration(
+        trial.dataset, trial.calibration, load_data(trial.dataset, trial.eval.max_samples)
+    )
+    if data.fingerprint != trial.calibration_fingerprint:
+        raise _changed("the calibration data has")
+    return data
+
+
+def _changed(what: str) -> InputError:
+    return InputError(
+        f"{what} changed since this row was measured; run the sweep again and export its new row"
+    )

@@ -1,0 +1,6 @@
+"""Saving a quantized model in one of three formats, and loading the packed one."""
+
+from quant.export.load import load_quantized
+from quant.export.save import save_quantized
+
+__all__ = ["load_quantized", "save_quantized"]

@@ -1,0 +1,60 @@
+"""Making a stored row's model again, and exporting it."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from quant.cache import Cache
+from quant.data import Data
+from quant.export.card import Provenance, Row
+from quant.export.compressed import check_method
+from quant.export.folder import staged
+from quant.export.save import write
+from quant.measurement import LayerError
+from quant.session import Session
+from quant.trial import Trial
+from quant.workbench import Workbench
+
+_CACHE_BYTES = 1 << 30
+_SAME_ERROR = 1e-4  # relative; one code in ten thousand rounded the other way stays under it
+
+
+def export_trial(
+    trial: Trial, row: Row, base: Row | None, calibration: Data | None, folder: Path, format: str, device: str
+) -> str | None:
+    """Returns a warning, which is also on the card, if the model has come out unlike the row's."""
+    if format == "compressed-tensors":
+        check_method(trial.method)
+    session = Session(device)
+    portable = trial.model_copy(update={"eval": trial.eval.model_copy(update={"kernel": "auto"})})
+    here = trial if device == trial.device else portable
+    threads = torch.get_num_threads()
+    with staged(folder) as staging:
+        try:
+            # Sums depend on how they are split among threads, and rounding magnifies their last bits.
+            torch.set_num_threads(row.get("threads") or threads)
+            torch.manual_seed(trial.seed)
+            bench = Workbench(here, session.device, session.device_name, Cache(_CACHE_BYTES))
+            quantized, _ = bench.quantize(here, calibration)
+        finally:
+            torch.set_num_threads(threads)
+        warning = _difference(quantized.layer_errors(), row.get("layer_errors") or [])
+        model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
+        write(model, staging, bench.preprocessor, format, Provenance(trial, row, base, warning))
+    return warning
+
+
+def _difference(now: list[LayerError], then: list[LayerError]) -> str | None:
+    """A layer's error is a fingerprint of its codes."""
+    before = {layer["name"]: layer["error"] for layer in then}
+    changed = sum(
+        not math.isclose(layer["error"], before.get(layer["name"], math.nan), rel_tol=_SAME_ERROR)
+        for layer in now
+    )
+    if not changed:
+        return None
+    return (
+        f"{changed} of the {len(now)} layers came out differently from those that were measured, as happens "
+        "on other hardware or library versions, so the row's scores are only near this model's."
+    )

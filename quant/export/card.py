@@ -1,0 +1,107 @@
+"""The README.md of an export: what it is, how to load it, and what was measured."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quant.export.parts import stand_ins
+from quant.metrics.memory import held_bytes
+from quant.trial import Trial
+
+Row = Mapping[str, Any]
+
+_MEASURES = {
+    "perplexity": "perplexity",
+    "wer": "word error rate",
+    "kl_divergence": "KL divergence from the original, nats",
+    "accuracy": "next-token accuracy",
+    "top1_agreement": "top-1 agreement with the original",
+    "bits_per_weight": "stored bits per quantized weight",
+    "model_size_mb": "size, MB",
+    "time_ms": "decoding step, ms",
+}
+_FORMAT_NOTES = {
+    "packed": "The weights are stored as packed codes, and stay packed in memory.",
+    "hf": "The weights are restored from their codes: this checkpoint has the quantized model's quality, "
+    "and the original's size and speed.",
+    "compressed-tensors": "The weights are stored as packed codes, for vLLM, or for transformers with the "
+    "`compressed-tensors` package. Speed depends on the library that runs them.",
+}
+
+
+class Provenance(NamedTuple):
+    """The sweep's row that an export was made from."""
+
+    trial: Trial
+    row: Row
+    base: Row | None
+    """The unquantized model's row under the same protocol."""
+    warning: str | None = None
+
+
+def card(model: Any, format: str, provenance: Provenance | None) -> str:
+    source = provenance.trial.model if provenance else None
+    lines = ["---", "tags: [quantsweep]"]
+    if source and not Path(source.path).is_absolute():
+        lines += [f"base_model: {json.dumps(source.path)}", "base_model_relation: quantized"]
+    lines += ["---", "", f"# {_text(source.name if source else model.config.model_type)}, quantized", ""]
+    lines += [
+        f"Made with quantsweep, in its `{format}` format. {_FORMAT_NOTES[format]} "
+        "The original model's licence applies.",
+        "",
+        *("```python", *_loading(model, format), "```", ""),
+    ]
+    if provenance is None:
+        layers, size = len(stand_ins(model)), held_bytes(model) / 1e6
+        lines += [f"It has {layers} quantized layers and takes {size:.1f} MB packed. No sweep measured it."]
+    else:
+        lines += _measurements(provenance)
+    return "\n".join(lines) + "\n"
+
+
+def _loading(model: Any, format: str) -> list[str]:
+    if format == "packed":
+        return ["from quant import load_quantized", "", 'model = load_quantized("path/to/this/folder")']
+    auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
+    if format == "compressed-tensors" and model.config.is_encoder_decoder:
+        # The library unpacks on the whole model's first pass, and `generate` runs the encoder before that.
+        return [
+            f"from transformers import {auto}, CompressedTensorsConfig",
+            "",
+            "unpacked = CompressedTensorsConfig(dequantize=True)",
+            f'model = {auto}.from_pretrained("path/to/this/folder", quantization_config=unpacked)',
+        ]
+    return [f"from transformers import {auto}", "", f'model = {auto}.from_pretrained("path/to/this/folder")']
+
+
+def _measurements(provenance: Provenance) -> list[str]:
+    trial, row, base, warning = provenance
+    lines = ["## Measurements", "", *([f"**{warning}**", ""] if warning else [])]
+    lines += ["| | quantized | original |", "| --- | --: | --: |"]
+    for column, label in _MEASURES.items():
+        if row.get(column) is not None:
+            original = "" if base is None or base.get(column) is None else f"{base[column]:.5g}"
+            lines.append(f"| {label} | {row[column]:.5g} | {original} |")
+    scored = f"{row['eval_samples']} clips" if row.get("eval_samples") else f"{row.get('eval_tokens')} tokens"
+    facts = {
+        "Method": _settings(trial.method.changed()),
+        "Layers": _settings(trial.layers.changed()),
+        "Scored on": f"{trial.dataset.name}, {scored}",
+        "Protocol": _settings(trial.eval.changed()),
+        "Calibration": trial.calibration_label,
+        "Run on": f"{row.get('device_name')}, in {row.get('compute_dtype')}, kernel {row.get('kernel')}",
+        "Original weights": trial.model.fingerprint,
+        "Trial": trial.trial_id,
+    }
+    return [*lines, "", *(f"- {name}: {_text(value)}" for name, value in facts.items() if value)]
+
+
+def _settings(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+def _text(value: str) -> str:
+    """Markdown that shows the value as it is, on one line. An underscore inside a word needs no escape."""
+    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(value.split()))

@@ -1,0 +1,40 @@
+"""The hf format: the restored weights as a plain checkpoint, which needs none of this package."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from quant.export.parts import fill, stand_ins, stored_in, unquantized, without_weights
+from quant.modules import QuantizedExperts
+
+
+def write_hf(model: Any, folder: Path) -> None:
+    tensors = unquantized(model)
+    restored: dict[int, Tensor] = {}
+    for path, layer in stand_ins(model).items():
+        fused, key = isinstance(layer, QuantizedExperts), id(stored_in(layer)[0])
+        if key not in restored:
+            restored[key] = (layer.tensor() if fused else layer.weight).cpu().contiguous()  # type: ignore[operator]
+        tensors[path if fused else f"{path}.weight"] = restored[key]
+    plain_copy(model, tensors).save_pretrained(folder)
+
+
+def plain_copy(model: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """A model of transformers' own modules around these tensors, to save under its own names and layouts."""
+    config = copy.deepcopy(model.config)
+    # Where only one of a tied pair is quantized, tying them again on loading would discard the other.
+    if not _head_is_tied(model):
+        config.tie_word_embeddings = False
+    with without_weights():
+        plain = type(model)._from_config(config, dtype=model.dtype)
+    fill(plain, tensors)
+    return plain
+
+
+def _head_is_tied(model: Any) -> bool:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    table, head = (end.stored if hasattr(end, "stored") else getattr(end, "weight", None) for end in ends)
+    return table is head

@@ -1,0 +1,73 @@
+"""`quantsweep.json`, which says how the tensors of a packed checkpoint make up a model."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from quant.config import Dtype, Frozen, Kind
+from quant.errors import InputError
+
+# Raise it with any change to this file's fields or to what the tensors mean. Older versions stay readable:
+# tests/quant/export/fixtures/ holds a checkpoint of each.
+FORMAT_VERSION = 1
+MANIFEST = "quantsweep.json"
+# Not model.safetensors, from which transformers would load a model with random weights in the packed layers.
+TENSORS = "packed.safetensors"
+
+
+class SavedWeight(Frozen):
+    """One stored matrix. Its tensors are named `<its key>:<part>`."""
+
+    storage: Literal["packed", "torchao-int4", "torchao-int8", "torchao-fp8", "torchao-nf4"]
+    rows: int = Field(gt=0)
+    columns: int = Field(gt=0)
+    bits: int = Field(ge=2, le=8)
+    group_size: int = Field(gt=0)
+    function: str | None = None
+
+
+class SavedLayer(Frozen):
+    """A module, or a fused tensor of experts, that stored weights replace."""
+
+    kind: Literal["linear", "embedding", "experts"]
+    transposed: bool = False
+    weights: list[str] = Field(min_length=1)
+    """Their keys: one, or one for each expert."""
+
+
+class Manifest(Frozen):
+    format_version: int
+    kind: Kind
+    dtype: Dtype
+    """What the model computes in."""
+    layers: dict[str, SavedLayer]
+    weights: dict[str, SavedWeight]
+    ties: dict[str, str]
+    """For each unquantized tensor that is not saved, the one that it is tied to."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    if not path.exists():
+        raise InputError(
+            f"{folder} has no {MANIFEST}, so it is not a packed export; "
+            "the hf and compressed-tensors formats load with transformers' from_pretrained"
+        )
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int) or version <= FORMAT_VERSION:
+            return Manifest.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    raise InputError(
+        f"{folder} is in version {version} of the packed format, and this quantsweep reads up to "
+        f"{FORMAT_VERSION}; upgrade it"
+    )

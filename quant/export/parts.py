@@ -1,0 +1,62 @@
+"""Taking a quantized model apart, and putting one together around given tensors."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from quant.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
+from quant.stored import StoredWeight
+
+StandIn = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
+
+
+def stand_ins(model: nn.Module) -> dict[str, StandIn]:
+    """The quantized layers by path. One that is shared is under each of its paths."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in modules if isinstance(module, StandIn)}
+
+
+def stored_in(layer: StandIn) -> list[StoredWeight]:
+    return list(layer.stored) if isinstance(layer, QuantizedExperts) else [layer.stored]  # type: ignore[arg-type]
+
+
+def unquantized(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state apart from its stored weights. Tied tensors are one object."""
+    stored = tuple(f"{path}.stored." for path in stand_ins(model))
+    return {
+        name: tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if not name.startswith(stored)
+    }
+
+
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """Modules that this thread builds get parameters without memory.
+
+    Their buffers are real: checkpoints leave out those that a model works out, such as rotary frequencies.
+    """
+    thread = threading.get_ident()
+
+    def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(empty):
+        yield
+
+
+def fill(model: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Makes these tensors the model's own, without copying. One that is given twice ties its two places."""
+    parameters: dict[int, nn.Parameter] = {}
+    for name, tensor in tensors.items():
+        path, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if isinstance(getattr(owner, attribute), nn.Parameter):
+            tensor = parameters.setdefault(id(tensor), nn.Parameter(tensor.detach(), requires_grad=False))
+        setattr(owner, attribute, tensor)

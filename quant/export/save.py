@@ -1,0 +1,72 @@
+"""Writing a quantized model, its tokenizer and its card."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import transformers
+from safetensors import SafetensorError
+
+from quant.errors import InputError, suggest
+from quant.export.card import Provenance, card
+from quant.export.compressed import write_compressed
+from quant.export.folder import staged
+from quant.export.hf import write_hf
+from quant.export.packed import write_packed
+from quant.export.parts import stand_ins
+
+Format = Literal["packed", "hf", "compressed-tensors"]
+_WRITERS = {"packed": write_packed, "hf": write_hf, "compressed-tensors": write_compressed}
+
+
+def save_quantized(
+    model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: Format = "packed"
+) -> None:
+    """Writes a quantized transformers model as safetensors.
+
+    Args:
+        model: From `quantize` or `load_quantized`.
+        folder: A new or empty folder.
+        tokenizer: Saved beside the model. For a speech model, its processor.
+        format: `packed` for `load_quantized`, `hf` for plain transformers, or `compressed-tensors` for vLLM.
+    """
+    with staged(Path(folder).expanduser()) as staging:
+        write(model, staging, tokenizer, format)
+
+
+def write(
+    model: Any, folder: Path, tokenizer: Any, format: str, provenance: Provenance | None = None
+) -> None:
+    """Writes all of an export's files into a folder that exists."""
+    if format not in _WRITERS:
+        raise InputError(f"unknown format {format!r}; {suggest(format, _WRITERS)}")
+    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
+        raise InputError(
+            f"only transformers' causal and speech models can be saved, not a {type(model).__name__}"
+        )
+    if not stand_ins(model):
+        raise InputError("this model has no quantized layer; save the copy that `quantize` returns")
+    try:
+        _WRITERS[format](model, folder)
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(str(error)) from error
+    # Not `save_pretrained`, which refuses settings that transformers itself loads from published models.
+    model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    if tokenizer is not None:
+        _write_tokenizer(tokenizer, folder)
+    (folder / "README.md").write_text(card(model, format, provenance), encoding="utf-8")
+
+
+def _write_tokenizer(preprocessor: Any, folder: Path) -> None:
+    preprocessor.save_pretrained(folder)
+    # transformers leaves out Whisper's table of spellings, without which its normalizer fails.
+    spellings = getattr(getattr(preprocessor, "tokenizer", preprocessor), "english_spelling_normalizer", None)
+    if spellings is not None:
+        _write_compact(folder / "normalizer.json", spellings)
+    if (path := folder / "tokenizer.json").exists():  # its indentation is 1% of a small quantized model
+        _write_compact(path, json.loads(path.read_text(encoding="utf-8")))
+
+
+def _write_compact(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, ensure_ascii=False, separators=(",", ":")), encoding="utf-8")
