@@ -38,8 +38,8 @@ def import_(
 ) -> None:
     """Keep result tables from elsewhere beside the measured ones."""
     from orchestrator.importer import import_tables
-    from orchestrator.query.labels import count
     from orchestrator.report import write_reports
+    from orchestrator.text import count
 
     outcomes = import_tables(files, results)
     index = write_reports(results, {model for outcome in outcomes for model in outcome.models})[-1]

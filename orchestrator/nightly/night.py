@@ -1,5 +1,6 @@
 """One night: measure afresh, compare with the baseline, confirm what got slower, and report."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,14 +14,17 @@ from orchestrator.nightly.baseline import pin_first, pinned
 from orchestrator.nightly.state import Alarm, Verdict, editing, state_path
 from orchestrator.options import RunOptions
 from orchestrator.query.compare import Comparison, compare_runs
-from orchestrator.query.labels import count, full_name
+from orchestrator.query.labels import full_name
 from orchestrator.query.runs import rows_of
+from orchestrator.redact import redact
 from orchestrator.report import write_reports
 from orchestrator.run import execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.store.files import writing
 from orchestrator.store.reader import Row
+from orchestrator.text import count
+from quant.errors import QuantsweepError
 
 # A night that was cut off goes on if it began, or stored a row, this recently. The next day's starts anew.
 SINCE_START = timedelta(hours=20)
@@ -72,7 +76,7 @@ def run_night(spec: SweepSpec, options: RunOptions) -> Night | None:
     with _alone(spec, options) as alone:
         if not alone:
             return None
-        run = _execute(spec, replace(options, kind="nightly", fresh_since=_begin(spec, options)))
+        run = execute(spec, replace(options, kind="nightly", fresh_since=_begin(spec, options)))
         manifests = read_manifests(results)
         pin_first(results, manifests, run)
         baseline = pinned(results, manifests, spec.name)
@@ -130,13 +134,8 @@ def _measure_again(spec: SweepSpec, options: RunOptions, rows: list[Row]) -> Non
             update={"resources": spec.resources.model_copy(update={"cpus": rows[0]["threads"]})}
         )
         options = replace(options, workers=1)
-    _execute(
-        spec, replace(options, kind="recheck", force=True, trial_keys={row["trial_key"] for row in rows})
-    )
-
-
-def _execute(spec: SweepSpec, options: RunOptions) -> Manifest:
-    run = execute(spec, options)
-    if run.state == "interrupted":
-        raise KeyboardInterrupt
-    return run
+    keys = {row["trial_key"] for row in rows}
+    try:
+        execute(spec, replace(options, kind="recheck", force=True, trial_keys=keys))
+    except QuantsweepError as error:  # the night's other findings still stand
+        print(f"warning: the slower trials were not measured again: {redact(str(error))}", file=sys.stderr)

@@ -8,11 +8,12 @@ from typing import Any
 
 from orchestrator.manifest import Manifest
 from orchestrator.query.changes import CAUSES, Change, changes, differing, like_hardware
-from orchestrator.query.labels import count, full_name, tell_apart
+from orchestrator.query.labels import full_name, tell_apart
 from orchestrator.query.runs import rechecks_of, rows_of
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
+from orchestrator.text import count
 
 _HEADINGS = {
     "regression": "Regressions",

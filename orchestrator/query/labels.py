@@ -36,11 +36,6 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{value:#.{digits}g}".rstrip(".")
 
 
-def count(amount: int, noun: str) -> str:
-    """`1 trial`, `2 trials`."""
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def protocol_words(protocol: str | None) -> list[str]:
     """The `protocol` column as a spec would say it."""
     return [f"{key} {value}" for key, value in json.loads(protocol or "{}").items() if value is not None]

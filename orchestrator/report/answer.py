@@ -10,11 +10,12 @@ from tabulate import tabulate
 
 from orchestrator.query.best import Pick, near_miss, spec_entry
 from orchestrator.query.boards import stored_bits
-from orchestrator.query.labels import count, number, trial_name
+from orchestrator.query.labels import number, trial_name
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report.words import caveats, figures_line
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
+from orchestrator.text import count
 
 _FIELDS = (
     *TABLE_COLUMNS,

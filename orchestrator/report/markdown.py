@@ -5,11 +5,12 @@ from collections import defaultdict
 from urllib.parse import quote
 
 from orchestrator.query.best import Pick, spec_entry
-from orchestrator.query.labels import count, trial_name
+from orchestrator.query.labels import trial_name
 from orchestrator.query.tables import Table
 from orchestrator.report.cells import escape, to_markdown
 from orchestrator.report.words import caveats, figures_line, function_meanings, provenance
 from orchestrator.store.reader import Row
+from orchestrator.text import count
 
 
 def recommendation(pick: Pick, plot: str) -> str:

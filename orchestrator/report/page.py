@@ -14,7 +14,7 @@ from markupsafe import Markup
 from orchestrator.nightly.state import Alarm, SweepState
 from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.boards import ACCURACY, KL, WER, Board
-from orchestrator.query.labels import count, number, trial_name
+from orchestrator.query.labels import number, trial_name
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report import words
@@ -23,6 +23,7 @@ from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
 from orchestrator.report.svg import mark
 from orchestrator.store.reader import Row
+from orchestrator.text import count
 
 _ASSETS = Path(__file__).with_name("assets")
 _STATUSES = ("ok", "collapsed", "failed", "skipped", "pruned")

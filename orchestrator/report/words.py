@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from orchestrator.query.best import TIE, Pick
 from orchestrator.query.boards import ACCURACY, KL, Board, stored_bits
-from orchestrator.query.labels import count, number, protocol_words, trial_name
+from orchestrator.query.labels import number, protocol_words, trial_name
 from orchestrator.query.tables import Table
 from orchestrator.store.reader import Row
+from orchestrator.text import count
 from quant.nonlinear import pool
 
 

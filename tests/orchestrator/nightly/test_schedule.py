@@ -58,7 +58,7 @@ def test_the_line_works_as_cron_runs_it(spec, tmp_path, monkeypatch, webhook):
     line = quantsweep("schedule", "add", spec.name, "--env-file", "secrets", "--print", "cron").out
     assert "s3cr3t" not in line and r"HF_HOME='/some where/50\%'" in line
     spec.write_text("modles: []")
-    # Cron ends the command at the first bare %, unescapes the others, and gives it to sh with next to nothing set.
+    # Cron ends the command at the first bare %, unescapes the others, and sets next to nothing for sh.
     command = re.split(r"(?<!\\)%", line.split(maxsplit=5)[5])[0].replace(r"\%", "%")
     done = subprocess.run(
         ["/bin/sh", "-c", command], cwd="/", env={"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}

@@ -1,0 +1,80 @@
+"""What can go wrong between two nights, for sweeps that run in this process."""
+
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file
+from scipy.optimize import brentq
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quant.metrics.memory import held_bytes
+from quant.pipeline import Original
+from quant.session import Session
+
+
+@contextmanager
+def worse_checkpoint(folder, text, window, share):
+    """Scales a Llama's last norm until its perplexity, by plain transformers, is `share` higher."""
+    tokens = AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt").input_ids[0]
+    windows = tokens[: len(tokens) // window * window].view(-1, window)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder)(windows).logits[:, :-1].flatten(0, 1)
+
+    def perplexity(scale):
+        return torch.nn.functional.cross_entropy(logits * scale, windows[:, 1:].flatten()).exp().item()
+
+    scale = brentq(lambda scale: perplexity(scale) / perplexity(1) - 1 - share, 1, 10)
+    path, kept = folder / "model.safetensors", folder.with_name("kept.safetensors")
+    weights = load_file(path)
+    path.rename(kept)
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * scale}, path, {"format": "pt"})
+    try:
+        yield
+    finally:
+        kept.replace(path)
+
+
+@contextmanager
+def tampering(bits, change):
+    """Calls `change` with the model of each trial of this width, before it is measured."""
+    run, copy = Session.run, Original.copy
+
+    def changed_copy(self, *arguments):
+        model = copy(self, *arguments)
+        if arguments:  # not the baseline's own copy
+            change(model)
+        return model
+
+    def changed_run(self, trial, *arguments, **options):
+        with mock.patch.object(Original, "copy", changed_copy if trial.method.bits == bits else copy):
+            return run(self, trial, *arguments, **options)
+
+    with mock.patch.object(Session, "run", changed_run):
+        yield
+
+
+def failing(bits, error=None):
+    def fail(model):
+        raise error or RuntimeError("the kernel is gone")
+
+    return tampering(bits, fail)
+
+
+def heavier(bits, share):
+    def leak(model):
+        model.leak = torch.zeros(round(held_bytes(model) * share), dtype=torch.uint8)
+
+    return tampering(bits, leak)
+
+
+def slower(bits, seconds):
+    """Each measurement takes the next of `seconds` as its delay for each step."""
+    delays = iter(seconds)
+
+    def delay(model):
+        pause = next(delays)
+        model.register_forward_pre_hook(lambda *_: time.sleep(pause))
+
+    return tampering(bits, delay)

@@ -1,0 +1,156 @@
+"""Real sweeps of a tiny model, night after night."""
+
+import json
+import shutil
+from datetime import timedelta
+
+import pytest
+from filelock import FileLock
+
+from orchestrator.nightly import night as module
+from orchestrator.nightly.state import read_state
+from orchestrator.store import load_results, read_manifests
+from tests.orchestrator.command import quantsweep
+from tests.orchestrator.nightly.faults import failing, heavier, slower, worse_checkpoint
+
+
+class Sweep:
+    def __init__(self, folder, llama_dir, text):
+        self.model, self.text = shutil.copytree(llama_dir, folder / "tiny"), text
+        self.spec, self.results = folder / "s.json", folder / "results"
+        self.write()
+
+    def write(self, window=64, time=1000):
+        """Time is left to chance on a test machine, unless a test is about it."""
+        spec = {"models": ["./tiny"], "datasets": [str(self.text)], "eval": {"window": window}}
+        spec |= {"methods": [{"method": "woq", "bits": [4, 8]}], "tolerances": {"time": time}}
+        self.spec.write_text(json.dumps(spec))
+
+    def __call__(self, *arguments):
+        return quantsweep(*arguments, "--results", self.results)
+
+    def night(self, *options):
+        return self("nightly", self.spec, "--in-process", *options)
+
+    def rows(self):
+        return load_results(self.results, latest=False)
+
+    def page(self):
+        return (self.results / "reports" / "tiny.html").read_text()
+
+
+@pytest.fixture
+def sweep(tmp_path, llama_dir, text_file):
+    return Sweep(tmp_path, llama_dir, text_file)
+
+
+def test_unchanged_nights_measure_afresh_and_stay_quiet(sweep, webhook):
+    first, second = sweep.night(), sweep.night("--json")
+    assert (first.code, second.code, webhook.texts) == (0, 0, [])
+    assert "this run is the baseline" in first.out
+    assert json.loads(second.out)["comparison"]["matched"] == 3
+    rows = sweep.rows()
+    assert len(rows) == 6 and rows["reused_from"].isna().all() and rows["time_ms"].is_unique
+    assert rows.groupby("trial_key")["perplexity"].nunique().tolist() == [1, 1, 1]
+
+
+def test_a_worse_checkpoint_alarms_every_night_until_it_is_accepted(sweep, webhook):
+    sweep.night()
+    with worse_checkpoint(sweep.model, sweep.text, 64, 0.01):
+        for done in (sweep.night(), sweep.night(), sweep("compare")):
+            assert done.code == 3 and "tiny on notes: base: perplexity" in done.out
+            assert "(+1.00%, paired standard error" in done.out and "changed: model content" in done.out
+        assert (
+            len(webhook.texts) == 2 and "3 regressions" in webhook.texts[0] and "+1.00%" in webhook.texts[0]
+        )
+        assert "3 regressions in the last nightly run" in sweep.page()
+        assert sweep("accept", "latest").code == 0
+        assert "in the last nightly run" not in sweep.page()
+        assert sweep.night().code == 0
+    assert not any(b"s3cr3t" in path.read_bytes() for path in sweep.results.rglob("*") if path.is_file())
+
+
+def test_slow_drift_adds_up(sweep):
+    sweep.night()
+    for share, code in ((0.003, 0), (0.006, 3)):
+        with worse_checkpoint(sweep.model, sweep.text, 64, share):
+            assert sweep.night().code == code
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [
+        (lambda: failing(8), "woq, 8 bits: status ok → failed (RuntimeError: the kernel is gone)"),
+        (lambda: heavier(8, 0.1), "woq, 8 bits: peak memory"),
+    ],
+)
+def test_a_fault_in_one_trial_names_it_and_a_fix_ends_the_alarm(sweep, webhook, fault, told):
+    sweep.night()
+    webhook.status = 500
+    with fault():
+        done = sweep.night()
+    assert done.code == 3 and "1 regression " in done.out and told in done.out and told in webhook.texts[0]
+    assert sweep.night().code == 0
+
+
+@pytest.mark.parametrize(("delays", "code"), [([0.06, 0.06], 3), ([0.06, 0], 0)])
+def test_time_alarms_only_when_measured_twice(sweep, delays, code):
+    sweep.write(time=5)
+    with slower(8, [0.002]):
+        sweep.night()
+    with slower(8, delays):
+        done = sweep.night()
+    assert done.code == sweep("compare").code == code and "ms when measured again" in done.out
+    recheck = read_manifests(sweep.results)[-1]
+    assert recheck.kind == "recheck" and len(recheck.rows) < 3
+
+
+@pytest.mark.parametrize("same_night", [True, False])
+def test_a_night_that_was_cut_off_goes_on_but_the_next_starts_anew(sweep, monkeypatch, same_night):
+    with failing(8, KeyboardInterrupt()):
+        assert sweep.night().code == 130
+    kept = len(sweep.rows())
+    assert 0 < kept < 3 and read_state(sweep.results, "s").baseline is None
+    if not same_night:
+        monkeypatch.setattr(module, "SINCE_START", timedelta(0))
+        monkeypatch.setattr(module, "SINCE_LAST_ROW", timedelta(0))
+    assert "this run is the baseline" in sweep.night().out
+    assert len(sweep.rows()) == (3 if same_night else 3 + kept)
+    assert len(read_manifests(sweep.results)[-1].rows) == 3
+
+
+def test_a_second_night_steps_aside(sweep):
+    (sweep.results / "nightly").mkdir(parents=True)
+    with FileLock(sweep.results / "nightly" / "s.lock"):
+        done = sweep.night()
+    assert done.code == 0 and "stepping aside" in done.err
+    assert read_manifests(sweep.results) == []
+
+
+def test_the_baseline_is_the_first_run_of_the_whole_sweep(sweep):
+    sweep("run", sweep.spec, "--in-process", "--only", "bits=4")
+    sweep("run", sweep.spec, "--in-process")
+    assert sweep.night().code == 0
+    assert read_state(sweep.results, "s").baseline == read_manifests(sweep.results)[1].run_id
+
+
+def test_a_trial_that_always_failed_is_a_failure_and_no_regression(sweep, webhook):
+    with failing(8):
+        assert [sweep.night().code, sweep.night().code] == [1, 1]
+    assert "no regression" in webhook.texts[1] and "the kernel is gone" in webhook.texts[1]
+
+
+def test_a_night_that_can_compare_nothing_does_not_pass(sweep, webhook):
+    sweep.night()
+    sweep.write(window=32)
+    done = sweep.night()
+    assert done.code == 2 and "nothing was compared" in webhook.texts[0] and "quantsweep accept" in done.out
+
+
+@pytest.mark.parametrize("lost", ["nightly/s.json", "runs/*.json", "trials/*.parquet"])
+def test_a_damaged_baseline_is_never_replaced_in_silence(sweep, lost):
+    sweep.night()
+    (path,) = sweep.results.glob(lost)
+    path.write_text("{")
+    done = sweep.night()
+    assert done.code == 2 and "quantsweep accept" in done.out + done.err
