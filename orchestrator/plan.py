@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.spec import SweepSpec
-from quant.config import DatasetConfig, MethodConfig
+from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
 from quant.data import Data, load_calibration, load_data
 from quant.errors import InputError
 from quant.sources import resolve_model
@@ -21,6 +21,8 @@ class Corpus:
 
     scored: Data
     calibration: Data | None = None
+    reserved: int = 0
+    """How many of its windows calibration takes, which a search leaves alone."""
 
 
 @dataclass
@@ -87,6 +89,7 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
             with attempt():
                 corpus = corpora[dataset.name]
                 corpus.calibration = load_calibration(dataset, spec.calibration, corpus.scored)
+                corpus.reserved = (spec.calibration or CalibrationConfig()).windows
     return Plan(spec, paired, corpora)
 
 

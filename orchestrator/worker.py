@@ -124,9 +124,18 @@ class Worker:
         if call == "run":
             return self._session.run(trial, corpus.scored, calibration(trial), siblings=arguments)
         if call == "screen":
-            return self._session.screen(arguments, corpus.calibration)
+            return self._session.screen(arguments, corpus.calibration, reserved=corpus.reserved)
         if call == "race":
-            return self._session.race(trial, corpus.calibration, *arguments, calibration(trial))
+            start, stop, *siblings = arguments
+            return self._session.race(
+                trial,
+                corpus.calibration,
+                start,
+                stop,
+                calibration(trial),
+                siblings=siblings,
+                reserved=corpus.reserved,
+            )
         for each in arguments:
             self._session.check(each, corpus.scored, calibration(each))
         return None

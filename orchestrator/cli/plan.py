@@ -1,8 +1,7 @@
 """`quantsweep plan`."""
 
 from collections import defaultdict
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -10,13 +9,6 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, 
 
 if TYPE_CHECKING:
     from orchestrator.forecast import Planned
-
-
-class Device(StrEnum):
-    """The choices of `--device`."""
-
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 def register(app: typer.Typer) -> None:
@@ -27,7 +19,7 @@ def register(app: typer.Typer) -> None:
 def plan(
     spec: Spec,
     results: Results = DEFAULT_RESULTS,
-    device: Annotated[Device | None, typer.Option(help="Assume this device.")] = None,
+    device: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="Assume this device.")] = None,
     only: Only = None,
     json: Json = False,
 ) -> None:
@@ -39,7 +31,7 @@ def plan(
     from orchestrator.forecast import forecast
     from orchestrator.text import count, duration, printable
 
-    found = forecast(sweep, results, device and ("cuda" if device == Device.cuda else "cpu"), only)
+    found = forecast(sweep, results, device, only)
     stored = sum(planned.stored for planned in found.trials)
     unknown = sum(planned.seconds is None for planned in found.trials)
     seconds = sum(planned.seconds or 0 for planned in found.trials)

@@ -67,7 +67,7 @@ def loopback_settings() -> Iterator[None]:
 
 def _reread_token() -> None:
     """Ray keeps the mode and the token that it first saw in a process."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

@@ -74,5 +74,5 @@ class Runner(ABC):
 
     @staticmethod
     def _arguments(attempt: Attempt) -> tuple[object, ...]:
-        job = attempt.job
-        return tuple(sibling.trial for sibling in attempt.siblings) if job.call == "run" else job.arguments
+        """The job's own, and then the trials of its siblings."""
+        return (*attempt.job.arguments, *(sibling.trial for sibling in attempt.siblings))

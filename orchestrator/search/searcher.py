@@ -171,7 +171,8 @@ class Searcher:
         if windows is None:
             return Job("screen", trials[0], done, trials, cost, wanted=self._in_time)
         holder = bracket.holders.get(names[0])
-        return Job("race", trials[0], done, windows, cost, batch_of(trials[0]), holder, wanted=self._in_time)
+        batch = None if holder else batch_of(trials[0])
+        return Job("race", trials[0], done, windows, cost, batch, holder, wanted=self._in_time)
 
     def _in_time(self, job: Job, worker: WorkerInfo) -> bool:
         """The budget's clock starts with the first job, so that starting workers is not held against it."""
@@ -184,9 +185,11 @@ class Searcher:
         return False
 
     def _question(self, trial: Trial, *windows: int) -> str:
-        validation = self._schedule.plan.corpora[trial.dataset.name].calibration
-        assert validation is not None
-        return digest([SCORES_VERSION, trial.trial_id, validation.fingerprint, windows])
+        corpus = self._schedule.plan.corpora[trial.dataset.name]
+        assert corpus.calibration is not None
+        return digest(
+            [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
+        )
 
     def _answer(self, bracket: Bracket, question: str) -> Any:
         answer, bracket.hardware = self._journal.answers.get(question, (None, bracket.hardware))

@@ -86,6 +86,7 @@ def _convert(node: yaml.Node, location: Location, document: Document) -> Any:
         return [_convert(item, (*location, index), document) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.MappingNode):
         return _convert_mapping(node, location, document)
+    assert isinstance(node, yaml.ScalarNode)
     if node.style is not None:
         return node.value
     if location == ("search",) and not node.value:

@@ -110,4 +110,5 @@ def _values(key: str, value: Any, labels: Labels) -> list[Any]:
 
 @functools.cache
 def _adapter(key: str) -> TypeAdapter[Any]:
-    return TypeAdapter(MethodConfig.model_fields[key].annotation)
+    annotation: Any = MethodConfig.model_fields[key].annotation
+    return TypeAdapter(annotation)

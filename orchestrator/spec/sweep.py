@@ -100,7 +100,8 @@ class SweepSpec(Frozen):
         try:
             return cls.model_validate(document.data, context={"folder": folder})
         except ValidationError as error:
-            keys = {name: list(section.model_fields) for name, section in {**_SECTIONS, "": cls}.items()}
+            keys = {name: list(section.model_fields) for name, section in _SECTIONS.items()}
+            keys[""] = list(cls.model_fields)
             raise InputError(describe(error, source, document, keys)) from None
 
     @model_validator(mode="before")

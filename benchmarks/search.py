@@ -1,0 +1,58 @@
+"""A search over the 19 functions at 4 bits, against the full grid: its pick, and the worker time of each.
+
+Worker time is that of every job on every worker: checks, the baseline, fits, races and full trials.
+With --cpu-time the trials run in this process, and the measure is its CPU time, which other load hardly moves.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from orchestrator import SweepSpec, load_results
+from orchestrator.run import RunOptions, execute
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+    shared = os.environ.get("QUANTSWEEP_SHARED")
+    test, validation = (shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation"))
+    parser.add_argument("--data", default=test or "wikitext", help="a preset or a file")
+    parser.add_argument("--validation", default=validation, help="a file; a preset brings its own")
+    parser.add_argument("--cpu-time", action="store_true")
+    parser.add_argument("--max-tokens", type=int, default=16384)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--keep", type=Path, help="keep the two results folders of each model here")
+    args = parser.parse_args()
+    if args.cpu_time:
+        import transformers.modeling_utils  # noqa: F401 - or the first arm would pay for the imports
+    for model in args.model:
+        spec = {
+            "models": [model],
+            "datasets": [args.data],
+            "calibration": args.validation,
+            "eval": {"window": 512, "max_tokens": args.max_tokens},
+            "methods": [{"method": "comb", "function": "all", "params": "nlr", "bits": 4}],
+        }
+        seconds, scores = {}, {}
+        with tempfile.TemporaryDirectory() as name:
+            for arm, search in (("search", {}), ("grid", None)):
+                folder = (args.keep or Path(name)) / Path(model).name / arm
+                options = RunOptions(folder, workers=args.workers, force=True, in_process=args.cpu_time)
+                before = time.process_time()
+                manifest = execute(SweepSpec.from_dict(spec | {"search": search}), options)
+                seconds[arm] = time.process_time() - before if args.cpu_time else manifest.environment["worker_seconds"]
+                print(f"{model}, {arm}: {seconds[arm]:.0f} s", flush=True)
+                rows = load_results(folder, run_id=manifest.run_id, status="ok")
+                scores[arm] = rows[rows.method != "base"].set_index("function").kl_divergence.sort_values()
+        full, quick = seconds["grid"], seconds["search"]
+        grid, pick = scores["grid"], scores["search"].index[0]
+        print(f"{model}: the grid's best is {grid.index[0]}, KL {grid.iloc[0]:.4f}, in {full:.0f} s")
+        print(f"  the search picks {pick}, {grid[pick] / grid.iloc[0] - 1:+.1%} in KL (target: within 5%),")
+        print(f"  in {quick:.0f} s, {quick / full:.3f} of the time (target: 0.2)")
+
+
+if __name__ == "__main__":
+    main()
