@@ -22,6 +22,7 @@ from quant.kernels.cpu.vector import (
 )
 
 BLOCK = 4 * LANES
+_LEVELS_AT_ONCE = 64
 _BYTES, _SHORTS = ir.VectorType(I8, 32), ir.VectorType(I16, 16)
 
 
@@ -35,27 +36,56 @@ class Format(NamedTuple):
     avx2: bool
 
 
+class Place(NamedTuple):
+    """Where a group's numbers are."""
+
+    scale: Value
+    parameters: Value
+    """The addresses of the layer's scales, and of its zero points or forms."""
+    group: Value
+    """Its index among the groups of all rows."""
+    last_group: Value
+
+
 def decode_scales(stored: Value) -> Value:
-    """`quant.packing.decode_scale`, for one number."""
+    """`quant.packing.decode_scale`."""
     return (stored.to(I32) << 14).view(F32) * 2.0**63
 
 
 def _from_float16(stored: Value) -> Value:
-    """A float16 in every lane. Without F16C, LLVM's own conversion calls a library that may be missing."""
-    bits = stored.to(I32).splat()
+    """Without F16C, LLVM's own conversion calls a library that may be missing."""
+    bits = stored.to(I32)
     magnitude = bits & 0x7FFF
-    normal = ((magnitude << 13) + (112 << 23)).view(FLOATS)
-    value = normal.where(magnitude > 0x3FF, magnitude.to(FLOATS) * 2.0**-24)
-    return (value.view(INTS) | (bits & 0x8000) << 16).view(FLOATS)
+    normal = ((magnitude << 13) + (112 << 23)).view(F32)
+    value = normal.where(magnitude > 0x3FF, magnitude.to(F32) * 2.0**-24)
+    return (value.view(I32) | (bits & 0x8000) << 16).view(F32)
+
+
+class _Curves:
+    """The curves of one or more groups, with as many lanes for each."""
+
+    def __init__(self, format: Format, place: Place, groups: list[Value], lanes: int) -> None:
+        self.top, self.function = 2**format.bits - 1, format.function or "identity"
+        spread = [index for index in range(len(groups)) for _ in range(lanes)]
+
+        def loaded(address: Value, size: int) -> Value:
+            return vector([(address + group * size).load(I16) for group in groups])
+
+        self.scale = decode_scales(loaded(place.scale, 2)).shuffle(spread)
+        offset, lo, hi = (_from_float16(loaded(place.parameters + at, 6)) for at in (0, 2, 4))
+        self.offset, self.lo, self.span = (number.shuffle(spread) for number in (offset, lo, hi - lo))
+
+    def values(self, codes: Value) -> Value:
+        # Unfused and in the plain path's order: near 0 a root would magnify a last-place difference.
+        position = self.lo + self.span * (codes.to(F32) / float(self.top))
+        return self.scale * (self.offset + inverse(self.function, position))
 
 
 class Decoder:
     """8 codes fill exactly `bits` bytes, and nothing past those is read."""
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        """`scale` and `parameters` are the addresses of a layer's scales, and of its zero points or forms."""
+    def __init__(self, format: Format, place: Place) -> None:
         self.bits = format.bits
-        self.scale = decode_scales((scale + group * 2).load(I16)).splat()
 
     def values(self, codes: Value) -> Value:
         raise NotImplementedError
@@ -80,46 +110,52 @@ class Decoder:
 class Uniform(Decoder):
     """scale · (code − zero). Both products are exact, so one fused operation gives the same weights."""
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        super().__init__(format, scale, parameters, group)
-        zero = Variable(group.constant(I32, 2 ** (self.bits - 1)))
-        with if_given(parameters):
-            zero.set((parameters + group).load(I8).to(I32))
-        self.shift = (0 - zero.get()).splat().to(FLOATS) * self.scale
+    def __init__(self, format: Format, place: Place) -> None:
+        super().__init__(format, place)
+        self.scale = decode_scales((place.scale + place.group * 2).load(I16)).splat()
+        zero = Variable(place.group.constant(I32, 2 ** (self.bits - 1)))
+        with if_given(place.parameters):
+            zero.set((place.parameters + place.group).load(I8).to(I32))
+        self.shift = (0 - zero.get()).splat().to(F32) * self.scale
 
     def values(self, codes: Value) -> Value:
-        return codes.to(FLOATS).fma(self.scale, self.shift)
+        return codes.to(F32).fma(self.scale, self.shift)
 
 
 class Curved(Decoder):
     """Evaluates the curve for each weight."""
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        super().__init__(format, scale, parameters, group)
-        self.function = format.function or "identity"
-        form = parameters + group * 6
-        self.offset, self.lo, hi = (_from_float16((form + at).load(I16)) for at in (0, 2, 4))
-        self.span = hi - self.lo
+    def __init__(self, format: Format, place: Place) -> None:
+        super().__init__(format, place)
+        self.curve = _Curves(format, place, [place.group], LANES)
 
     def values(self, codes: Value) -> Value:
-        # Unfused and in the plain path's order: near 0 a root would magnify a last-place difference.
-        position = self.lo + self.span * (codes.to(FLOATS) / (2.0**self.bits - 1))
-        return self.scale * (self.offset + inverse(self.function, position))
-
-    def eight_levels(self, first: Value) -> Value:
-        lanes = first.constant(INTS, list(range(LANES)))
-        return Curved.values(self, (first.splat() + lanes).minimum(2**self.bits - 1))
+        return self.curve.values(codes)
 
 
-class Table(Curved):
-    """Writes the levels to the stack, and loads one for each weight. Any processor can."""
+class Table(Decoder):
+    """Writes the levels to the stack, and loads one for each weight. Any processor can.
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        super().__init__(format, scale, parameters, group)
-        count = max(LANES, 2**self.bits)
-        self.table = group.reserve(FLOATS, count // LANES)
-        with loop(0, group.constant(I32, count), LANES) as first:
-            (self.table + first.to(I64) * 4).store(self.eight_levels(first))
+    A curve is a long chain of dependent instructions. So that several chains are always in flight, the few
+    levels of narrow codes are worked out for several groups at a time.
+    """
+
+    def __init__(self, format: Format, place: Place) -> None:
+        super().__init__(format, place)
+        count, group = max(LANES, 2**self.bits), place.group
+        lanes = min(count, _LEVELS_AT_ONCE)
+        ahead = _LEVELS_AT_ONCE // lanes
+        tables = group.reserve(FLOATS, ahead * count // LANES)
+        first = Variable(group.like(-ahead), once=True)  # the group whose table comes first
+        with group.builder.if_then((group - first.get() > ahead - 1).raw):
+            first.set(group)
+            curves = _Curves(
+                format, place, [place.last_group.minimum(group + n) for n in range(ahead)], lanes
+            )
+            codes = [lane % 2**self.bits for lane in range(lanes)] * ahead
+            with loop(0, group.constant(I32, count), lanes) as start:
+                (tables + start.to(I64) * 4).store(curves.values(start.splat(_LEVELS_AT_ONCE) + codes))
+        self.table = tables + (group - first.get()) * (4 * count)
 
     def eight(self, address: Value) -> Value:
         word = address.load(ir.IntType(8 * self.bits)).to(I64)
@@ -127,12 +163,15 @@ class Table(Curved):
         return vector([(self.table + code * 4).load(F32) for code in codes])
 
 
-class Permuted(Curved):
+class Permuted(Table):
     """Up to 8 levels fit one AVX2 register, and one instruction looks 8 codes up in it."""
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        super().__init__(format, scale, parameters, group)
-        self.low = self.eight_levels(group.constant(I32, 0))
+    def __init__(self, format: Format, place: Place) -> None:
+        super().__init__(format, place)
+        self.low = self.table.load(FLOATS)
+
+    def eight(self, address: Value) -> Value:
+        return Decoder.eight(self, address)
 
     def values(self, codes: Value) -> Value:
         return self.low.call("llvm.x86.avx2.permps", codes)
@@ -141,9 +180,9 @@ class Permuted(Curved):
 class Shuffled(Permuted):
     """16 levels as four tables of one byte of each. AVX2's byte shuffle looks 32 codes up at once."""
 
-    def __init__(self, format: Format, scale: Value, parameters: Value, group: Value) -> None:
-        super().__init__(format, scale, parameters, group)
-        self.high = self.eight_levels(group.constant(I32, LANES))
+    def __init__(self, format: Format, place: Place) -> None:
+        super().__init__(format, place)
+        self.high = (self.table + 4 * LANES).load(FLOATS)
         low, high = self.low.view(_BYTES), self.high.view(_BYTES)
         self.planes = [low.shuffle([*range(byte, 64, 4)] * 2, high) for byte in range(4)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from quant.kernels import series
-from quant.kernels.cpu.vector import FLOATS, INTS, Value
+from quant.kernels.cpu.vector import F32, I32, Value
 from quant.nonlinear.pool import parts
 
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
@@ -21,10 +21,10 @@ def _polynomial(x: Value, powers: Sequence[float]) -> Value:
 
 def _exponential(y: Value) -> tuple[Value, Value]:
     """2ⁿ and p such that eʸ = 2ⁿ · (1 + p)."""
-    biased = y.fma(1 / math.log(2), 127.5).to(INTS)
-    n = biased.to(FLOATS) - 127.0
+    biased = y.fma(1 / math.log(2), 127.5).to(I32)
+    n = biased.to(F32) - 127.0
     rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, y))
-    return (biased << 23).view(FLOATS), rest * _polynomial(rest, series.EXPM1)
+    return (biased << 23).view(F32), rest * _polynomial(rest, series.EXPM1)
 
 
 def _expm1(y: Value) -> Value:
@@ -34,9 +34,9 @@ def _expm1(y: Value) -> Value:
 
 def _log(y: Value) -> Value:
     """y = 2ⁿ · m with m in [√½, √2), and ln m = 2 atanh((m − 1) / (m + 1))."""
-    shifted = y.view(INTS) + (_ONE_BITS - _SQRT_HALF_BITS)
-    n = (shifted >> 23).to(FLOATS) - 127.0
-    m = ((shifted & 0x7FFFFF) + _SQRT_HALF_BITS).view(FLOATS)
+    shifted = y.view(I32) + (_ONE_BITS - _SQRT_HALF_BITS)
+    n = (shifted >> 23).to(F32) - 127.0
+    m = ((shifted & 0x7FFFFF) + _SQRT_HALF_BITS).view(F32)
     s = (m - 1.0) / (m + 1.0)
     return n.fma(math.log(2), 2.0 * s * _polynomial(s * s, series.ATANH))
 
@@ -97,8 +97,8 @@ _INVERSES: dict[str, Callable[[Value], Value]] = {
 
 def inverse(function: str, y: Value) -> Value:
     """f⁻¹(y) for a pool name or a composition, mirrored to be odd."""
-    bits = y.view(INTS)
-    magnitude = (bits & 0x7FFFFFFF).view(FLOATS)
+    bits = y.view(I32)
+    magnitude = (bits & 0x7FFFFFFF).view(F32)
     for name in parts(function):
         magnitude = _INVERSES[name](magnitude)
-    return (magnitude.view(INTS) | (bits & 0x80000000)).view(FLOATS)
+    return (magnitude.view(I32) | (bits & 0x80000000)).view(F32)

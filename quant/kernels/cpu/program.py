@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from quant.kernels.cpu.decoders import BLOCK, Decoder, Format, decode_scales, decoder_class
+from quant.kernels.cpu.decoders import BLOCK, Decoder, Format, Place, decode_scales, decoder_class
 from quant.kernels.cpu.vector import F32, FLOATS, I16, I32, I64, LANES, Value, Variable, if_given, loop
 
 ENTRY = "run"
@@ -131,7 +131,8 @@ def _each_group(format: Format, args: Arguments, row: Value) -> Iterator[_Group]
     groups = (args.columns + args.group_size - 1) // args.group_size
     codes = args.codes + row * (args.padded // LANES * format.bits)
     with loop(0, groups) as group:
-        decoder = decoder_class(format)(format, args.scale, args.parameters, row * groups + group)
+        place = Place(args.scale, args.parameters, row * groups + group, args.stop * groups - 1)
+        decoder = decoder_class(format)(format, place)
         start = group * args.group_size
         yield _Group(decoder, codes, start, args.columns.minimum(start + args.group_size))
 

@@ -72,13 +72,18 @@ class Value:
 
     def view(self, type: ir.Type) -> "Value":
         """The same bits as another type."""
-        return self.new(self.builder.bitcast(self.raw, type))
+        return self.new(self.builder.bitcast(self.raw, self._by_lane(type)))
 
     def to(self, type: ir.Type) -> "Value":
         """Widens an integer, or converts between floats and signed integers."""
         to_float = getattr(type, "element", type) == F32
         instruction = "fptosi" if self.floating else "sitofp" if to_float else "zext"
-        return self.new(getattr(self.builder, instruction)(self.raw, type))
+        return self.new(getattr(self.builder, instruction)(self.raw, self._by_lane(type)))
+
+    def _by_lane(self, type: ir.Type) -> ir.Type:
+        """For a vector, a scalar type stands for a vector of as many lanes."""
+        by_lane = isinstance(self.type, ir.VectorType) and not isinstance(type, ir.VectorType)
+        return ir.VectorType(type, self.type.count) if by_lane else type
 
     def shuffle(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
         """Picks lanes. Those of `other` are numbered after this vector's."""
@@ -102,10 +107,10 @@ class Value:
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
         """self · factor + term, fused where the processor can."""
-        return self.call(f"llvm.fmuladd.v{LANES}f32", factor, term)
+        return self.call(f"llvm.fmuladd.v{self.type.count}f32", factor, term)
 
     def sqrt(self) -> "Value":
-        return self.call(f"llvm.sqrt.v{LANES}f32")
+        return self.call(f"llvm.sqrt.v{self.type.count}f32")
 
     def pointer(self, type: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, type.as_pointer())
@@ -134,11 +139,15 @@ def vector(scalars: Sequence[Value]) -> Value:
 class Variable:
     """A value that changes from one pass of a loop to the next. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Value) -> None:
+    def __init__(self, initial: Value, once: bool = False) -> None:
+        """With `once`, it is set to a constant when the function starts, instead of here."""
         self.builder = initial.builder
         with self.builder.goto_entry_block():
             self.slot = self.builder.alloca(initial.type)
-        self.set(initial)
+            if once:
+                self.set(initial)
+        if not once:
+            self.set(initial)
 
     def get(self) -> Value:
         return Value(self.builder, self.builder.load(self.slot))
