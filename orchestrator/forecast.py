@@ -1,5 +1,6 @@
 """What a run would do, and how long it would take, found without Ray."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from orchestrator.cluster.sizing import choose_device, too_large
 from orchestrator.estimate import Estimator
 from orchestrator.jobs import Hardware
 from orchestrator.plan import Device, make_plan
+from orchestrator.rows import Row
+from orchestrator.search.race import OUT_OF_TIME
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.stored import HARDWARE_COLUMNS, Stored, hardware_of
@@ -63,6 +66,8 @@ def forecast(
     for trial in trials:
         trial_id = trial.trial_id
         found = stored.find(trial, hardware) is not None
+        if spec.search and not found:
+            found = any(_ruled_out(stored.pruned(trial_id, trial.trial_key(name))) for name in names)
         planned.append(Planned(trial, found, 0.0 if found or trial_id in seen else estimator.seconds(trial)))
         seen.add(trial_id)
     sizes = (
@@ -71,6 +76,11 @@ def forecast(
     largest = max(sizes, default=0) if assumed.startswith("this machine") else 0
     problems = {too_large(trial, largest) for trial in trials} if largest else set()
     return Forecast(device, names, assumed, planned, sorted(filter(None, problems)))
+
+
+def _ruled_out(pruned: Row | None) -> bool:
+    """Whether a search has dropped a trial, and would not take it up again."""
+    return pruned is not None and json.loads(pruned["evidence"] or "{}").get("cut") != OUT_OF_TIME
 
 
 def _last_run(results: Path, device: Device | None, host: str) -> tuple[Device, set[Hardware], str] | None:

@@ -26,6 +26,7 @@ class Monitor:
         self._ended: list[tuple[str, bool]] = []
         self._spent = self._expected = 0.0
         self._shown = self._beaten = 0.0
+        self._busy = False
 
     def say(self, text: str) -> None:
         """Tells the user, and the log."""
@@ -59,7 +60,10 @@ class Monitor:
         self.ledger.flush()
         self._log.flush()
         now = time.monotonic()
-        if not self._ended and now - self._shown < _SHOW_SECONDS:
+        # Without Ray, the next tick comes only when the job that is about to start has ended.
+        began = bool(runner.running) and not self._busy
+        self._busy = bool(runner.running)
+        if not (self._ended or began) and now - self._shown < _SHOW_SECONDS:
             return
         standing = self._standing(runner, now)
         for text, failed in self._ended:

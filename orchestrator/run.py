@@ -26,7 +26,7 @@ from orchestrator.progress import Progress
 from orchestrator.redact import redact
 from orchestrator.rows import own_version
 from orchestrator.schedule import Schedule
-from orchestrator.search import Searcher
+from orchestrator.search.searcher import Searcher
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
 from orchestrator.stored import Stored
@@ -102,7 +102,9 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
         _finish(manifest, options, log, monitor, interrupts)
         if manifest.state == "interrupted":
             kept = f"{len(manifest.rows):,} of {count(manifest.planned, 'row')} are stored"
-            progress.say(f"interrupted: {kept}, and the same command runs the rest")
+            progress.say(
+                f"interrupted: {kept}; the same command runs the rest" if manifest.planned else "interrupted"
+            )
             raise KeyboardInterrupt
     return manifest
 

@@ -1,7 +1,7 @@
 """The `quantsweep` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import importlib
-import importlib.util
+import io
 import sys
 from typing import Annotated
 
@@ -34,13 +34,14 @@ def build_app() -> typer.Typer:
         """Sweep quantization methods over models on Ray, and find out which one to ship."""
 
     for name in _COMMAND_MODULES:
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            importlib.import_module(f"{__name__}.{name}").register(app)
+        importlib.import_module(f"{__name__}.{name}").register(app)
     return app
 
 
 def main(args: list[str] | None = None) -> None:
     """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 regression, 130 interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels must not end a command in an ASCII locale
     try:
         build_app()(args, prog_name="quantsweep")
     except QuantsweepError as error:

@@ -74,6 +74,20 @@ def _reread_token() -> None:
 
 
 @contextlib.contextmanager
+def silenced_ray() -> Iterator[None]:
+    """Ray prints each worker's death on standard output, whatever `log_to_driver` says."""
+    from ray._private import worker
+
+    worker._worker_logs_enabled = False
+    try:
+        # Ray also points `breakpoint()` at its own debugger, for good.
+        with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT")}):
+            yield
+    finally:
+        worker._worker_logs_enabled = True
+
+
+@contextlib.contextmanager
 def private_home(folder: Path) -> Iterator[None]:
     """While a head starts: Ray asks cloud metadata addresses who it is unless HOME holds this file."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -112,7 +126,7 @@ def embedded_ray(cpus: int, gpus: int, logical: bool = False) -> Iterator[None]:
         inherited["CUDA_VISIBLE_DEVICES"] = None  # Ray hands out no more GPUs than this lists
     started: list[psutil.Process] = []
     try:
-        with loopback_settings():
+        with loopback_settings(), silenced_ray():
             import ray
 
             try:

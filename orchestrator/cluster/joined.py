@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.embedded import environment
+from orchestrator.cluster.embedded import environment, silenced_ray
 from orchestrator.cluster.machine import Machine, Node, this_machine
 from quant.errors import DeviceError, InputError
 
@@ -39,7 +39,8 @@ def joined_ray(address: str, modules: Collection[str]) -> Iterator[None]:
     # A job's own modules are kept. Ray refuses to merge the two lists itself.
     merging = {"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"} if job.get("py_modules") else {}
     # Ray applies .gitignore to what it uploads, and that of a virtual environment ignores everything.
-    try:
+    with silenced_ray(), contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
         with environment({**merging, "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}):
             try:
                 ray.init(
@@ -53,8 +54,6 @@ def joined_ray(address: str, modules: Collection[str]) -> Iterator[None]:
                     f"cannot join the Ray cluster at {address}: {_join_advice(error)}"
                 ) from error
         yield
-    finally:
-        ray.shutdown()
 
 
 def _join_advice(error: Exception) -> str:

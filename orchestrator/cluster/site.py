@@ -31,6 +31,7 @@ class Site:
         self, plan: Plan, options: RunOptions, stack: ExitStack, warn: Callable[[str], None]
     ) -> None:
         self._options, self._stack, self._warn = options, stack, warn
+        self._limit = 1 if options.in_process else options.workers or sys.maxsize
         resources = plan.spec.resources
         self.address = (
             None if options.in_process else options.address or os.environ.get("RAY_ADDRESS") or None
@@ -102,8 +103,7 @@ class Site:
 
     def workers_on(self, node: Node) -> int:
         """The most workers that this run puts on a node."""
-        limit = 1 if self._options.in_process else self._options.workers
-        return min(self.request.slots(node), limit or sys.maxsize)
+        return min(self.request.slots(node), self._limit)
 
     def fallback_hardware(self) -> Hardware:
         """For the row of a trial that no worker took."""
@@ -114,7 +114,8 @@ class Site:
 
     def start(self, trials: Sequence[Trial]) -> None:
         """Checks that the trials' models fit, and starts a private Ray if this run needs one."""
-        workers = {node.id: min(self.workers_on(node), len(trials)) for node in self._nodes}
+        self._limit = min(self._limit, max(1, len(trials)))
+        workers = {node.id: self.workers_on(node) for node in self._nodes}
         for warning in sizing.check_fit(self.request, workers, self._nodes, trials):
             self._warn(warning)
         if not self.local or self._options.in_process:
@@ -154,7 +155,7 @@ class Site:
         device = ("CUDA" if self.device == "cuda" else "the CPU") + (f" ({names})" if names else "")
         if self._options.in_process:
             return f"{device}, in this process"
-        workers = min(sum(map(self.workers_on, self._nodes)), self._options.workers or sys.maxsize)
+        workers = min(sum(map(self.workers_on, self._nodes)), self._limit)
         place = "this machine" if self.local else count(len(self.usable(self._nodes)), "node")
         return f"{device}, with room for {count(workers, 'worker')} on {place}"
 

@@ -40,13 +40,14 @@ class Dispatcher(Runner):
         with self._interrupts.held():
             while self.queue or self.running:
                 self._interrupts.check()
-                self._hand_out()
-                self._pool.resize(len(self.queue) + len(self.running) + self.expected)
+                barred = self._hand_out()
+                self._pool.resize(len(self.queue) + len(self.running) + self.expected, barred)
+                self._give_up_unreachable()
+                if self.queue:
+                    self._pool.watch()
                 self._observer.tick(self)
                 self._collect()
                 self._end_overdue()
-                self._give_up_unreachable()
-                self._pool.watch()
             self._observer.tick(self)
 
     def close(self) -> None:
@@ -54,7 +55,8 @@ class Dispatcher(Runner):
         for member in list(self._pool.members):
             self._pool.release(member)
 
-    def _hand_out(self) -> None:
+    def _hand_out(self) -> int:
+        """Gives each idle worker a job. Returns how many can take none of those that are left."""
         members = self._pool.members
         idle = [member for member in members if member.state == "ready" and member.awaited is None]
         workers = min(len(members), self._pool.capacity)
@@ -67,9 +69,11 @@ class Dispatcher(Runner):
             else:
                 unused.append(member)
         self._mark_shared()
-        # An idle worker beside a queue is barred from all that is in it. Released, it would only come back.
-        for member in unused[self.expected :] if not self.queue else ():
+        if self.queue:
+            return len(unused)  # they keep their places, so that new workers land on other nodes
+        for member in unused[self.expected :]:
             self._retire(member)
+        return 0
 
     def _send(self, member: Member, attempt: Attempt) -> None:
         job = attempt.job
@@ -80,8 +84,7 @@ class Dispatcher(Runner):
 
     def _mark_shared(self) -> None:
         request = self._site.request
-        if request.device == "cpu":
-            hosts = Counter(worker.host for worker in self.running)
+        hosts = Counter(worker.host for worker in self.running)
         for worker, attempt in self.running.items():
             attempt.shared |= hosts[worker.host] > 1 if request.device == "cpu" else request.gpus < 1
 
@@ -186,12 +189,14 @@ class Dispatcher(Runner):
 
     def _give_up_unreachable(self) -> None:
         """Ends the jobs of a model that none of this run's nodes can get."""
-        members = self._pool.members
-        if not self._unreachable or any(member.state == "starting" for member in members):
+        if not self._unreachable:
             return
-        if sum(member.state != "pending" for member in members) < min(len(members), self._pool.capacity):
-            return  # Ray has yet to place a worker that there is room for
-        nodes = {worker.node for worker in self.workers}
+        members = self._pool.members
+        placed = sum(member.state in ("ready", "broken") for member in members)
+        if placed < min(len(members), self._pool.capacity):
+            nodes = {node.name for node in self._pool.nodes}  # a worker may yet start on any of these
+        else:
+            nodes = {worker.node for worker in self.workers}
         for model, outcome in self._unreachable.items():
             if nodes and nodes <= self.queue.barred(model):
                 for job in self.queue.drain(model):

@@ -20,7 +20,7 @@ START_SECONDS = 900.0
 """The longest that a placed worker may take to import its libraries and open its device."""
 EMPTY_SECONDS = 60.0
 """How long a run without --wait outlasts the loss of its last usable node."""
-_BUSY_NOTICE_SECONDS = 10.0
+_BUSY_NOTICE_SECONDS = 20.0
 _SPARE_DEMAND = 8
 _DEATHS_AT_START = 5
 
@@ -56,13 +56,13 @@ class Pool:
         self._deaths = 0
         self._last_failure = ""
 
-    def resize(self, jobs: int) -> None:
-        """Asks for a worker for each of so many jobs, within reason, and withdraws what is not needed."""
+    def resize(self, jobs: int, barred: int) -> None:
+        """Asks for a worker for each job, within reason, besides those that can take none of them."""
         if time.monotonic() - self._surveyed > SURVEY_SECONDS:
             self._survey()
         broken = sum(member.state == "broken" for member in self.members)
         room = self.capacity if self._site.local else self.capacity + max(_SPARE_DEMAND, self.capacity)
-        wanted = min(min(jobs, self._limit or jobs) + broken, room)
+        wanted = min(min(jobs, self._limit or jobs) + broken + barred, room)
         while len(self.members) < wanted:
             actor = self._actor_class.remote()
             self.members.append(Member(actor, awaited=actor.locate.remote()))
@@ -128,6 +128,9 @@ class Pool:
             map(self._site.workers_on if self._site.local else self._site.request.slots, self.nodes)
         )
         self._surveyed = time.monotonic()
+        alive = {node.id for node in self.nodes}
+        for member in [m for m in self.members if m.state == "broken" and m.node and m.node.id not in alive]:
+            self.release(member)
 
     def _broke(self, member: Member, outcome: Outcome) -> None:
         assert member.node is not None

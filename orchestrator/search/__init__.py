@@ -1,5 +1,1 @@
 """Racing the candidates of a sweep on validation text, so that only the finalists are scored in full."""
-
-from orchestrator.search.searcher import Searcher
-
-__all__ = ["Searcher"]

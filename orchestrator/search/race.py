@@ -8,6 +8,8 @@ from typing import Any
 
 from orchestrator.spec import Search
 
+OUT_OF_TIME = "the time budget was used up"
+
 
 @dataclass(frozen=True)
 class Drop:

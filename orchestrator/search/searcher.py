@@ -12,7 +12,7 @@ from orchestrator.jobs import Hardware, Job, Outcome, WorkerInfo
 from orchestrator.options import RunOptions
 from orchestrator.schedule import Schedule, batch_of
 from orchestrator.search.journal import Journal
-from orchestrator.search.race import Drop, Race
+from orchestrator.search.race import OUT_OF_TIME, Drop, Race
 from orchestrator.spec import Search
 from orchestrator.text import count, describe
 from quant.trial import Trial, digest
@@ -101,7 +101,9 @@ class Searcher:
         for start, stop in race.rounds():
             if race.decided:
                 break
-            asked = {name: self._question(bracket.trials[name], start, stop) for name in race.alive}
+            # The best fits go first, in case the budget ends within the round.
+            order = sorted(race.alive, key=lambda name: race.errors.get(name, 0.0))
+            asked = {name: self._question(bracket.trials[name], start, stop) for name in order}
             yield [
                 self._job(bracket, [name], {name: question}, (start, stop))
                 for name, question in asked.items()
@@ -111,9 +113,9 @@ class Searcher:
             for name, scores in answers.items():
                 race.scores[name] = race.scores.get(name, []) + (scores or [])
             if None in answers.values():
-                why = "the time budget was used up"
+                why = OUT_OF_TIME
                 break
-            if not any(race.scores.values()):
+            if race.alive and not any(race.scores.values()):
                 self._schedule.monitor.note(
                     "the validation text is too short to race on, so all trials are scored"
                 )

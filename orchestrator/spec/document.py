@@ -14,6 +14,7 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 20
 
 Location = tuple[str | int, ...]
+_NO_BREAK = "\N{NO-BREAK SPACE}".encode()
 _NULLS = {"", "~", "null", "none"}
 
 
@@ -56,6 +57,7 @@ def read_document(path: Path) -> Document:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        hint += "; the file holds a no-break space, which is no space to YAML" if _NO_BREAK in content else ""
         cause = " ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"{path}{line}: not valid YAML: {cause}{hint}") from None
     except json.JSONDecodeError as error:

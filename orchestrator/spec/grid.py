@@ -73,7 +73,7 @@ def check_grid(entry: Any) -> dict[str, list[Any]]:
                 valid[key].setdefault(repr(getattr(config, key)), getattr(config, key))
     if problems:
         refuse(problems)
-    return {key: list(values.values()) for key, values in valid.items()}
+    return {key: list(valid[key].values()) for key in fields if key in valid}
 
 
 def expand_grid(grid: dict[str, list[Any]]) -> Iterator[MethodConfig]:

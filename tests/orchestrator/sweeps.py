@@ -93,6 +93,7 @@ class Sweep:
     def finish(self, process, expect=0):
         assert process.wait(240) == expect, process.output()
         assert "Traceback" not in process.output()
+        assert "(raylet)" not in process.output()
         return process.output()
 
     def close(self):

@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 from scipy import stats
 
-from orchestrator import run_sweep
+from orchestrator import SweepSpec, run_sweep
+from orchestrator.forecast import forecast
 from orchestrator.search.race import Race
 from orchestrator.spec import Search
 
@@ -84,6 +85,7 @@ def test_a_search_again_does_nothing_and_a_plain_run_measures_the_pruned(search)
     calls = len(search.events("race")), len(search.events("check"))
     assert len(search.execute().rows) == len(search.rows()) == 20
     assert (len(search.events("race")), len(search.events("check"))) == calls
+    assert all(each.stored for each in forecast(SweepSpec.from_file(search.path), search.results).trials)
     search.change(search=None)
     search.execute()
     assert len(search.events()) == 20

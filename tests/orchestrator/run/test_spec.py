@@ -159,6 +159,7 @@ tolerance: {}
         (HEAD + "methods:\n- method: woq\n  bits: 4, 8", "a list as [4, 8]"),
         (HEAD + "methods: [{method: woq, bits: 4, clip: nan}]", "finite"),
         (HEAD + "methods: []\nmethods: []", "line 4: the key 'methods' is given twice"),
+        ("name:\xa0x\n" + HEAD, "no-break space"),
         (HEAD + "methods:\n\t- base", "spaces, not tabs"),
         (HEAD + "methods: []\nresources: {device: cuda, gpus: 0}", "gpus is 0"),
         (HEAD + "methods: []\nexclude: [{model: phy}]", "did you mean 'phi'"),
