@@ -18,7 +18,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
     shared = os.environ.get("QUANTSWEEP_SHARED")
-    test, validation = (shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation"))
+    test, validation = (
+        shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation")
+    )
     parser.add_argument("--data", default=test or "wikitext", help="a preset or a file")
     parser.add_argument("--validation", default=validation, help="a file; a preset brings its own")
     parser.add_argument("--cpu-time", action="store_true")
@@ -43,7 +45,9 @@ def main() -> None:
                 options = RunOptions(folder, workers=args.workers, force=True, in_process=args.cpu_time)
                 before = time.process_time()
                 manifest = execute(SweepSpec.from_dict(spec | {"search": search}), options)
-                seconds[arm] = time.process_time() - before if args.cpu_time else manifest.environment["worker_seconds"]
+                seconds[arm] = (
+                    time.process_time() - before if args.cpu_time else manifest.environment["worker_seconds"]
+                )
                 print(f"{model}, {arm}: {seconds[arm]:.0f} s", flush=True)
                 rows = load_results(folder, run_id=manifest.run_id, status="ok")
                 scores[arm] = rows[rows.method != "base"].set_index("function").kl_divergence.sort_values()

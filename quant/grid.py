@@ -43,8 +43,7 @@ class Grid:
         """The float32 values of codes [rows, groups, n], or of codes [n] in every group."""
         scale = decode_scale(self.scale)[..., None]
         if self.function is None or self.form is None:
-            zero = 2 ** (self.bits - 1) if self.zero is None else self.zero[..., None].float()
-            return (codes.float() - zero) * scale
+            return (codes.float() - self._zero()) * scale
         offset, lo, hi = self.form.view(torch.float16).float().split(1, dim=-1)
         position = lo + (hi - lo) * (codes.float() / (2**self.bits - 1))
         return scale * (offset + curve(self.function).inverse(position))
@@ -55,9 +54,21 @@ class Grid:
 
     def nearest(self, weight: Tensor) -> Tensor:
         """The uint8 code of the level nearest to each of [rows, groups, n]."""
+        scale, top = decode_scale(self.scale)[..., None], 2**self.bits - 1
+        if self.function is None or self.form is None:
+            codes = (weight / scale).nan_to_num_(0).round_().add_(self._zero())
+            return codes.clamp_(0, top).to(torch.uint8)
+        # f gives the two levels on either side of a weight, many times sooner than a search would.
         levels = self.levels()
+        offset, lo, hi = self.form.view(torch.float16).float().split(1, dim=-1)
+        inside = weight.clamp(levels[..., :1], levels[..., -1:]).div_(scale).sub_(offset)
+        place = curve(self.function).forward(inside).sub_(lo).mul_(top / (hi - lo))
+        below = place.nan_to_num_(0).clamp_(0, top - 1).long()
         edges = (levels[..., 1:] + levels[..., :-1]) / 2
-        return torch.searchsorted(edges, weight.contiguous(), out_int32=True).to(torch.uint8)
+        return below.to(torch.uint8).add_(weight > edges.gather(-1, below))
+
+    def _zero(self) -> Tensor | int:
+        return 2 ** (self.bits - 1) if self.zero is None else self.zero[..., None].float()
 
     def __getitem__(self, index: slice | Tensor | tuple[slice, slice]) -> "Grid":
         """Some of the rows, or some rows and groups."""

@@ -19,7 +19,8 @@ def silence_libraries() -> None:
     """Turns off the libraries' progress bars and advice. What matters among it is checked here instead."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    logging.getLogger("torchao").setLevel(logging.ERROR)
+    for name in ("torchao", "torch.utils._pytree"):  # both speak up when transformers imports torchao
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     codes, so that every 8 codes fill exactly `bits` bytes.
     """
     rows, columns = codes.shape
-    codes = torch.nn.functional.pad(codes, (0, -columns % 8)).contiguous()
+    codes = torch.nn.functional.pad(codes, (0, -columns % 8)).flatten().view(rows, -1)  # in row order
     if bits == 8:
         return codes
     # Eight codes are one 64-bit word. Close the gaps within pairs, then fours, then the eight.

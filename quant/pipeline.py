@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from quant import kernels
 from quant.calibration import statistics
 from quant.calibration.sensitivity import allocate, sensitivities
 from quant.calibration.shelf import shelved
@@ -16,6 +17,7 @@ from quant.measurement import LayerError
 from quant.methods.comb import Comb, fit_together
 from quant.methods.contract import Job, Method
 from quant.metrics.memory import held_bytes
+from quant.packed import PackedWeight
 from quant.rounding import output_error
 from quant.stored import StoredWeight
 from quant.swap import install, place, shallow_copy
@@ -85,7 +87,7 @@ def quantize_layers(
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
         bits = widths.get(layer) or method.config.bits or 0
         stored = method.quantize(Job(layer, weight if target is None else target, bits, hessian))
-        restored = stored.restore()
+        restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
         error = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum().item()
         result.weights[layer], result.errors[layer] = stored, error / norm if norm else error
         return restored
@@ -150,14 +152,15 @@ def _widths(
         for layer in group:
             sample = original.weight(layer)[evenly_spaced(layer.rows, _HARM_ROWS)]
             stored = method.quantize(Job(layer, sample, bits, hessian))
+            assert isinstance(stored, PackedWeight)  # the catalog offers target_bits to no other
             # A row's error goes with its size, which is known for the rows outside the sample too.
             sizes = original.weight(layer).square().sum(dim=1)
             relative = output_error(stored.restore() - sample, hessian).sum() / sample.square().sum().clamp(
                 min=1e-30
             )
             harm[layer] = (relative * (fisher[layer] * sizes).sum()).item()
-            per_layer = 0 if stored.column_scale is None else stored.column_scale.nbytes  # type: ignore[union-attr]
-            per_row = (held_bytes(stored) - stored.codes.nbytes - per_layer) // len(sample)  # type: ignore[operator]
+            per_layer = 0 if stored.column_scale is None else stored.column_scale.nbytes
+            per_row = (held_bytes(stored) - stored.codes.nbytes - per_layer) // len(sample)
             overhead[layer] = 8 * (per_layer + per_row * layer.rows)
 
     def stored_bits(layer: Layer, width: int) -> int:

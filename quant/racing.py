@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from quant.calibration import statistics
-from quant.config import CalibrationConfig
 from quant.data import Data
 from quant.data.corpus import evenly_spaced
 from quant.errors import InputError
@@ -22,14 +21,14 @@ _SCREEN_WINDOWS = 4
 _SCREEN_ROWS = 16
 
 
-def race_windows(bench: Workbench, trial: Trial, validation: Data) -> Tensor:
-    """Short windows in a seeded order, cut from the full windows that calibration leaves."""
+def race_windows(bench: Workbench, trial: Trial, validation: Data, reserved: int) -> Tensor:
+    """Short windows in a seeded order, cut from the full windows that calibration's `reserved` leave."""
     subject = bench.subject(trial, validation)
     if not isinstance(subject, TextSubject):
         raise InputError("a search needs a text model")
     full = subject.cut(validation, "the validation text")
     free = torch.ones(len(full), dtype=torch.bool)
-    free[evenly_spaced(len(full), (trial.calibration or CalibrationConfig()).windows)] = False
+    free[evenly_spaced(len(full), reserved)] = False
     each = int(trial.eval.bos == "window")
     body = min(RACE_WINDOW, full.shape[1]) - each
     pieces = full[free, each:].unfold(1, body, body).flatten(0, 1)
@@ -38,17 +37,16 @@ def race_windows(bench: Workbench, trial: Trial, validation: Data) -> Tensor:
 
 
 def race(
-    bench: Workbench, trial: Trial, validation: Data, start: int, stop: int, calibration: Data | None
+    bench: Workbench, trial: Trial, windows: Tensor, calibration: Data | None, siblings: Sequence[Trial]
 ) -> list[float]:
     """The KL divergence on each of some race windows."""
-    windows = race_windows(bench, trial, validation)[start:stop]
     if not len(windows):
         return []
     key = ("race", bench.key, windows.numpy().tobytes())
     baseline = bench.cache.get(
         key, lambda: language.run_baseline(bench.original.copy(), windows), lambda kept: kept.nbytes
     )
-    quantized, seconds = bench.quantize(trial, calibration)
+    quantized, seconds = bench.quantize(trial, calibration, siblings)
     model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
     scores = language.score(model, baseline, stop_early=False)
     bench.keep(trial, quantized, seconds)
@@ -56,7 +54,7 @@ def race(
 
 
 @torch.no_grad()
-def screen(bench: Workbench, trials: Sequence[Trial], validation: Data) -> list[float | None]:
+def screen(bench: Workbench, trials: Sequence[Trial], validation: Data, reserved: int) -> list[float | None]:
     """For uncalibrated `woq` and `comb`: relative output error on a few rows of each layer, averaged."""
     methods = [bench.method(trial) for trial in trials]
     families: dict[object, list[int]] = {}
@@ -67,7 +65,7 @@ def screen(bench: Workbench, trials: Sequence[Trial], validation: Data) -> list[
     signs: list[float | None] = [None] * len(trials)
     for places in families.values():
         first = trials[places[0]]
-        windows = race_windows(bench, first, validation)[-_SCREEN_WINDOWS:]
+        windows = race_windows(bench, first, validation, reserved)[-_SCREEN_WINDOWS:]
         if not len(windows):
             continue
         layers = bench.layers(first)

@@ -121,23 +121,28 @@ class Session:
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
         return row
 
-    def quantized_model(self, trial: Trial, calibration: Data | None = None) -> nn.Module:
-        """The model that a trial measures."""
-        bench = self._workbench(trial)
-        torch.manual_seed(trial.seed)
-        quantized, _ = bench.quantize(trial, calibration)
-        return bench.original.copy(quantized.weights, quantized.method.compute_dtype)
-
-    def screen(self, trials: Sequence[Trial], validation: Data) -> list[float | None]:
+    def screen(self, trials: Sequence[Trial], validation: Data, reserved: int = 16) -> list[float | None]:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""
-        return racing.screen(self._workbench(trials[0]), trials, validation) if trials else []
+        return racing.screen(self._workbench(trials[0]), trials, validation, reserved) if trials else []
 
     def race(
-        self, trial: Trial, validation: Data, start: int, stop: int, calibration: Data | None = None
+        self,
+        trial: Trial,
+        validation: Data,
+        start: int,
+        stop: int,
+        calibration: Data | None = None,
+        reserved: int = 16,
+        siblings: Sequence[Trial] = (),
     ) -> list[float]:
-        """A trial's KL on each of the shuffled validation windows from `start` up to `stop`."""
+        """A trial's KL on each of the shuffled validation windows from `start` up to `stop`.
+
+        They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
+        """
         torch.manual_seed(trial.seed)
-        return racing.race(self._workbench(trial), trial, validation, start, stop, calibration)
+        bench = self._workbench(trial)
+        windows = racing.race_windows(bench, trial, validation, reserved)[start:stop]
+        return racing.race(bench, trial, windows, calibration, siblings)
 
 
 def _describe(error: Exception) -> str:

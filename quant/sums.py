@@ -34,8 +34,8 @@ class RowSums:
             weights = importance.gather(1, order).double()  # type: ignore[arg-type]
             self._mass, moments = _prefix(weights), values * weights
         self._moment = _prefix(moments)
-        self._square = torch.linalg.vecdot(moments, values)
-        self.mean = values.mean(dim=1).float()
+        self._square = torch.einsum("ij,ij->i", moments, values)
+        self.mean = self.sorted.mean(dim=1)
 
     def cells(self, levels: Tensor) -> Cells:
         """For increasing levels [n, count], in the rows' own units."""
@@ -61,12 +61,15 @@ def _sort(rows: Tensor, with_order: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def _prefix(values: Tensor) -> Tensor:
-    return pad(values, (1, 0)).cumsum_(dim=1)
+    sums = values.new_empty(len(values), values.shape[1] + 1)
+    sums[:, 0] = 0
+    torch.cumsum(values, dim=1, out=sums[:, 1:])
+    return sums
 
 
 def batch_rows(width: int, device: torch.device) -> int:
     """How many rows are fitted at once. It depends on no setting, so a fit is the same alone or with others."""
-    return max(1, (1 << (22 if device.type == "cpu" else 25)) // max(width, 512))
+    return max(1, (1 << (21 if device.type == "cpu" else 25)) // max(width, 512))
 
 
 def summed_batches(groups: Tensor, importance: Tensor | None) -> Iterator[RowSums]:

@@ -29,13 +29,6 @@ def round_symmetric(groups: Tensor, bits: int) -> Tensor:
     return codes.clamp_(-half, half - 1).add_(half).to(torch.uint8)
 
 
-def round_uniform(groups: Tensor, grid: Grid) -> Tensor:
-    """The nearest codes on any uniform grid."""
-    zero = 2 ** (grid.bits - 1) if grid.zero is None else grid.zero[..., None]
-    codes = (groups / decode_scale(grid.scale)[..., None]).nan_to_num_(0).round_().add_(zero)
-    return codes.clamp_(0, 2**grid.bits - 1).to(torch.uint8)
-
-
 def fitted(groups: Tensor, importance: Tensor, bits: int, symmetric: bool) -> Grid:
     """The covering grid, narrowed at each end for as long as that lowers the weighted error."""
     ranges = []

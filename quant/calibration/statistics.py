@@ -9,6 +9,9 @@ from quant.calibration.stream import Block, Stream
 from quant.layers import Layer
 from quant.rounding import damped
 
+# The share of the drift's correction that is applied. It is a regression on few tokens, and overfits in full.
+CORRECTION = 0.25
+
 Batches = Sequence[Mapping[str, Tensor]]
 Hessians = Iterator[tuple[list[Layer], Tensor]]
 """Layers with the same input, and its Hessian."""
@@ -64,7 +67,7 @@ def quantize_in_sequence(
     """Calls `quantize(layer, target, hessian)`, which gives the restored matrix, in the order that layers run.
 
     A layer's input x̃ has passed through the layers quantized before it, and has drifted from the original x.
-    Its target is the matrix that maps x̃ closest to the original output W·x: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
+    Its target moves towards the matrix that maps x̃ closest to the original output: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
     """
     original, quantized = Stream(model, layers, batches), Stream(model, layers, batches)
     device = next(model.parameters()).device
@@ -94,7 +97,7 @@ def quantize_in_sequence(
             quantized.run(block, list(sharers), gather, finish=False)
             for first, group in sharers.items():
                 hessian, drift = (moment.mean() for moment in moments.pop(first))
-                correction = torch.linalg.solve(damped(hessian), drift, left=False)
+                correction = CORRECTION * torch.linalg.solve(damped(hessian), drift, left=False)
                 for layer in group:
                     weight = layer.matrix(model).float()
                     quantized.replace(layer, quantize(layer, weight + weight @ correction, hessian))

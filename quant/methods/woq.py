@@ -23,4 +23,4 @@ class Woq(Gridded):
     def round(self, groups: Tensor, grid: Grid) -> Tensor:
         if self.config.symmetric and not self.config.weighted:
             return uniform.round_symmetric(groups, grid.bits)
-        return uniform.round_uniform(groups, grid)
+        return grid.nearest(groups)

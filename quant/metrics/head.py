@@ -12,6 +12,7 @@ class SplitModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.head: nn.Module = model.get_output_embeddings()
+        self.vocabulary: int = model.get_output_embeddings().out_features
         self.device: torch.device = next(model.parameters()).device
         self.linear = True
         """Whether the head's output is the logits. Some models scale or cap it. Known after `hidden`."""

@@ -55,7 +55,7 @@ def _batches(windows: Tensor) -> Iterator[slice]:
 
 
 def _chunks(model: SplitModel, positions: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_LOGITS // model.head.out_features)  # type: ignore[operator]
+    step = max(1, _CHUNK_LOGITS // model.vocabulary)
     return (slice(start, start + step) for start in range(0, positions, step))
 
 
@@ -81,7 +81,7 @@ def run_baseline(model: Any, windows: Tensor) -> Baseline:
             found = [*_reduce(logits, targets[chunk]), hidden[chunk]]
             if exact:
                 # Subnormal numbers are too small to count, and make a CPU's product many times slower.
-                weights = nn.functional.threshold_(logits, 1e-20, 0.0)
+                weights = torch.threshold_(logits, 1e-20, 0.0)
                 found.append(weights @ split.head.weight / weights.sum(dim=-1, keepdim=True))  # type: ignore[operator]
             parts.append([part.cpu() for part in found])
     nll, top1, log_partition, kept, *mean_row = (

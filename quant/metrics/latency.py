@@ -1,6 +1,7 @@
 """The probe: a prompt and cached decoding steps at batch 1, timed, with the memory that they take."""
 
 import gc
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from quant.metrics.memory import cuda_peaks, held_bytes, reset_cuda_peaks
 
 PROMPT_TOKENS, STEPS = 128, 32
 _WARM_UP_STEPS = 3
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # a model takes it back by that name
 
 
 def probe_lengths(limit: int | None) -> tuple[int, int]:
@@ -43,7 +45,7 @@ class Decoder:
     def step(self) -> None:
         name = "input_ids" if self.audio is None else "decoder_input_ids"
         output = self.model(**{name: self.token}, **self.state, use_cache=True)
-        caches = {key: output[key] for key in ("past_key_values", "cache_params", "state") if key in output}
+        caches = {key: value for key, value in output.items() if key in _CACHE_NAMES}
         token = output.logits[:, -1:].argmax(dim=-1)
         self.state |= caches
         self.token = token if caches else torch.cat([self.token, token], dim=1)
@@ -57,6 +59,8 @@ class GraphDecoder(Decoder):
 
         super().__init__(model, prompt)
         self.cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + steps)
+        accepted = inspect.signature(model.forward).parameters
+        self.state = {"cache" if "cache" in accepted else "past_key_values": self.cache, "use_cache": True}
         self.token = prompt[:, :1].clone()
         self.position = torch.zeros_like(self.token)
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -64,7 +68,7 @@ class GraphDecoder(Decoder):
 
     def prefill(self) -> None:
         self.cache.reset()
-        logits = self.model(input_ids=self.prompt, past_key_values=self.cache, use_cache=True).logits
+        logits = self.model(input_ids=self.prompt, **self.state).logits
         self.token.copy_(logits[:, -1:].argmax(dim=-1))
         self.position.fill_(self.prompt.shape[1])
 
@@ -81,8 +85,8 @@ class GraphDecoder(Decoder):
         if self.graph is not None:
             self.graph.replay()
             return
-        inputs = {"input_ids": self.token, "position_ids": self.position, "past_key_values": self.cache}
-        self.token.copy_(self.model(**inputs, use_cache=True).logits[:, -1:].argmax(dim=-1))
+        logits = self.model(input_ids=self.token, position_ids=self.position, **self.state).logits
+        self.token.copy_(logits[:, -1:].argmax(dim=-1))
         self.position.add_(1)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import jiwer
 import torch
 from torch import Tensor, nn
-from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from quant.data import Clip
 from quant.data.audio import samples
@@ -39,6 +38,8 @@ class Transcription:
 
 def normalize(tokenizer: Any, text: str, language: str) -> list[str]:
     """Words under Whisper's own normalizer, by which "SIXTY MILES" is "60 miles."."""
+    from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+
     if language.lower() in ("en", "english"):
         return EnglishTextNormalizer(tokenizer.english_spelling_normalizer or {})(text).split()
     return tokenizer.basic_normalize(text).split()

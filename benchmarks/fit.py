@@ -1,0 +1,47 @@
+"""Fitting `comb` (`nlr`, 4 bits), for one function and for all 19, against scoring 2,048 tokens."""
+
+import statistics
+
+import torch
+
+from benchmarks.real import Case, parser
+from quant.cache import Cache
+from quant.measurement import Measurement
+from quant.methods.comb import fit_together
+from quant.metrics.latency import timed
+from quant.nonlinear.pool import POOL
+from quant.session import Session
+from quant.workbench import Workbench
+
+
+def main() -> None:
+    case = Case(parser(__doc__).parse_args(), 2048)
+    session = Session(case.device)
+    trials = {f.name: case.trial(method="comb", function=f.name, params="nlr", bits=4)[0] for f in POOL}
+    one = trials["asinh"]
+    bench = Workbench(one, session.device, session.device_name, Cache(2**33))
+    subject, original = bench.subject(one, case.data), bench.original
+    baseline = subject.baseline(original.copy)
+    model = original.copy(bench.quantize(one, None)[0].weights)
+
+    def fit(*chosen: str) -> None:
+        fit_together([bench.method(trials[name]) for name in chosen], bench.layers(one), original.weight)
+
+    def seconds(action, repeats: int) -> float:
+        return statistics.median(timed(action, session.device) for _ in range(repeats)) / 1000
+
+    budget = seconds(lambda: subject.score(Measurement(), model, baseline), 3)
+    print(
+        f"{session.device_name}, {torch.get_num_threads()} threads; scoring 2,048 tokens takes {budget:.2f} s"
+    )
+    for label, action, repeats, target in [
+        ("fitting one function", lambda: fit("asinh"), 3, 1),
+        ("the same, with rounding and packing", lambda: bench.quantize(one, None), 3, 1),
+        ("fitting all 19 together", lambda: fit(*trials), 1, 8),
+    ]:
+        taken = seconds(action, repeats)
+        print(f"{label}: {taken:.2f} s, ratio {taken / budget:.2f} (target: at most {target})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from quant.rounding import Feedback, output_error
+
+
+def problem(rows=6, columns=150):
+    generator = torch.Generator().manual_seed(0)
+    mixing = torch.randn(columns, columns, generator=generator) * torch.logspace(0, -1.5, columns)[:, None]
+    inputs = torch.randn(1000, columns, generator=generator) @ mixing
+    return torch.randn(rows, columns, generator=generator), inputs.T @ inputs / len(inputs)
+
+
+def textbook(weight, hessian, levels_of):
+    """Optimal brain quantization, one column at a time, in float64."""
+    weight = weight.double().clone()
+    inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(hessian)))
+    codes = torch.zeros(weight.shape, dtype=torch.uint8)
+    for column in hessian.diagonal().argsort(descending=True).tolist():
+        levels = levels_of(column).double()
+        code = (levels - weight[:, column, None]).abs().argmin(dim=1)
+        error = weight[:, column] - levels.gather(1, code[:, None])[:, 0]
+        weight -= torch.outer(error, inverse[column] / inverse[column, column])
+        inverse = inverse - torch.outer(inverse[:, column], inverse[column]) / inverse[column, column]
+        codes[:, column] = code
+    return codes
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_rounding_is_the_textbook_algorithm_on_uneven_levels_in_groups(scaled):
+    weight, hessian = problem()
+    generator = torch.Generator().manual_seed(1)
+    levels = (2 * torch.randn(6, 3, 16, generator=generator)).sort().values
+    scale = torch.rand(1, 150, generator=generator) + 0.5 if scaled else None
+    expected = textbook(weight, hessian, lambda j: levels[:, j // 64] * (scale[0, j] if scaled else 1))
+    assert torch.equal(Feedback(hessian).round(weight, levels, 64, scale), expected)
+
+
+def test_it_lowers_output_error_and_is_plain_rounding_without_data():
+    weight, hessian = problem()
+    levels = torch.linspace(-4, 4, 16)
+    nearest = (weight[..., None] - levels).abs().argmin(dim=-1)
+    tables = levels.expand(6, 1, 16)
+    spread = Feedback(hessian).round(weight, tables, 150).long()
+    errors = [output_error(levels[codes] - weight, hessian).sum() for codes in (spread, nearest)]
+    assert errors[0] < 0.5 * errors[1]
+    assert torch.equal(Feedback(0 * hessian).round(weight, tables, 150).long(), nearest)
