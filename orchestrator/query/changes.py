@@ -9,7 +9,7 @@ from orchestrator.query.paired import difference
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row
 
-Verdict = Literal["regression", "improvement", "unconfirmed", "changed", "within tolerance"]
+Verdict = Literal["regression", "improvement", "unconfirmed", "noise", "changed", "within tolerance"]
 
 _SOUNDNESS = {"ok": 2, "collapsed": 1, "skipped": 0, "failed": 0}
 _WORDS = {"wer": "WER", "peak_mem_alloc_mb": "peak memory", "time_ms": "decoding step"}
@@ -115,15 +115,32 @@ def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) 
         elif change < 0:
             result.append(found(column, "improvement", change))
         elif column == "time_ms":
-            verdict, note = _confirm(before, again, limit)
+            verdict, note = _confirm(before, after, again, limit)
             result.append(found(column, verdict, change, note))
         else:
             result.append(found(column, "regression", change))
     return result
 
 
-def _confirm(before: Row, again: Row | None, limit: float) -> tuple[Verdict, str]:
+def _confirm(before: Row, after: Row, again: Row | None, limit: float) -> tuple[Verdict, str]:
+    if excuse := _excuse(before, after, limit):
+        return "noise", excuse
     if again is None or again["time_ms"] is None or not like_hardware(before, again):
         return "unconfirmed", "measured once"
-    slower = again["time_ms"] / before["time_ms"] - 1 > limit
-    return "regression" if slower else "changed", f"{number(again['time_ms'], 5)} ms when measured again"
+    second = f"{number(again['time_ms'], 5)} ms when measured again"
+    if again["time_ms"] <= before["time_ms"] * (1 + limit):
+        return "noise", second
+    excuse = _excuse(before, again, limit)
+    return ("noise", f"{second}, but {excuse}") if excuse else ("regression", second)
+
+
+def _excuse(before: Row, slower: Row, limit: float) -> str | None:
+    """Why a time past the tolerance may be the machine's doing. A busy one is slow twice running, too."""
+    allowed, spread = before["time_ms"] * (1 + limit), slower["time_ms_iqr"] or 0.0
+    if slower["time_ms"] - spread <= allowed:
+        return f"its steps varied by {number(spread, 3)} ms"
+    if before["yardstick_ms"] and slower["yardstick_ms"]:
+        host = slower["yardstick_ms"] / before["yardstick_ms"]
+        if slower["time_ms"] - spread <= allowed * host:
+            return f"the machine itself was {host - 1:.0%} slower"
+    return None

@@ -18,6 +18,7 @@ from orchestrator.text import count
 _HEADINGS = {
     "regression": "Regressions",
     "unconfirmed": "Slower, but not confirmed by a second measurement",
+    "noise": "Slower, but within the machine's noise",
     "improvement": "Improvements",
     "changed": "Other changes",
 }

@@ -75,6 +75,7 @@ SCHEMA = pa.schema(
         # Time.
         ("prefill_ms", _REAL),
         ("time_ms_iqr", _REAL),
+        ("yardstick_ms", _REAL),  # a fixed piece of Python, timed between the steps: how fast the host was
         ("quantize_s", _REAL),
         ("eval_s", _REAL),
         ("trial_s", _REAL),  # the whole task, on the worker's clock

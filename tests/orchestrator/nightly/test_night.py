@@ -93,11 +93,10 @@ def test_a_fault_in_one_trial_names_it_and_a_fix_ends_the_alarm(sweep, webhook, 
     assert sweep.night().code == 0
 
 
-@pytest.mark.parametrize(("delays", "code"), [([0.06, 0.06], 3), ([0.06, 0], 0)])
+@pytest.mark.parametrize(("delays", "code"), [([0.1, 0.1], 3), ([0.1, 0], 0)])
 def test_time_alarms_only_when_measured_twice(sweep, delays, code):
-    sweep.write(time=5)
-    with slower(8, [0.002]):
-        sweep.night()
+    sweep.write(time=2)
+    sweep.night()
     with slower(8, delays):
         done = sweep.night()
     assert done.code == sweep("compare").code == code and "ms when measured again" in done.out

@@ -52,9 +52,22 @@ def test_a_mended_trial_is_an_improvement(tmp_path):
     assert verdicts(compared(tmp_path, {"status": "failed"}, {})) == {"status": "improvement"}
 
 
-@pytest.mark.parametrize(("second", "verdict"), [(140.0, "regression"), (105.0, "changed")])
-def test_time_needs_a_second_measurement(tmp_path, second, verdict):
-    assert verdicts(compared(tmp_path, {}, {"time_ms": 150.0}, {"time_ms": second})) == {"time_ms": verdict}
+@pytest.mark.parametrize(
+    ("first", "second", "verdict"),
+    [
+        ({}, {}, "regression"),
+        ({"time_ms_iqr": 5.0, "yardstick_ms": 1.1}, {"time_ms_iqr": 5.0, "yardstick_ms": 0.5}, "regression"),
+        ({}, {"time_ms": 105.0}, "noise"),
+        ({"time_ms_iqr": 40.0}, {}, "noise"),
+        ({}, {"time_ms_iqr": 40.0}, "noise"),
+        ({"yardstick_ms": 1.4}, {"yardstick_ms": 1.4}, "noise"),
+        ({}, {"threads": 1}, "unconfirmed"),
+    ],
+)
+def test_time_needs_two_clear_measurements(tmp_path, first, second, verdict):
+    slow = {"time_ms": 150.0, "yardstick_ms": 1.0}
+    comparison = compared(tmp_path, {"yardstick_ms": 1.0}, slow | first, slow | second)
+    assert verdicts(comparison) == {"time_ms": verdict}
 
 
 def test_the_specs_tolerances_apply(tmp_path):
