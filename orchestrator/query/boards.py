@@ -102,7 +102,8 @@ def join_imported(boards: list[Board]) -> list[Board]:
 
 def _metric(rows: list[Row]) -> Metric:
     if rows[0]["imported_from"]:
-        return ACCURACY if any(row["accuracy"] for row in rows) else WER
+        speech = any(row["wer"] for row in rows) and not any(row["accuracy"] for row in rows)
+        return WER if speech else ACCURACY
     return WER if any(row["wer"] is not None for row in rows) else KL
 
 

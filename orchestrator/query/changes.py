@@ -83,7 +83,14 @@ def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) 
         paired = difference(column, after, before)
         names = (after["model"], full_name(after), after["trial_key"], column)
         return Change(
-            *names, before[column], after[column], verdict, change, paired and paired.stderr, note, causes
+            *names,
+            before[column],
+            after[column],
+            verdict,
+            change,
+            paired.stderr if paired else None,
+            note,
+            causes,
         )
 
     if before["status"] != after["status"]:

@@ -31,7 +31,7 @@ def number(value: float | None, digits: int = 4) -> str:
     """A figure with few digits, and without an exponent at the sizes that models have."""
     if value is None:
         return "–"
-    if isinstance(value, int) or not value or 10**digits - 1 <= abs(value) < 1e7:
+    if isinstance(value, int) or not value or min(10**digits - 1, 1000) <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value:#.{digits}g}".rstrip(".")
 

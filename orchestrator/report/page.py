@@ -97,7 +97,9 @@ def _section(board: Board, pick: Pick | None, around: Surroundings, several: boo
         "board": board,
         "pick": pick,
         "heat_maps": heat_maps(board),
-        "history": None if board.imported else history(board, pick and pick.row, around.past, alarmed),
+        "history": None
+        if board.imported
+        else history(board, pick.row if pick else None, around.past, alarmed),
     }
     if pick is None:
         return section

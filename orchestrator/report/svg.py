@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 _SHAPES = (
     "M-4,0a4,4 0 1,0 8,0a4,4 0 1,0 -8,0",
@@ -64,16 +64,14 @@ class Scale:
         return [index * step for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
 
 
-def tag(name: str, content: str = "", **attributes: object) -> Markup:
+def tag(name: str, content: str = "", /, **attributes: object) -> Markup:
     """An element whose text and attributes are escaped. `class_` is class, `data_x` is data-x."""
-    pairs = [
-        Markup(' {}="{}"').format(
-            key.rstrip("_").replace("_", "-"), f"{value:.1f}" if isinstance(value, float) else value
-        )
-        for key, value in attributes.items()
-        if value is not None
-    ]
-    return Markup("<{0}{1}>{2}</{0}>").format(name, Markup().join(pairs), content)
+    pairs = ""
+    for key, value in attributes.items():
+        if value is not None:
+            text = f"{value:.1f}" if isinstance(value, float) else escape(value)
+            pairs += f' {key.rstrip("_").replace("_", "-")}="{text}"'
+    return Markup(f"<{name}{pairs}>{escape(content)}</{name}>")
 
 
 def mark(x: float, y: float, series: int | None, kind: str = "", **attributes: object) -> Markup:

@@ -17,7 +17,7 @@ def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
     base = board.base or {}
 
     def against(column: str) -> str:
-        return f"{row[column] / base[column] - 1:+.1%} on base" if base.get(column) else ""
+        return f"{row[column] / base[column] - 1:+z.1%} on base" if base.get(column) else ""
 
     def share(column: str) -> str:
         return f"{row[column] / base[column]:.0%} of base" if base.get(column) else ""
@@ -50,6 +50,8 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
     """How sure the pick is."""
     label = pick.board.metric.label
     lines = [f"This row: {remark}." for remark in pick.board.remarks(pick.row)]
+    if pick.board.imported and pick.row["function"]:
+        lines.append(f"{pick.row['method']} is numbered by {pick.row['imported_from']}, not by quantsweep.")
     if pick.tied:
         lines.append(f"Tied with it, within {TIE:.0%} of its {label}: {names(pick.tied, most)}.")
     if pick.undecided:

@@ -25,6 +25,9 @@ _COLUMNS = frozenset(SCHEMA.names)
 class RunWriter:
     """Writes one run's rows. Entering it checks that the folder can take them."""
 
+    _path: Path
+    _rows: pa.Table
+
     def __init__(self, results: Path, run_id: str) -> None:
         self._folder = Path(results) / "trials"
         self._run_id = run_id

@@ -2,8 +2,12 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from datetime import timedelta
 
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from filelock import FileLock
 
@@ -153,3 +157,31 @@ def test_a_damaged_baseline_is_never_replaced_in_silence(sweep, lost):
     path.write_text("{")
     done = sweep.night()
     assert done.code == 2 and "quantsweep accept" in done.out + done.err
+
+
+@pytest.mark.slow
+def test_on_ray_the_second_measurement_has_the_threads_of_the_first(sweep):
+    """The first night's times are rewritten, as if everything had been a thousand times as fast."""
+
+    def night():
+        command = [
+            sys.executable,
+            "-m",
+            "orchestrator.cli",
+            "nightly",
+            sweep.spec,
+            "--results",
+            sweep.results,
+        ]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    sweep.write(time=0.2)
+    assert night().returncode == 0
+    (path,) = sweep.results.glob("trials/*.parquet")
+    table = pq.read_table(path)
+    faster = pc.divide(table["time_ms"], 1000)
+    pq.write_table(table.set_column(table.column_names.index("time_ms"), "time_ms", faster), path)
+    done = night()
+    assert done.returncode == 3 and "when measured again" in done.stdout, done.stdout + done.stderr
+    assert [run.kind for run in read_manifests(sweep.results)] == ["nightly", "nightly", "recheck"]
+    assert sweep.rows()["threads"].nunique() == 1
