@@ -119,7 +119,7 @@ def _family(
             )
             files[f"{own}/{file}.tsv"] = to_tsv(part.rows)
         others = [
-            (t.setting, posixpath.relpath(s, here or "."))
+            (t.setting, posixpath.relpath(f"/{s}", f"/{here}"))
             for t, s in zip(tables, stems, strict=True)
             if s != own
         ]
@@ -139,7 +139,7 @@ def _family(
         keys = {row["trial_key"] for row in table.rows + table.unmeasured}
         around = Surroundings(
             title=title,
-            index=posixpath.relpath(_INDEX, here or "."),
+            index=posixpath.relpath(f"/{_INDEX}", f"/{here}"),
             links=[("Markdown", f"{name}.md"), ("TSV", f"{name}.tsv")],
             other_settings=[(setting, f"{path}.html") for setting, path in others],
             is_default=own == stem and not table.imported_from,

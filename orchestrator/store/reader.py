@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 
 from orchestrator.store.files import StoreError, check_format, list_files, report_damage
 from orchestrator.store.schema import FORMAT_KEY, SCHEMA
@@ -34,7 +35,7 @@ def read_rows(
 
     def read(path: Path) -> pa.Table:
         try:
-            return _read_file(path, names, filter)
+            return _read_file(path, empty.schema, filter)
         except (OSError, ValueError, pa.ArrowException) as error:
             if isinstance(error, MemoryError):
                 raise StoreError(f"out of memory while reading {path}") from error
@@ -46,16 +47,29 @@ def read_rows(
     return pa.concat_tables([table for table in tables if table.num_rows] or [empty])
 
 
-def _read_file(path: Path, columns: list[str], filter: pc.Expression | None) -> pa.Table:
+def _read_file(path: Path, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:
     # One handle serves the footer and the data, since a writer may replace the file in between.
     with pa.OSFile(str(path)) as file:
-        fragment = _PARQUET.make_fragment(file)
-        version = (fragment.physical_schema.metadata or {}).get(FORMAT_KEY.encode())
-        if version is not None:
-            check_format(path, int(version))
-        elif "trial_key" not in fragment.physical_schema.names:
-            raise ValueError("it holds no quantsweep rows")
-        return fragment.to_table(schema=SCHEMA, columns=columns, filter=filter, use_threads=False)
+        if filter is not None:
+            fragment = _PARQUET.make_fragment(file)
+            _check(path, fragment.physical_schema)
+            return fragment.to_table(schema=SCHEMA, columns=wanted.names, filter=filter, use_threads=False)
+        # With nothing to push down, the plain reader takes half the time of a scan.
+        reader = pq.ParquetFile(file, page_checksum_verification=True)
+        _check(path, reader.schema_arrow)
+        table = reader.read(wanted.names, use_threads=False)
+    if table.schema.equals(wanted):
+        return table
+    found = dict(zip(table.column_names, table.columns, strict=True))  # an older format lacks some
+    return pa.table([found.get(name, pa.nulls(table.num_rows)) for name in wanted.names], schema=wanted)
+
+
+def _check(path: Path, schema: pa.Schema) -> None:
+    version = (schema.metadata or {}).get(FORMAT_KEY.encode())
+    if version is not None:
+        check_format(path, int(version))
+    elif "trial_key" not in schema.names:
+        raise ValueError("it holds no quantsweep rows")
 
 
 def newest_per_key(table: pa.Table) -> pa.Table:

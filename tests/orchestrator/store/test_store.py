@@ -223,3 +223,14 @@ def test_any_label_is_one_visible_name_of_its_own(label, other):
     name = safe_name(label)
     assert Path(name).name == name and name[0] not in ".-=+" and len(name.encode()) < 200
     assert (name == safe_name(other)) == (label == other)
+
+
+@pytest.mark.parametrize("filter", [None, pc.field("model") == "m"])
+@pytest.mark.parametrize("columns", [None, ["kernel"], ["window_kl", "model"]])
+def test_columns_that_an_older_file_lacks_are_null(tmp_path, filter, columns):
+    store_run(tmp_path, [row(kernel="plain")])
+    older = read_rows(tmp_path).drop_columns(["kernel", "window_kl"])
+    pq.write_table(older, tmp_path / "trials" / "older.parquet")
+    table = read_rows(tmp_path, columns, filter)
+    assert table.num_rows == 2 and table.column_names == (columns or SCHEMA.names)
+    assert table["kernel" if columns is None else columns[0]].null_count == 1
