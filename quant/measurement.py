@@ -41,6 +41,7 @@ class Measurement:
 
     time_ms: float | None = None
     time_ms_iqr: float | None = None
+    yardstick_ms: float | None = None
     prefill_ms: float | None = None
     peak_mem_alloc_mb: float | None = None
     peak_mem_reserv_mb: float | None = None

@@ -80,6 +80,12 @@ class QuantizedExperts(_StandIn):
     def dtype(self) -> torch.dtype:
         return self.like.dtype
 
+    @property
+    def shape(self) -> torch.Size:
+        first: Any = self.stored[0]
+        sizes = (first.columns, first.rows) if self.transposed else (first.rows, first.columns)
+        return torch.Size((len(self.stored), *sizes))
+
     def tensor(self) -> Tensor:
         """All the experts, restored."""
         return torch.stack([self[expert].tensor() for expert in range(len(self.stored))])

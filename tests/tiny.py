@@ -53,6 +53,7 @@ def tiny_config(arch="llama", **overrides):
         "gemma2": (t.Gemma2Config, dict(decoder, head_dim=16, final_logit_softcapping=0.5)),
         "mixtral": (t.MixtralConfig, experts),
         "gpt_oss": (t.GptOssConfig, dict(experts, head_dim=16)),
+        "llama4": (t.Llama4TextConfig, dict(experts, head_dim=16, intermediate_size_mlp=128)),
         "gpt2": (t.GPT2Config, dict(n_embd=64, n_layer=2, n_head=4, n_positions=POSITIONS)),
     }[arch]
     return cls(**{**common, **own, **overrides})

@@ -100,6 +100,12 @@ def timed(action: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1000
 
 
+def _yardstick() -> None:
+    """A fixed piece of Python, whose time tells how fast the host is just now."""
+    for _ in range(4):
+        sorted({str(number): number for number in range(200)})
+
+
 @torch.inference_mode()
 def probe(
     into: Measurement,
@@ -124,8 +130,9 @@ def probe(
     for count in (min(steps, _WARM_UP_STEPS), steps):
         into.prefill_ms = timed(decoder.prefill, device)
         decoder.prepare_steps()
-        times = [timed(decoder.step, device) for _ in range(count)]
-    low, median, high = np.percentile(times, [25, 50, 75]).tolist()
+        times = np.array([(timed(decoder.step, device), timed(_yardstick, device)) for _ in range(count)])
+    low, median, high = np.percentile(times[:, 0], [25, 50, 75]).tolist()
+    into.yardstick_ms = float(np.median(times[:, 1]))
     into.time_ms, into.time_ms_iqr = median, high - low
     allocated, reserved = cuda_peaks(device) if device.type == "cuda" else (held_bytes(model),) * 2
     into.peak_mem_alloc_mb, into.peak_mem_reserv_mb = allocated / 1e6, reserved / 1e6

@@ -22,7 +22,8 @@ def build(arch):
 
 
 @pytest.mark.parametrize(
-    ("arch", "count"), [("llama", 14), ("gpt2", 8), ("phi", 12), ("mixtral", 24), ("gpt_oss", 24)]
+    ("arch", "count"),
+    [("llama", 14), ("gpt2", 8), ("phi", 12), ("mixtral", 24), ("gpt_oss", 24), ("llama4", 30)],
 )
 def test_every_projection_is_quantized_and_computes_with_its_restored_weight(arch, count):
     model = build(arch)

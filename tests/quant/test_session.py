@@ -17,7 +17,7 @@ from quant.methods.woq import Woq
 from quant.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
-TIMES = ("time_ms", "time_ms_iqr", "prefill_ms", "quantize_s", "eval_s")
+TIMES = ("yardstick_ms", "time_ms", "time_ms_iqr", "prefill_ms", "quantize_s", "eval_s")
 COMB = {"method": "comb", "function": "asinh", "params": "rnd_nlr", "bits": 3}
 GPTQ = {"method": "gptq", "bits": 4}
 
