@@ -21,18 +21,17 @@ _QUICK_HEALTH_CHECKS = {
 
 
 class LoopbackCluster:
-    """A head that runs no trials, and nodes that come and go."""
+    """A head, which runs no trials unless it is given resources, and nodes that come and go."""
 
-    def __init__(self, folder: Path, dashboard: bool) -> None:
+    def __init__(self, folder: Path, **head: Any) -> None:
         from ray.cluster_utils import Cluster
 
         self.folder = folder
         self._cluster = Cluster()
         self._processes: dict[Any, list[psutil.Process]] = {}
         with private_home(folder):
-            self.head = self.add_node(
-                num_cpus=0, include_dashboard=dashboard, dashboard_port=0, _system_config=_QUICK_HEALTH_CHECKS
-            )
+            settings = {"num_cpus": 0, "dashboard_port": 0, "_system_config": _QUICK_HEALTH_CHECKS}
+            self.head = self.add_node(**settings | head)
         self.address: str = self._cluster.address
 
     def add_node(self, cwd: Path | None = None, env: dict[str, str] | None = None, **resources: Any) -> Any:
@@ -73,12 +72,12 @@ class LoopbackCluster:
 
 
 @contextlib.contextmanager
-def loopback_cluster(dashboard: bool = False) -> Iterator[LoopbackCluster]:
+def loopback_cluster(**head: Any) -> Iterator[LoopbackCluster]:
     """While it is open, this process and those that it starts have the settings and the token to join."""
     folder = make_ray_folder()
     try:
         with loopback_settings(), environment({"RAY_TMPDIR": os.fspath(folder)}):
-            cluster = LoopbackCluster(folder, dashboard)
+            cluster = LoopbackCluster(folder, **head)
             try:
                 yield cluster
             finally:

@@ -42,7 +42,8 @@ class Estimator:
             family = "comb" if row["method"].startswith("comb_") else row["method"]
             for key in _likeness(row["model"], family, row["params"]):
                 rates[key].append(row["trial_s"] / (tokens + _FIXED_TOKENS))
-        self._rates = {key: statistics.median(values) for key, values in rates.items()}
+        # The mean, since one trial pays for the fit of all its siblings.
+        self._rates = {key: statistics.fmean(values) for key, values in rates.items()}
 
     def seconds(self, trial: Trial) -> float | None:
         """None where nothing of this model is stored for this device."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.cluster import janitor
+from quant.errors import DeviceError
 
 # Ray's sockets live in its folder, and a socket's path is short.
 _LONGEST_PARENT = 28
@@ -125,29 +126,29 @@ def embedded_ray(cpus: int, gpus: int, logical: bool = False) -> Iterator[None]:
     if logical:
         inherited["CUDA_VISIBLE_DEVICES"] = None  # Ray hands out no more GPUs than this lists
     started: list[psutil.Process] = []
-    try:
-        with loopback_settings(), silenced_ray():
-            import ray
+    with contextlib.ExitStack() as stack:
+        stack.callback(cleaner.communicate)
+        stack.enter_context(loopback_settings())
+        stack.enter_context(silenced_ray())
+        import ray
 
-            try:
-                with private_home(folder), environment(inherited):
-                    try:
-                        ray.init(
-                            address="local",
-                            num_cpus=cpus,
-                            num_gpus=gpus,
-                            include_dashboard=False,
-                            log_to_driver=False,
-                            logging_level=logging.ERROR,
-                            _node_ip_address="127.0.0.1",
-                            _temp_dir=str(folder),
-                        )
-                    finally:
-                        started = [child for child in psutil.Process().children() if child not in others]
-                        hand_over(started)
-                yield
-            finally:
-                hand_over(started)
-                ray.shutdown()
-    finally:
-        cleaner.communicate()
+        stack.callback(ray.shutdown)
+        stack.callback(hand_over, started)  # by then, with the workers
+        try:
+            with private_home(folder), environment(inherited):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(folder),
+                )
+        except Exception as error:
+            raise DeviceError(f"Ray did not start: {error}. --in-process runs without it") from error
+        finally:
+            started += [child for child in psutil.Process().children() if child not in others]
+            hand_over(started)
+        yield

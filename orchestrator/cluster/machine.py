@@ -107,6 +107,9 @@ def visible_gpus() -> tuple[Gpu, ...]:
         listed[index, uuid] = Gpu(name if whole else None, memory)
     if visible is None:
         return tuple(listed.values())
+    if len(set(listed.values())) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        # CUDA numbers unlike GPUs fastest first, so only a UUID says which one is meant.
+        listed = {("", uuid): gpu for (_, uuid), gpu in listed.items()}
     return tuple(
         next((gpu for (index, uuid), gpu in listed.items() if _names(entry, index, uuid)), Gpu(None, None))
         for entry in visible.split(",")

@@ -86,7 +86,7 @@ class Dispatcher(Runner):
         request = self._site.request
         hosts = Counter(worker.host for worker in self.running)
         for worker, attempt in self.running.items():
-            attempt.shared |= hosts[worker.host] > 1 if request.device == "cpu" else request.gpus < 1
+            attempt.shared |= 0 < request.gpus < 1 or (request.device == "cpu" and hosts[worker.host] > 1)
 
     def _collect(self) -> None:
         awaited = {member.awaited: member for member in self._pool.members if member.awaited is not None}

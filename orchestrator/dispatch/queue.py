@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from orchestrator.jobs import Job, WorkerInfo
 
-# Fitted parameters are held until their trials run, and a worker's death loses them.
-MAX_SIBLINGS = 38
+# As many as a session fits together: the whole pool of functions.
+MAX_BATCH = 19
 
 
 @dataclass
@@ -125,7 +125,7 @@ class JobQueue:
             expected = round(workers * line.cost / (sum(other.cost for other in self._lines.values()) or 1))
             served = sum(1 for claims in self._claims.values() if claims and claims[0].model == model)
             sharing = max(1, max(expected, self._holders[model]) - served)
-            size = min(MAX_SIBLINGS, math.ceil(len(line.jobs) / sharing), line.batches[batch])
+            size = min(MAX_BATCH, math.ceil(len(line.jobs) / sharing), line.batches[batch])
         taken = [line.jobs.popleft()]
         while len(taken) < size and line.jobs and line.jobs[0].batch == batch:
             taken.append(line.jobs.popleft())

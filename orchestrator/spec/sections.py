@@ -80,7 +80,7 @@ class Search(Frozen):
     """Of the one-sided paired t bound that rules a candidate out."""
     margin: float = Field(default=0.03, ge=0, lt=1)
     """A candidate is dropped once it cannot be better than the leader by more than this share of its KL."""
-    screen: float | None = Field(default=1.25, ge=1)
+    screen: float | None = Field(default=2.0, ge=1)
     """Drops, before any forward pass, a fit whose error is over this many times the best. None is off."""
     budget: Seconds | None = None
     """Wall time for the racing. When it is up, the evidence so far picks the finalists."""

@@ -57,7 +57,7 @@ def test_plan_counts_what_is_stored_and_estimates_from_it(sweep, cli):
     sweep.script({"run 4": 0.2, "run 8": 0.2})
     sweep.execute()
     sweep.change(methods=[{"method": "woq", "bits": [2, 3, 4, 5, 8]}])
-    each = pd.DataFrame(sweep.rows()).query("method == 'woq'").trial_s.median()
+    each = pd.DataFrame(sweep.rows()).query("method == 'woq'").trial_s.mean()
     assert (plan()["stored"], plan()["to_run"]) == (3, 3)
     assert plan()["worker_seconds"] == pytest.approx(3 * each)
     assert plan("--device", "cuda")["stored"] == 0

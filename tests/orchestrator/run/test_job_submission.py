@@ -17,8 +17,8 @@ def test_the_same_command_works_under_ray_job_submit(sweep):
     (sweep.folder / "notes.txt").rename(job / "notes.txt")
     sweep.change(models=[str(sweep.folder / "model")])
     sweep.path.rename(job / "spec.json")
-    with loopback_cluster(dashboard=True) as cluster:
-        cluster.add_node(num_cpus=1)
+    # One node: a second on this machine would unpack the job's folder over the driver's own.
+    with loopback_cluster(include_dashboard=True, num_cpus=1) as cluster:
 
         def submit(*arguments):
             command = [Path(sys.executable).with_name("ray"), "job", "submit", "--working-dir", job]

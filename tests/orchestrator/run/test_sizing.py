@@ -29,6 +29,10 @@ def test_gpus_follow_cuda_visible_devices_and_a_mig_part_has_no_name(fake_gpus, 
         "0, GPU-aa, A100, 40960, Disabled", "1, GPU-bb, L4, 23034, [N/A]", "2, GPU-cc, H100, 81559, Enabled"
     )
     assert visible_gpus() == (Gpu("A100", 40 * 2**30), Gpu("L4", 23034 * 2**20), Gpu(None, None))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,GPU-aa")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert [gpu.name for gpu in visible_gpus()] == [None, "A100"]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for visible, names in [("1", ["L4"]), ("GPU-b,0", ["L4", "A100"]), ("MIG-x", [None]), ("", [])]:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert [gpu.name for gpu in visible_gpus()] == names

@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -217,6 +219,12 @@ def test_paths_start_at_the_spec_and_labels_are_their_last_part(load, tmp_path, 
     ]
     assert (spec.datasets[0].name, spec.datasets[0].path) == ("notes", str(tmp_path / "notes.txt"))
     assert not spec.models[1].trust_remote_code
+
+
+@pytest.mark.parametrize("page, trials", [("spec.md", 124), ("search.md", 39)])
+def test_the_example_of_a_page_is_a_valid_spec(load, page, trials):
+    text = (Path(__file__).parents[3] / "docs" / page).read_text(encoding="utf-8")
+    assert len(methods(load(re.search(r"```yaml\n(.*?)```", text, re.S)[1]))) == trials
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
