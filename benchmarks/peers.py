@@ -5,12 +5,13 @@ With a Whisper model, --data and --calibration are audio, and the score is the w
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from tabulate import tabulate
-from transformers import AutoModelForCausalLM
 
 from benchmarks.real import Case, parser
 from quant.cache import Cache
@@ -42,7 +43,7 @@ def score_peer(case: Case, session: Session, folder: Path) -> Measurement:
     bench = Workbench(base, session.device, session.device_name, Cache(2**33))
     subject, about = bench.subject(base, case.data), json.loads((folder / "peer.json").read_text())
     row = Measurement(bits_per_weight=about["bits_per_weight"], quantize_s=about["quantize_s"])
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
     subject.score(row, model, subject.baseline(bench.original.copy))
     print(f"peer: {about['quantizer']}")
     return row
@@ -56,7 +57,9 @@ def main() -> None:
     case = Case(options, 4096)
     session = Session(case.device)
     rows = {"peer": score_peer(case, session, options.peer)} if options.peer else {}
-    rows |= {name: session.run(*case.trial(**ROWS[name])) for name in options.rows}
+    for name in options.rows:
+        row = rows[name] = session.run(*case.trial(**ROWS[name]))
+        print(name, row.error or "", *(getattr(row, column) for column in COLUMNS), file=sys.stderr)
 
     print(f"{options.model} on {session.device_name}, {torch.get_num_threads()} threads")
     cells = [[name, *(getattr(row, column) for column in COLUMNS)] for name, row in rows.items()]
