@@ -16,7 +16,7 @@ from orchestrator.run import RunOptions, execute
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
     shared = os.environ.get("QUANTSWEEP_SHARED")
     test, validation = (
         shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation")
@@ -29,6 +29,9 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="keep the two results folders of each model here")
     args = parser.parse_args()
     if args.cpu_time:
+        from quant.loading import silence_libraries
+
+        silence_libraries()
         import transformers.modeling_utils  # noqa: F401 - or the first arm would pay for the imports
     for model in args.model:
         spec = {
