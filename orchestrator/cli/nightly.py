@@ -87,6 +87,8 @@ def compare(
         print_json(comparison.as_data())
     else:
         print(f"{comparison.headline}\n\n{comparison.details(everything)}")
+    if comparison.before == comparison.after:
+        typer.echo("note: this run is its own baseline; name two runs to compare others", err=True)
     if not comparison.matched:
         raise QuantsweepError("the two runs have no trial in common, so nothing was compared")
     raise typer.Exit(3 if comparison.regressions else 0)
