@@ -51,6 +51,8 @@ def write_compressed(model: Any, folder: Path) -> None:
     plain = plain_copy(model, unquantized(model))
     for path, layer in layers.items():
         module = plain.get_submodule(path)
+        if type(module) is not nn.Linear:
+            raise _refusal(f"{path} is a {type(module).__name__}")
         module.register_buffer("weight_shape", torch.tensor(module.weight.shape))
         del module.weight
         module.register_buffer("weight_packed", _words(layer.codes, layer.bits))

@@ -47,7 +47,7 @@ def without_weights() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(empty):
+    with register_module_parameter_registration_hook(empty):  # type: ignore[arg-type]
         yield
 
 

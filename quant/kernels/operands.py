@@ -26,7 +26,7 @@ def operands(
         )
     groups = -(-columns // size)
     curved = weight.function is not None
-    found = []
+    found: list[Tensor | None] = []
     for name, dtype, shape, needed in (
         ("codes", torch.uint8, (rows, -(-columns // 8) * weight.bits), True),
         ("scale", torch.int16, (rows, groups), True),
@@ -41,8 +41,8 @@ def operands(
         elif (
             tensor is not None and tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
         ):
-            found.append(tensor.contiguous())  # type: ignore[arg-type]
+            found.append(tensor.contiguous())
         else:
             actual = tensor if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
             raise InputError(f"a packed weight's {name} should be {dtype} {shape} on {device}, not {actual}")
-    return found  # type: ignore[return-value]
+    return found

@@ -244,6 +244,7 @@ def test_mistaken_arguments_are_named(saved, tmp_path):
         load_quantized(saved, kernel="plane")
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_it_and_generates_text(llama_dir, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama_dir)
     model = quantize(Causal.from_pretrained(llama_dir), "comb", bits=4, function="asinh")

@@ -111,7 +111,6 @@ def test_smollm2_scores_as_under_torchao_itself(shared, method, kl, perplexity):
         eval=EvalConfig(window=512, max_tokens=4096),
     )
     row = Session("cpu").run(trial, data)
-    print(row.kl_divergence, row.perplexity, row.quantize_s, row.eval_s, row.time_ms)
     assert (row.group_size, row.bits_per_weight) == (64, 4.5)
     assert row.kl_divergence == pytest.approx(kl, rel=0.03)
     assert row.perplexity == pytest.approx(perplexity, rel=0.015)
