@@ -1,7 +1,7 @@
 """What can go wrong between two nights, for sweeps that run in this process."""
 
-import time
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -69,12 +69,14 @@ def heavier(bits, share):
     return tampering(bits, leak)
 
 
-def slower(bits, seconds):
-    """Each measurement takes the next of `seconds` as its delay for each step."""
-    delays = iter(seconds)
+def clocked(bits, times_ms):
+    """Trials of this width take these times in turn, and all others 10 ms, however busy the machine is."""
+    run, times = Session.run, iter(times_ms)
 
-    def delay(model):
-        pause = next(delays)
-        model.register_forward_pre_hook(lambda *_: time.sleep(pause))
+    def clocked_run(self, trial, *arguments, **options):
+        time_ms = next(times) if trial.method.bits == bits else 10.0
+        return replace(
+            run(self, trial, *arguments, **options), time_ms=time_ms, time_ms_iqr=0.1, yardstick_ms=1.0
+        )
 
-    return tampering(bits, delay)
+    return mock.patch.object(Session, "run", clocked_run)

@@ -15,7 +15,7 @@ from orchestrator.nightly import night as module
 from orchestrator.nightly.state import read_state
 from orchestrator.store import load_results, read_manifests
 from tests.orchestrator.command import quantsweep
-from tests.orchestrator.nightly.faults import failing, heavier, slower, worse_checkpoint
+from tests.orchestrator.nightly.faults import clocked, failing, heavier, worse_checkpoint
 
 
 class Sweep:
@@ -97,15 +97,15 @@ def test_a_fault_in_one_trial_names_it_and_a_fix_ends_the_alarm(sweep, webhook, 
     assert sweep.night().code == 0
 
 
-@pytest.mark.parametrize(("delays", "code"), [([0.1, 0.1], 3), ([0.1, 0], 0)])
-def test_time_alarms_only_when_measured_twice(sweep, delays, code):
-    sweep.write(time=2)
-    sweep.night()
-    with slower(8, delays):
+@pytest.mark.parametrize(("times_ms", "code"), [([10.0, 13.0, 13.0], 3), ([10.0, 13.0, 11.0], 0)])
+def test_time_alarms_only_when_measured_twice(sweep, times_ms, code):
+    sweep.write(time=0.2)
+    with clocked(8, times_ms):
+        sweep.night()
         done = sweep.night()
     assert done.code == sweep("compare").code == code and "ms when measured again" in done.out
     recheck = read_manifests(sweep.results)[-1]
-    assert recheck.kind == "recheck" and len(recheck.rows) < 3
+    assert recheck.kind == "recheck" and len(recheck.rows) == 1
 
 
 @pytest.mark.parametrize("same_night", [True, False])
