@@ -42,7 +42,10 @@ def sweep(folder: Path, trials: int, seconds: float, workers: int) -> dict[str, 
 def utilisation(folder: Path, gpus: int, rounds: int) -> None:
     """From when the last GPU gets its first trial until the first GPU has run out of trials."""
     spans = sweep(folder, gpus * rounds, 5.0, gpus)
-    assert len(spans) == gpus
+    if len(spans) < gpus:
+        raise SystemExit(
+            f"only {len(spans)} of {gpus} workers got a trial; raise --rounds, or use an idle machine"
+        )
     start = max(min(own)[0] for own in spans.values())
     stop = min(max(own)[1] for own in spans.values())
     busy = sum(max(0, min(end, stop) - max(begin, start)) for own in spans.values() for begin, end in own)
