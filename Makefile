@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/quantsweep run specs/quickstart.yaml
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-slow: install
 	$(BIN)/pytest -m slow

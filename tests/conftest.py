@@ -10,6 +10,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+RAY_FILES = {"test_cluster.py", "test_embedded.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A file stays in one process. Those that start Ray take turns, as Ray gives up on a slow start."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group("ray" if item.path.name in RAY_FILES else item.path.stem))
+        items.sort(key=lambda item: item.path.name not in RAY_FILES)  # they take longest
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
