@@ -1,0 +1,38 @@
+"""The package as users get it: installed into a clean environment, and run from another folder."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_a_sweep(tmp_path, llama_dir, text_file, source):
+    def run(*command):
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "--quiet", ROOT, "clone")
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
+        (requirement,) = tmp_path.glob("dist/*.whl")
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
+
+    spec = {
+        "models": [str(llama_dir)],
+        "datasets": [str(text_file)],
+        "methods": [{"method": "woq", "bits": 4}],
+    }
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    run("env/bin/quantsweep", "run", "spec.json", "--workers", "1")
+    assert list(pd.read_parquet(tmp_path / "results/trials").status) == ["ok", "ok"]
+    assert "<svg" in (tmp_path / "results/reports/llama.html").read_text()
