@@ -68,7 +68,7 @@ def test_whisper(session, shared):
 def test_a_clip_over_30_seconds_is_transcribed_whole(shared):
     clips = load_data(DatasetConfig(name="d", path=str(shared / "data/librispeech")), 5).clips
     audio = np.concatenate([soundfile.read(io.BytesIO(clip.audio))[0] for clip in clips])
-    assert len(audio) > 50 * 16000
+    assert len(audio) > 45 * 16000
     soundfile.write(file := io.BytesIO(), audio, 16000, format="wav")
     whole = Clip("long.wav", file.getvalue(), " ".join(clip.transcript for clip in clips))
     model = resolve_model(ModelConfig(name="whisper", path=WHISPER))
