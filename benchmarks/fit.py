@@ -36,11 +36,12 @@ def main() -> None:
     )
     for label, action, repeats, target in [
         ("fitting one function", lambda: fit("asinh"), 3, 1),
-        ("the same, with rounding and packing", lambda: bench.quantize(one, None), 3, 1),
+        ("the same, with rounding and packing", lambda: bench.quantize(one, None), 3, None),
         ("fitting all 19 together", lambda: fit(*trials), 1, 8),
     ]:
         taken = seconds(action, repeats)
-        print(f"{label}: {taken:.2f} s, ratio {taken / budget:.2f} (target: at most {target})")
+        aim = f" (target: at most {target})" if target else ""
+        print(f"{label}: {taken:.2f} s, ratio {taken / budget:.2f}{aim}")
 
 
 if __name__ == "__main__":
