@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quant.kernels.cpu.split import compiled_split
+
 
 class Cells(NamedTuple):
     """What falls to each level of a table when every weight goes to the nearest."""
@@ -39,15 +41,24 @@ class RowSums:
 
     def cells(self, levels: Tensor) -> Cells:
         """For increasing levels [n, count], in the rows' own units."""
-        edges = pad((levels[:, 1:] + levels[:, :-1]).mul_(0.5), (1, 1), value=torch.inf)
-        ranks = torch.searchsorted(self.sorted, edges)
-        ranks[:, 0] = 0
-        mass = (ranks if self._mass is None else self._mass.gather(1, ranks)).diff().double()
-        moment = self._moment.gather(1, ranks).diff()
+        split = compiled_split if levels.is_cpu else plain_split
+        mass, moment = split(self.sorted, levels, self._mass, self._moment)
         exact = levels.double()
         pull = torch.addcmul(moment, mass, exact, value=-1)
         error = self._square - torch.linalg.vecdot(exact, moment.add_(pull))
         return Cells(mass.float(), pull.float(), error.nan_to_num_(torch.inf, torch.inf, torch.inf))
+
+
+def plain_split(
+    rows: Tensor, levels: Tensor, masses: Tensor | None, moments: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each level's share of two prefix sums over sorted rows, in float64. Without `masses`, a weight counts 1."""
+    edges = pad((levels[:, 1:] + levels[:, :-1]).mul_(0.5), (1, 1), value=torch.inf)
+    ranks = torch.searchsorted(rows, edges)
+    ranks[:, 0] = 0
+    return (ranks if masses is None else masses.gather(1, ranks)).diff().double(), moments.gather(
+        1, ranks
+    ).diff()
 
 
 def _sort(rows: Tensor, with_order: bool) -> tuple[Tensor, Tensor | None]:

@@ -1,32 +1,26 @@
 """Compiled products and restoring on the CPU, in float32, on torch's own threads."""
 
-import ctypes
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from quant.kernels.cpu.compiler import has_avx2, kernel
+from quant.kernels.cpu.compiler import compiled, has_avx2
 from quant.kernels.cpu.decoders import Format
+from quant.kernels.cpu.program import build
+from quant.kernels.cpu.rows import team
 from quant.kernels.operands import operands
 from quant.modules import narrowed
 
 if TYPE_CHECKING:
     from quant.packed import PackedWeight
 
-_THREADED_WEIGHTS = 1 << 16  # below this, waking the other threads costs more than they save
 
-
-def _find_openmp() -> int:
-    """The address of `GOMP_parallel` in the OpenMP library that torch uses, or 0 if it has none.
-
-    A second pool of threads would compete for the cores with torch's, which spin between operations.
-    """
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
-_OPENMP = _find_openmp()
+@functools.cache
+def _kernel(format: Format, fused: bool) -> Callable[..., None]:
+    return compiled(build(format, fused), format.avx2)
 
 
 def name() -> str:
@@ -55,10 +49,8 @@ def _run(
     tensors = operands(weight, out.device, x, bias)
     tokens = 1 if x is None else x.numel() // columns
     scratch = out.new_empty(tokens * (columns + 7))
-    # The whole team or none of it: OpenMP ends the threads that a smaller team leaves idle.
-    threads = torch.get_num_threads() if _OPENMP and (stop - start) * columns >= _THREADED_WEIGHTS else 1
     tabulated = weight.function is not None and 2 * 2**weight.bits <= weight.group_size
-    kernel(Format(weight.bits, weight.function, tabulated, has_avx2()), x is not None)(
+    _kernel(Format(weight.bits, weight.function, tabulated, has_avx2()), x is not None)(
         *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
         columns,
         weight.group_size,
@@ -69,6 +61,5 @@ def _run(
         0 if bias is None else bias.data_ptr(),
         out.data_ptr(),
         scratch.data_ptr(),
-        _OPENMP if threads > 1 else 0,
-        threads,
+        *team((stop - start) * columns),
     )

@@ -5,18 +5,18 @@ import ctypes
 import functools
 import hashlib
 import os
+import threading
 import uuid
 from collections.abc import Callable
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from quant.hardware import cache_dir
-from quant.kernels.cpu.decoders import Format
-from quant.kernels.cpu.program import ENTRY, Arguments, build
+from quant.kernels.cpu.rows import ENTRY
 
-_Signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(Arguments._fields))
-_engines: list[llvm.ExecutionEngine] = []  # each owns the memory of a kernel's code
+_loading = threading.Lock()
 _CHECKSUM_BYTES = 32
 
 
@@ -27,36 +27,49 @@ def has_avx2() -> bool:
     )
 
 
-@functools.cache
-def kernel(format: Format, fused: bool) -> Callable[..., None]:
-    """A function that takes the fields of `Arguments`, and releases the GIL while it runs."""
+def compiled(module: ir.Module, avx2: bool) -> Callable[..., None]:
+    """The module's `ENTRY`, which releases the GIL while it runs. Its code stays for the life of the process."""
+    triple = llvm.get_process_triple()
+    # Without AVX2 the code is for the architecture's baseline, so that every processor of it runs the same.
+    cpu, features = (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()) if avx2 else ("", "")
+    source = str(module)
+    digest = hashlib.sha256(repr([source, triple, cpu, features, llvmlite.__version__]).encode()).hexdigest()
+    symbol = f"{ENTRY}_{digest[:32]}"
+    with _loading:
+        if not _engine().get_function_address(symbol):
+            code = _cached(symbol, lambda: _compile(source, symbol, _machine(cpu, features)))
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+        address = _engine().get_function_address(symbol)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(module.get_global(ENTRY).args))(address)
+
+
+def _machine(cpu: str = "", features: str = "") -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # Without AVX2 the code is for the architecture's baseline, so that every processor of it runs the same.
-    cpu, features = (
-        (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()) if format.avx2 else ("", "")
-    )
-    target = llvm.Target.from_triple(triple := llvm.get_process_triple())
-    # A machine that has compiled holds about a megabyte, so the engine, which lives for good, gets another.
-    machine = functools.partial(target.create_target_machine, cpu, features, opt=3, jit=True)
-    source = str(build(format, fused))
-    name = hashlib.sha256(repr([source, triple, cpu, features, llvmlite.__version__]).encode()).hexdigest()
-    code = _cached(name[:32], lambda: _compile(source, machine()))
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    _engines.append(engine)
-    return _Signature(engine.get_function_address(ENTRY))
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=3, jit=True)
 
 
-def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
-    module = llvm.parse_assembly(source)
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """Links the kernels and owns their memory. It compiles nothing, since its machine would keep a megabyte."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+
+
+def _compile(source: str, symbol: str, machine: llvm.TargetMachine) -> bytes:
+    module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.get_function(ENTRY).name = symbol
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    builder = llvm.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` finds an empty `_dispose` first, and would leak 200 kB for each kernel.
+    llvm.NewPassManager._dispose(passes)
+    passes.detach()
     return machine.emit_object(module)
 
 

@@ -1,15 +1,15 @@
-"""The two CPU kernels as LLVM modules: the fused product, and the restoring of rows."""
+"""The kernels of a packed weight as LLVM modules: the fused product, and the restoring of rows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from quant.kernels.cpu.decoders import BLOCK, Decoder, Format, Place, decode_scales, decoder_class
-from quant.kernels.cpu.vector import F32, FLOATS, I16, I32, I64, LANES, Value, Variable, if_given, loop
-
-ENTRY = "run"
+from quant.kernels.cpu.rows import over_rows
+from quant.kernels.cpu.vector import F32, FLOATS, I16, LANES, Value, Variable, if_given, loop
 
 
 class Arguments(NamedTuple):
@@ -34,7 +34,6 @@ class Arguments(NamedTuple):
     scratch: Value
     """float32 [tokens, padded columns]."""
     parallel: Value
-    """OpenMP's `GOMP_parallel`, or None to stay on this thread."""
     threads: Value
 
     @property
@@ -43,33 +42,8 @@ class Arguments(NamedTuple):
 
 
 def build(format: Format, fused: bool) -> ir.Module:
-    """A module whose function `ENTRY` takes `Arguments`."""
-    module = ir.Module()
-    worker = _worker(module, format, _multiply_row if fused else _restore_row)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * len(Arguments._fields)), ENTRY)
-    builder = _builder(entry)
-    args = Arguments(*(Value(builder, argument) for argument in entry.args))
-    _fill_scratch(args)
-    shared = args.start.reserve(I64, len(args) + 1)
-    for index, value in enumerate([*args, args.start]):  # the last is the next row that no thread has taken
-        (shared + 8 * index).store(value)
-    with builder.if_else((args.parallel > 0).raw) as (threaded, alone):
-        with threaded:
-            signature = ir.FunctionType(ir.VoidType(), [worker.type, I64, I32, I32])
-            team = builder.trunc(args.threads.raw, I32)
-            builder.call(args.parallel.pointer(signature), [worker, shared.raw, team, I32(0)])
-        with alone:
-            builder.call(worker, [shared.raw])
-    builder.ret_void()
-    return module
-
-
-def _builder(function: ir.Function) -> ir.IRBuilder:
-    """Leaves the entry block to the stack's slots."""
-    builder = ir.IRBuilder(function.append_basic_block())
-    builder.branch(body := function.append_basic_block())
-    builder.position_at_end(body)
-    return builder
+    """A kernel that takes `Arguments`."""
+    return over_rows(Arguments, partial(_multiply_row if fused else _restore_row, format), _fill_scratch)
 
 
 def _fill_scratch(args: Arguments) -> None:
@@ -84,26 +58,6 @@ def _fill_scratch(args: Arguments) -> None:
             with if_given(args.column_scale):
                 value.set(value.get() * decode_scales((args.column_scale + column * 2).load(I16)))
             (target + column * 4).store(value.get())
-
-
-def _worker(module: ir.Module, format: Format, do_row: Callable[..., None]) -> ir.Function:
-    """What each thread runs. Threads take rows as they come free, so a descheduled one delays little."""
-    worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "worker")
-    worker.linkage = "internal"
-    worker.attributes.add("noinline")
-    builder = _builder(worker)
-    shared = Value(builder, worker.args[0])
-    args = Arguments(*((shared + 8 * index).load(I64) for index in range(len(Arguments._fields))))
-    next_row = (shared + 8 * len(args)).pointer(I64)
-    share = ((args.stop - args.start) // (args.threads * 128) + 1) * 16  # whole cache lines of outputs
-    with loop(args.start, args.stop, share):  # as often as it could get a share
-        first = Value(builder, builder.atomic_rmw("add", next_row, share.raw, "monotonic"))
-        with builder.if_then((first + 1 > args.stop).raw):
-            builder.ret_void()
-        with loop(first, args.stop.minimum(first + share)) as row:
-            do_row(format, args, row)
-    builder.ret_void()
-    return worker
 
 
 class _Group(NamedTuple):

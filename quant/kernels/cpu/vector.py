@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 
 I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
-F32 = ir.FloatType()
+F32, F64 = ir.FloatType(), ir.DoubleType()
 LANES = 8
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
@@ -30,7 +30,7 @@ class Value:
 
     def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
         self.builder, self.raw, self.type = builder, raw, raw.type
-        self.floating = getattr(raw.type, "element", raw.type) == F32
+        self.floating = getattr(raw.type, "element", raw.type) in (F32, F64)
 
     __add__ = __radd__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
@@ -76,7 +76,7 @@ class Value:
 
     def to(self, type: ir.Type) -> "Value":
         """Widens an integer, or converts between floats and signed integers."""
-        to_float = getattr(type, "element", type) == F32
+        to_float = getattr(type, "element", type) in (F32, F64)
         instruction = "fptosi" if self.floating else "sitofp" if to_float else "zext"
         return self.new(getattr(self.builder, instruction)(self.raw, self._by_lane(type)))
 
@@ -101,9 +101,7 @@ class Value:
         """An intrinsic whose first argument and result have this value's type."""
         arguments = [self.raw, *(self.like(other).raw for other in others)]
         signature = ir.FunctionType(self.type, [argument.type for argument in arguments])
-        module = self.builder.module
-        function = module.globals.get(name) or ir.Function(module, signature, name)
-        return self.new(self.builder.call(function, arguments))
+        return self.new(self.builder.call(self._intrinsic(name, signature), arguments))
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
         """self · factor + term, fused where the processor can."""
@@ -120,6 +118,17 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.raw, self.pointer(value.type), align=1)
+
+    def prefetch(self) -> None:
+        """Asks for the cache line at this address, which need not be a valid one."""
+        signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        self.builder.call(
+            self._intrinsic("llvm.prefetch.p0", signature), [self.pointer(I8), I32(0), I32(3), I32(1)]
+        )
+
+    def _intrinsic(self, name: str, signature: ir.FunctionType) -> ir.Function:
+        module = self.builder.module
+        return module.globals.get(name) or ir.Function(module, signature, name)
 
     def reserve(self, type: ir.Type, count: int = 1) -> "Value":
         """The address of room on the stack."""

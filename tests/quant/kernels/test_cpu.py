@@ -13,8 +13,7 @@ from quant import kernels
 from quant.errors import InputError
 from quant.grid import Grid
 from quant.kernels import cpu
-from quant.kernels.cpu import compiler
-from quant.kernels.cpu.decoders import Format
+from quant.kernels.cpu import compiler, rows
 from quant.metrics.memory import held_bytes
 from quant.packed import PackedWeight
 from quant.packing import encode_scale, pack
@@ -112,7 +111,7 @@ def test_threads_change_no_bit_and_come_from_torchs_pool(threads):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch's other builds may have no GOMP_parallel")
 def test_torchs_openmp_is_found():
-    assert cpu._OPENMP
+    assert rows.OPENMP
 
 
 def test_nothing_is_kept_between_products():
@@ -148,14 +147,15 @@ def test_tensors_of_the_wrong_size_are_refused_before_they_are_read():
 
 def test_a_kernel_is_compiled_once_for_all_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
-    compiler.kernel.__wrapped__(Format(4, None, False, compiler.has_avx2()), True)
     script = (
-        "import torch; from quant.kernels.cpu import compiler; del compiler._compile\n"
+        "import sys, torch; from quant.kernels.cpu import compiler\n"
+        "if sys.argv[1] == 'second': del compiler._compile\n"
         "from tests.quant.kernels.weights import random_weight\n"
         "weight = random_weight(3, 8, 4)\n"
         "torch.testing.assert_close(weight(torch.ones(8)), weight.restore().sum(1))"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ)
+    for turn in ("first", "second"):
+        subprocess.run([sys.executable, "-c", script, turn], check=True, env=os.environ)
 
 
 def test_a_damaged_or_unwritable_cache_only_costs_a_compilation(tmp_path, monkeypatch):
