@@ -1,13 +1,11 @@
 """A search over the 19 functions at 4 bits, against the full grid: its pick, and the worker time of each.
 
 Worker time is that of every job on every worker: checks, the baseline, fits, races and full trials.
-With --cpu-time the trials run in this process, and the measure is its CPU time, which other load hardly moves.
 """
 
 import argparse
 import os
 import tempfile
-import time
 from pathlib import Path
 
 from orchestrator import SweepSpec, load_results
@@ -16,23 +14,18 @@ from orchestrator.run import RunOptions, execute
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "EleutherAI/pythia-70m"])
+    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
     shared = os.environ.get("QUANTSWEEP_SHARED")
     test, validation = (
         shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation")
     )
     parser.add_argument("--data", default=test or "wikitext", help="a preset or a file")
     parser.add_argument("--validation", default=validation, help="a file; a preset brings its own")
-    parser.add_argument("--cpu-time", action="store_true")
     parser.add_argument("--max-tokens", type=int, default=16384)
     parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--cpus", type=int, help="the cores of one worker")
     parser.add_argument("--keep", type=Path, help="keep the two results folders of each model here")
     args = parser.parse_args()
-    if args.cpu_time:
-        from quant.loading import silence_libraries
-
-        silence_libraries()
-        import transformers.modeling_utils  # noqa: F401 - or the first arm would pay for the imports
     for model in args.model:
         spec = {
             "models": [model],
@@ -40,17 +33,15 @@ def main() -> None:
             "calibration": args.validation,
             "eval": {"window": 512, "max_tokens": args.max_tokens},
             "methods": [{"method": "comb", "function": "all", "params": "nlr", "bits": 4}],
+            "resources": {"cpus": args.cpus},
         }
         seconds, scores = {}, {}
         with tempfile.TemporaryDirectory() as name:
             for arm, search in (("search", {}), ("grid", None)):
                 folder = (args.keep or Path(name)) / Path(model).name / arm
-                options = RunOptions(folder, workers=args.workers, force=True, in_process=args.cpu_time)
-                before = time.process_time()
+                options = RunOptions(folder, workers=args.workers, force=True)
                 manifest = execute(SweepSpec.from_dict(spec | {"search": search}), options)
-                seconds[arm] = (
-                    time.process_time() - before if args.cpu_time else manifest.environment["worker_seconds"]
-                )
+                seconds[arm] = manifest.environment["worker_seconds"]
                 print(f"{model}, {arm}: {seconds[arm]:.0f} s", flush=True)
                 rows = load_results(folder, run_id=manifest.run_id, status="ok")
                 scores[arm] = rows[rows.method != "base"].set_index("function").kl_divergence.sort_values()

@@ -60,13 +60,8 @@ class Race:
 
     def judge(self) -> list[Drop]:
         """Drops those that, by a one-sided paired t bound, do not beat the last finalist by the margin."""
-        if self.decided:
-            return []
-        ranked = self._ranked()
-        leader = ranked[self.rules.finalists - 1]
         drops = []
-        for name in ranked[self.rules.finalists :]:
-            facts = self._compare(name, leader)
+        for name, facts in self._challengers():
             if facts["kl"] is None:
                 drops.append(Drop(name, "its output on validation text is not finite", facts))
             elif (
@@ -79,16 +74,17 @@ class Race:
 
     def close(self, why: str) -> list[Drop]:
         """Ends an undecided race on what is known."""
-        if self.decided:
-            return []
-        ranked = self._ranked()
-        leader = ranked[self.rules.finalists - 1]
         drops = []
-        for name in ranked[self.rules.finalists :]:
-            facts = self._compare(name, leader) | {"stage": "cut", "cut": why}
+        for name, compared in self._challengers():
+            facts = compared | {"stage": "cut", "cut": why}
             standing = _standing(facts) if facts["kl"] is not None else "not raced"
             drops.append(Drop(name, f"{standing}: not ruled out when {why}", facts))
         return self._remove(drops)
+
+    def _challengers(self) -> list[tuple[str, dict[str, Any]]]:
+        """Those behind the finalists, each compared with the last finalist."""
+        ranked, places = self._ranked(), self.rules.finalists
+        return [(name, self._compare(name, ranked[places - 1])) for name in ranked[places:]]
 
     def _ranked(self) -> list[str]:
         """By mean KL on the windows that all have, then by fit error, then in the spec's order."""

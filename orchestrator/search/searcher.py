@@ -18,7 +18,7 @@ from orchestrator.text import count, describe
 from quant.trial import Trial, digest
 
 # Raise it when `Session.screen` or `Session.race` changes what it returns.
-SCORES_VERSION = 1
+SCORES_VERSION = 2
 # A round's share of a whole trial's time. It only feeds the order of jobs and the time left.
 _ROUND_COST = 0.15
 

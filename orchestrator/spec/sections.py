@@ -76,11 +76,11 @@ class Search(Frozen):
     """Validation windows of the first round. Each later round doubles the total."""
     max_windows: int = Field(default=32, ge=3, le=4096)
     """The race ends here, and those with the lowest mean KL go on."""
-    confidence: float = Field(default=0.95, ge=0.5, lt=1)
+    confidence: float = Field(default=0.9, ge=0.5, lt=1)
     """Of the one-sided paired t bound that rules a candidate out."""
-    margin: float = Field(default=0.03, ge=0, lt=1)
+    margin: float = Field(default=0.05, ge=0, lt=1)
     """A candidate is dropped once it cannot be better than the leader by more than this share of its KL."""
-    screen: float | None = Field(default=2.0, ge=1)
+    screen: float | None = Field(default=1.5, ge=1)
     """Drops, before any forward pass, a fit whose error is over this many times the best. None is off."""
     budget: Seconds | None = None
     """Wall time for the racing. When it is up, the evidence so far picks the finalists."""

@@ -110,12 +110,16 @@ def quantize_in_sequence(
 
 
 def input_powers(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> dict[Layer, Tensor]:
-    """The Hessians' diagonals up to a factor, from a single pass."""
+    """Each column's share of a token's squared input, summed over the tokens of a single pass.
+
+    Tokens count alike. A few, such as the first, have inputs hundreds of times the others', and would be all
+    that a plain sum sees.
+    """
     stream, device = Stream(model, layers, batches), next(model.parameters()).device
     powers = {layer: torch.full((layer.columns,), 1e-12, device=device) for layer in layers}
 
     def add(batch: int, layer: Layer, x: Tensor) -> None:
-        powers[layer] += x.float().square().sum(dim=0)
+        powers[layer] += nn.functional.normalize(x.float(), dim=1).square().sum(dim=0)
 
     stream.run(Block(None, []), stream.layers, add, finish=True)
     return powers

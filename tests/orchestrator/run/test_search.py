@@ -27,7 +27,7 @@ def test_the_bound_is_that_of_a_one_sided_paired_t_test():
     leader, other = [0.10, 0.31, 0.22, 0.45, 0.18], [0.13, 0.33, 0.27, 0.46, 0.22]
     race = Race(Search(), ["other", "leader"], scores={"other": other, "leader": leader})
     (drop,) = race.judge()
-    expected = stats.ttest_rel(other, leader, alternative="greater").confidence_interval(0.95).low
+    expected = stats.ttest_rel(other, leader, alternative="greater").confidence_interval(0.9).low
     assert (drop.candidate, race.alive) == ("other", ["leader"])
     assert drop.evidence["lower_bound"] == pytest.approx(expected)
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
 from quant import quantize
 from quant.calibration.sensitivity import allocate, sensitivities
-from quant.calibration.statistics import CORRECTION, hessians, quantize_in_sequence
+from quant.calibration.statistics import CORRECTION, hessians, input_powers, quantize_in_sequence
 from quant.config import LayerSelection
 from quant.errors import UnsupportedError
 from quant.layers import Layer, find_layers
@@ -132,3 +132,16 @@ def test_each_use_of_calibration_lowers_kl_where_some_inputs_are_large(plain):
     uncalibrated = kl(model, quantize(model, bits=4, **plain))
     for option in ({"weighted": True}, {"rounding": "gptq"}, {"column_scales": True}, {"sequential": True}):
         assert kl(model, quantize(model, bits=4, calibration=IDS, **plain, **option)) < uncalibrated, option
+
+
+def test_a_token_with_huge_inputs_counts_no_more_than_another_in_the_input_powers(llama_dir):
+    model = AutoModelForCausalLM.from_pretrained(llama_dir)
+    layers = find_layers(model)
+    ids = torch.arange(24).view(2, 12)
+    seen = []
+    model.get_submodule(layers[-1].path).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    with torch.no_grad():
+        model(ids)
+        squares = seen[0].flatten(0, 1).square()
+        powers = input_powers(model, layers, [{"input_ids": ids}])
+    torch.testing.assert_close(powers[layers[-1]], (squares / squares.sum(dim=1, keepdim=True)).sum(dim=0))
