@@ -49,7 +49,7 @@ def main() -> None:
             failed.append(name)
         print(f"({time.monotonic() - started:.0f} s)")
     if failed:
-        raise SystemExit(f"failed: {', '.join(failed)}")
+        raise SystemExit(f"failed, or missed a target: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """How fast 4-bit weights decode, beside the unquantized ones and torchao's int4, in one run.
 
+    python -m benchmarks.decode          # every part that this machine can run
     python -m benchmarks.decode layer    # CPU, 4096 × 4096 at batch 1
+    python -m benchmarks.decode widths   # the same layer at 2 to 8 bits, which has no target
     python -m benchmarks.decode model    # CPU, SmolLM2-135M: the sweep's own probe
     python -m benchmarks.decode quality  # CPU, SmolLM2-135M: perplexity and memory against the plain path
     python -m benchmarks.decode gpu      # CUDA, Llama-3-8B's shapes with random weights, under CUDA graphs
@@ -24,6 +26,7 @@ from quant import quantize
 from quant.config import DatasetConfig
 from quant.data import load_data
 from quant.hardware import cpu_name
+from quant.kernels import FUSED_TOKENS
 from quant.loading import silence_libraries
 from quant.measurement import Measurement
 from quant.metrics.latency import probe, timed
@@ -75,13 +78,28 @@ def step_ms(model: Any, cuda_graphs: bool = False) -> float:
     return row.time_ms or 0.0
 
 
-def layer() -> bool:
-    def layer_ms(layers: nn.ModuleList) -> float:
-        x = torch.randn(1, 4096, dtype=getattr(layers[0], "like", torch.empty(0)).dtype)
-        return statistics.median(timed(lambda one=one: one(x), x.device) for one in layers)
+def large_layers() -> nn.ModuleList:
+    return nn.ModuleList(nn.Linear(4096, 4096, bias=False) for _ in range(LAYER_COPIES))
 
-    layers = nn.ModuleList(nn.Linear(4096, 4096, bias=False) for _ in range(LAYER_COPIES))
-    return race(contenders(layers), layer_ms, rounds=25, target=0.5)
+
+def layer_ms(layers: nn.ModuleList) -> float:
+    x = torch.randn(1, 4096, dtype=getattr(layers[0], "like", torch.empty(0)).dtype)
+    return statistics.median(timed(lambda one=one: one(x), x.device) for one in layers)
+
+
+def layer() -> bool:
+    return race(contenders(large_layers()), layer_ms, rounds=25, target=0.5)
+
+
+def widths() -> bool:
+    layers = large_layers()
+    kinds = OURS | {"comb asinh, group 64": OURS["comb asinh"] | {"group_size": 64}}
+    made = {
+        f"{name}, {bits} bits": quantize(layers, bits=bits, **settings)
+        for name, settings in kinds.items()
+        for bits in (2, 3, 4, 5, 6, 8)
+    }
+    return race({"unquantized": layers, **made}, layer_ms, rounds=9, target=1.0)
 
 
 def small_model() -> Any:
@@ -89,23 +107,26 @@ def small_model() -> Any:
 
 
 def model() -> bool:
-    return race(contenders(small_model()), step_ms, rounds=5, target=1.0)
+    return race(contenders(small_model()), step_ms, rounds=11, target=1.0)
 
 
 def quality() -> bool:
-    """A whole window takes the restoring path; token by token, the same window takes the fused one."""
+    """Four whole windows take the restoring path; token by token, they take the fused one."""
     base, table, met = small_model(), [], True
     text = load_data(DatasetConfig(name="pydoc", path="pydoc")).text[:20000]  # type: ignore[union-attr]
-    ids = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)(text, return_tensors="pt").input_ids[
-        :, :256
-    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL_MODEL)
+    ids = torch.tensor(tokenizer(text).input_ids[: FUSED_TOKENS * 256]).view(FUSED_TOKENS, 256)
 
     def perplexity(model: Any, chunk: int) -> float:
         cache = transformers.DynamicCache(config=model.config)
         logits = torch.cat(
             [model(part, past_key_values=cache).logits for part in ids.split(chunk, dim=1)], dim=1
         )
-        return nn.functional.cross_entropy(logits[0, :-1].double(), ids[0, 1:]).exp().item()
+        return (
+            nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).double(), ids[:, 1:].flatten())
+            .exp()
+            .item()
+        )
 
     for name, settings in OURS.items():
         plain, fast = (quantize(base, bits=4, kernel=kernel, **settings) for kernel in ("plain", "auto"))
@@ -133,15 +154,20 @@ def gpu() -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (layer, model, quality, gpu)}
+    parts = {part.__name__: part for part in (layer, widths, model, quality, gpu)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=parts)
-    part = parts[parser.parse_args().part]
+    parser.add_argument("part", choices=parts, nargs="?")
+    asked = parser.parse_args().part
+    names = [asked] if asked else [name for name in parts if name != "gpu" or torch.cuda.is_available()]
     silence_libraries()
     torch.manual_seed(0)
     print(f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    with torch.no_grad():
-        sys.exit(0 if part() else 1)
+    met = True
+    for name in names:
+        print(f"\n{name}", flush=True)
+        with torch.no_grad():
+            met &= parts[name]()
+    sys.exit(0 if met else 1)
 
 
 if __name__ == "__main__":

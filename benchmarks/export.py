@@ -1,20 +1,19 @@
 """Whether an export is the model that was measured: its perplexity in a new process, and its size.
 
-    python -m benchmarks.export wikitext-2/test.parquet wikitext-2/validation.parquet WORK_FOLDER
-
 It sweeps SmolLM2-135M, exports each row in each format that can hold it, and scores each export
 with a plain transformers loop. The exit status is 1 if a perplexity is 0.1% off, or a packed folder 2%.
 """
 
-import argparse
-import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
-from orchestrator import SweepSpec, load_results, run_sweep
+from benchmarks.real import Case, parser
+from orchestrator import run_sweep
 
 WINDOW, TOKENS = 512, 2048
 METHODS = [
@@ -23,7 +22,7 @@ METHODS = [
     {"method": "ao_woq", "bits": 4},
 ]
 SCORE = f"""
-import sys, pandas, torch, transformers
+import sys, torch, transformers
 folder, format, text = sys.argv[1:]
 if format == "packed":
     from quant import load_quantized
@@ -32,7 +31,7 @@ else:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert "quant" not in sys.modules
 tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-ids = tokenizer("\\n\\n".join(pandas.read_parquet(text).text)).input_ids
+ids = tokenizer(open(text, encoding="utf-8", newline="").read()).input_ids
 with torch.no_grad():
     windows = torch.tensor(ids[:{TOKENS}]).view(-1, 1, {WINDOW})
     print(torch.stack([model(window, labels=window).loss for window in windows]).mean().exp().item())
@@ -46,25 +45,22 @@ def python(*arguments: object) -> str:
     return done.stdout
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name in ("text", "calibration", "work"):
-        parser.add_argument(name, type=lambda value: Path(value).resolve())
-    args = parser.parse_args()
-    results = args.work / "results"
+def measure(case: Case, work: Path) -> list[list[Any]]:
+    """For each export: its method and format, the row's perplexity, the change in it, and the two sizes."""
+    results, text = work / "results", work / "text.txt"
+    text.write_bytes(case.data.text.encode())
     spec = {
-        "models": ["HuggingFaceTB/SmolLM2-135M"],
-        "datasets": [str(args.text)],
-        "calibration": {"path": str(args.calibration), "windows": 4},
+        "models": [case.model.path],
+        "datasets": [case.dataset.path],
+        "calibration": {"path": case.source.path, "windows": 4},
         "eval": {"window": WINDOW, "max_tokens": TOKENS},
         "methods": METHODS,
+        "resources": {"device": "cpu"},
     }
-    run_sweep(SweepSpec.from_dict(spec), results=results, in_process=True)
-
-    table, met = [], True
-    for row in load_results(results).query("method != 'base'").itertuples():
+    table = []
+    for row in run_sweep(spec, results, in_process=True).query("method != 'base'").itertuples():
         for format in ["packed", "hf", *(["compressed-tensors"] if row.method == "gptq" else [])]:
-            shutil.rmtree(out := args.work / f"export-{row.trial_id}-{format}", ignore_errors=True)
+            out = work / f"{row.trial_id}-{format}"
             python(
                 "-m",
                 "orchestrator.cli",
@@ -76,15 +72,22 @@ def main() -> None:
                 "--results",
                 results,
             )
-            change = float(python("-c", SCORE, out, format, args.text)) / row.perplexity - 1
+            change = float(python("-c", SCORE, out, format, text)) / row.perplexity - 1
             size = sum(path.stat().st_size for path in out.iterdir()) / 1e6
-            table.append([row.method, format, row.perplexity, f"{change:+.4%}", row.model_size_mb, size])
-            met &= abs(change) <= 1e-3 and (format != "packed" or abs(size / row.model_size_mb - 1) <= 0.02)
+            table.append([row.method, format, row.perplexity, change, row.model_size_mb, size])
             print(*table[-1], file=sys.stderr, flush=True)
-    print(
-        tabulate(table, ["method", "format", "row's perplexity", "export's", "model_size_mb", "folder, MB"])
-    )
-    sys.exit(0 if met else 1)
+    return table
+
+
+def main() -> None:
+    case = Case(parser(__doc__).parse_args(), TOKENS)
+    with tempfile.TemporaryDirectory() as name:
+        table = measure(case, Path(name))
+    headers = ["method", "format", "row's perplexity", "export's", "model_size_mb", "folder, MB"]
+    print(tabulate(table, headers, floatfmt=["", "", ".4f", "+.4%", ".1f", ".1f"]))
+    for method, format, _, change, held, size in table:
+        if abs(change) > 1e-3 or (format == "packed" and abs(size / held - 1) > 0.02):
+            sys.exit(f"{method} as {format} misses its target")
 
 
 if __name__ == "__main__":

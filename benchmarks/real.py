@@ -13,16 +13,23 @@ from quant.trial import Trial, make_trial
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, models: list[str] | None = None) -> argparse.ArgumentParser:
     """Options for the model and the text. WikiText-2 comes from QUANTSWEEP_SHARED if it is set, else the Hub."""
     shared = os.environ.get("QUANTSWEEP_SHARED")
     found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    found.add_argument("--model", default=SMOL)
+    found.add_argument("--model", default=models or SMOL, nargs="+" if models else None)
     found.add_argument("--data", default=f"{shared}/data/wikitext-2/test.parquet" if shared else "wikitext")
     found.add_argument(
         "--calibration", help="default: the validation.parquet beside --data, or a preset's own"
     )
     return found
+
+
+def calibration_path(options: argparse.Namespace) -> str | None:
+    """None stands for the dataset's own validation split."""
+    beside = Path(_located(options.data)).with_name("validation.parquet")
+    named = options.calibration or (str(beside) if beside.is_absolute() else None)
+    return named and _located(named)
 
 
 class Case:
@@ -36,9 +43,7 @@ class Case:
         self.dataset = DatasetConfig(name="data", path=_located(options.data))
         self.data = load_data(self.dataset)
         self.eval = EvalConfig(window=512, max_tokens=max_tokens)
-        beside = Path(self.dataset.path).with_name("validation.parquet")
-        named = options.calibration or (str(beside) if beside.is_absolute() else None)
-        self.source = CalibrationConfig(path=named and _located(named))
+        self.source = CalibrationConfig(path=calibration_path(options))
 
     def trial(self, **settings: Any) -> tuple[Trial, Data, Data | None]:
         """The arguments of `Session.run`."""

@@ -3,34 +3,26 @@
 Worker time is that of every job on every worker: checks, the baseline, fits, races and full trials.
 """
 
-import argparse
-import os
 import tempfile
 from pathlib import Path
 
+from benchmarks.real import SMOL, calibration_path, parser
 from orchestrator import SweepSpec, load_results
 from orchestrator.run import RunOptions, execute
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", nargs="+", default=["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
-    shared = os.environ.get("QUANTSWEEP_SHARED")
-    test, validation = (
-        shared and f"{shared}/data/wikitext-2/{split}.parquet" for split in ("test", "validation")
-    )
-    parser.add_argument("--data", default=test or "wikitext", help="a preset or a file")
-    parser.add_argument("--validation", default=validation, help="a file; a preset brings its own")
-    parser.add_argument("--max-tokens", type=int, default=16384)
-    parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--cpus", type=int, help="the cores of one worker")
-    parser.add_argument("--keep", type=Path, help="keep the two results folders of each model here")
-    args = parser.parse_args()
+    arguments = parser(__doc__, models=["distilbert/distilgpt2", SMOL])
+    arguments.add_argument("--max-tokens", type=int, default=16384)
+    arguments.add_argument("--workers", type=int, default=1)
+    arguments.add_argument("--cpus", type=int, help="the cores of one worker")
+    arguments.add_argument("--keep", type=Path, help="keep the two results folders of each model here")
+    args = arguments.parse_args()
     for model in args.model:
         spec = {
             "models": [model],
             "datasets": [args.data],
-            "calibration": args.validation,
+            "calibration": calibration_path(args),
             "eval": {"window": 512, "max_tokens": args.max_tokens},
             "methods": [{"method": "comb", "function": "all", "params": "nlr", "bits": 4}],
             "resources": {"cpus": args.cpus},

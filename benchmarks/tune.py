@@ -1,7 +1,7 @@
 """A grid of 24 `woq` trials and `base`, as whole commands: quantsweep against two Ray Tune sweeps.
 
 All three call the same `Session.run` on the same trials, with the same cores, so only the orchestration
-differs. The tuned sweep reuses its actors, and with them the model and the baseline. Needs `ray[tune]`.
+differs. The tuned sweep reuses its actors, and with them the model and the baseline.
 """
 
 import argparse

@@ -98,11 +98,19 @@ class Monitor:
             pace = self._spent / self._expected
             rests = [max(0.0, attempt.job.cost * pace - (now - attempt.started)) for attempt in attempts]
             queued = (max(0.0, runner.queue.cost) + runner.expected_cost) * pace
-            left = (
-                max([(queued + sum(rests)) / len(runner.workers), *rests]) if queued > 1e-6 or rests else 0.0
-            )
+            left = _time_left(queued, rests, len(runner.workers))
         counts = self.ledger.counts
         return Standing(self.ledger.planned, counts.total(), counts["failed"], left, running)
+
+
+def _time_left(queued: float, rests: list[float], workers: int) -> float | None:
+    """From the seconds of the queued jobs and of each running one. None once the last have outlasted theirs.
+
+    >>> _time_left(100, [10, 30], 2), _time_left(0, [10, 30], 2), _time_left(1e-9, [0, 0], 2)
+    (70.0, 30, None)
+    """
+    left = max([(queued + sum(rests)) / workers, *rests])
+    return left if left >= 1 else None
 
 
 def _verdict(job: Job, outcome: Outcome) -> str:

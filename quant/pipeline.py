@@ -150,11 +150,12 @@ def _widths(
     harm, overhead = {}, {}
     for group, hessian in hessians(original, layers, calibration):
         for layer in group:
-            sample = original.weight(layer)[evenly_spaced(layer.rows, _HARM_ROWS)]
+            weight = original.weight(layer)
+            sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
             stored = method.quantize(Job(layer, sample, bits, hessian))
             assert isinstance(stored, PackedWeight)  # the catalog offers target_bits to no other
             # A row's error goes with its size, which is known for the rows outside the sample too.
-            sizes = original.weight(layer).square().sum(dim=1)
+            sizes = weight.square().sum(dim=1)
             relative = output_error(stored.restore() - sample, hessian).sum() / sample.square().sum().clamp(
                 min=1e-30
             )
