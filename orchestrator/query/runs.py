@@ -49,13 +49,13 @@ def rechecks_of(manifests: Sequence[Manifest], run: Manifest) -> list[Manifest]:
     return found
 
 
-def rows_of(results: Path, run: Manifest) -> tuple[list[Row], int]:
+def rows_of(results: Path, run: Manifest, columns: Sequence[str] = _COLUMNS) -> tuple[list[Row], int]:
     """A run's rows, and how many that it names are not in the store."""
     named = {(reference.run_id, reference.trial_key) for reference in run.rows}
     sources = pa.array({run.run_id, *(run_id for run_id, _ in named)}, pa.string())
     rows = {}
     for row in (
-        read_rows(results, _COLUMNS, pc.field("run_id").isin(sources)).sort_by("created_at").to_pylist()
+        read_rows(results, columns, pc.field("run_id").isin(sources)).sort_by("created_at").to_pylist()
     ):
         # A run that was killed has rows that its manifest never came to name.
         if row["run_id"] == run.run_id or (row["run_id"], row["trial_key"]) in named:

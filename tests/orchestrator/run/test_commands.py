@@ -45,7 +45,18 @@ def test_a_failed_trial_exits_1_and_status_shows_its_cause_and_log(sweep, cli, s
     assert "4-bit: attempt 1" in heading
     assert "Traceback" in first
     assert place in cli("status", "--results", sweep.results).out
-    assert "no runs in" in cli("status", "zzz", "--results", sweep.results, expect=2).err
+    assert "there is no run 'zzz'" in cli("status", "zzz", "--results", sweep.results, expect=2).err
+
+
+def test_status_lists_reused_trials_with_the_log_of_the_run_that_measured_them(sweep, cli, standin):
+    for _ in range(2):
+        cli("run", sweep.path, "--results", sweep.results, "--in-process")
+    first, second = json.loads(cli("status", "--results", sweep.results, "--json").out)
+    assert len(first["trials"]) == 3
+    assert second["trials"] == first["trials"]
+    for name in ("last", "latest", second["run_id"][-6:]):
+        printed = cli("status", name, "--results", sweep.results).out
+        assert all(trial["log"] in printed for trial in first["trials"])
 
 
 def test_plan_counts_what_is_stored_and_estimates_from_it(sweep, cli):
