@@ -119,9 +119,7 @@ def quality() -> bool:
 
     def perplexity(model: Any, chunk: int) -> float:
         cache = transformers.DynamicCache(config=model.config)
-        logits = torch.cat(
-            [model(part, cache=cache).logits for part in ids.split(chunk, dim=1)], dim=1
-        )
+        logits = torch.cat([model(part, cache=cache).logits for part in ids.split(chunk, dim=1)], dim=1)
         return (
             nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).double(), ids[:, 1:].flatten())
             .exp()
