@@ -1,7 +1,17 @@
 """What one trial measured. Each field is the Parquet column of the same name. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
+
+Phase = Literal["load", "baseline", "calibration", "quantize", "eval", "probe"]
+
+
+class Progress(NamedTuple):
+    """How far a running trial is. The counts are of the phase's own steps, and are 0 where it has none."""
+
+    phase: Phase
+    done: int = 0
+    total: int = 0
 
 
 class LayerError(TypedDict):
@@ -20,10 +30,14 @@ class Measurement:
 
     status: Literal["ok", "collapsed", "failed", "skipped", "pruned"] = "ok"
     error: str | None = None
+    notes: str | None = None
+    """Whole sentences about where the trial did something other than what was asked."""
 
     bits: int | None = None
     group_size: int | None = None
     compute_dtype: str | None = None
+    logits_dtype: str | None = None
+    """The type of the head's product, which is always float32 in a new measurement."""
     kernel: str | None = None
     bits_per_weight: float | None = None
     model_size_mb: float | None = None
@@ -32,6 +46,8 @@ class Measurement:
     perplexity: float | None = None
     accuracy: float | None = None
     kl_divergence: float | None = None
+    kl_noise: float | None = None
+    """KL between the unquantized model in float32 and in the type that the trial computes in."""
     top1_agreement: float | None = None
     perplexity_delta: float | None = None
     perplexity_delta_stderr: float | None = None
@@ -45,8 +61,18 @@ class Measurement:
     prefill_ms: float | None = None
     peak_mem_alloc_mb: float | None = None
     peak_mem_reserv_mb: float | None = None
+    cuda_graphs: bool | None = None
+    """Whether the decoding steps were replayed from a CUDA graph."""
+    streamed: bool | None = None
+    """Whether the model went through the device block by block. If it never fit, it has no time or memory."""
+
+    load_s: float | None = None
+    baseline_s: float | None = None
+    calibration_s: float | None = None
+    """The part of `quantize_s` that gathered or read statistics."""
     quantize_s: float | None = None
     eval_s: float | None = None
+    probe_s: float | None = None
 
     window_nll: list[float] | None = None
     """Mean next-token loss of each scored window."""

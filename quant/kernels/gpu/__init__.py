@@ -1,6 +1,5 @@
 """Products and restoring on CUDA with Triton. No launch waits for the GPU, so CUDA graphs can hold it."""
 
-import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from quant.errors import DeviceError
+from quant.kernels.gpu.launch import launch
 from quant.kernels.gpu.program import packed_kernel
 from quant.kernels.operands import operands
 from quant.nonlinear.pool import parts
@@ -59,8 +58,5 @@ def arguments(
 def _run(
     weight: "PackedWeight", start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> None:
-    if not out.is_cuda and not triton.knobs.runtime.interpret:
-        raise DeviceError(f"the triton kernel runs on CUDA, and this model is on {out.device}")
     grid = (triton.cdiv(stop - start, _BLOCK_ROWS), 1 if x is None else x.numel() // weight.columns)
-    with torch.cuda.device(out.device) if out.is_cuda else contextlib.nullcontext():
-        packed_kernel[grid](*arguments(weight, start, stop, x, bias, out))
+    launch(packed_kernel, grid, out.device, *arguments(weight, start, stop, x, bias, out))
