@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 # Raise it with every added column, and keep a fixture of each version in tests/orchestrator/store/.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_KEY = "quantsweep_format"
 
 # Rows of these statuses hold scores.
@@ -104,6 +104,15 @@ SCHEMA = pa.schema(
         ("clip_errors", pa.list_(pa.int32())),
         ("clip_words", pa.list_(pa.int32())),
         ("layer_errors", pa.list_(_LAYER)),
+        # Added in format 2.
+        ("notes", _TEXT),  # where the trial did something other than what was asked
+        ("logits_dtype", _TEXT),  # null in format 1, whose logits had the type that the model computed in
+        ("kl_noise", _REAL),
+        ("streamed", pa.bool_()),
+        ("load_s", _REAL),
+        ("baseline_s", _REAL),
+        ("calibration_s", _REAL),  # a part of quantize_s
+        ("probe_s", _REAL),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

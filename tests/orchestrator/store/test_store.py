@@ -218,6 +218,22 @@ def test_every_released_format_still_opens(tmp_path, version):
     assert pd.read_csv(results / "reports" / "m.tsv", sep="\t")["bits"].tolist() == [4, 8, 32]
 
 
+def test_format_1_opens_whole_alone_and_beside_new_rows(tmp_path):
+    results = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "results")
+    (path,) = (results / "trials").iterdir()
+    written = pq.read_table(path)
+    assert read_rows(results, written.column_names).to_pylist() == written.to_pylist()
+    assert pd.read_parquet(results / "trials").shape == written.shape
+
+    store_run(results, [row(bits=8, notes="A note.", streamed=True, load_s=1.5)], night=1)
+    for frame in (load_results(results, bulky=True), pd.read_parquet(results / "trials")):
+        assert list(frame.columns) == SCHEMA.names
+        frame = frame.set_index("bits")
+        assert frame.loc[8, ["notes", "streamed", "load_s"]].tolist() == ["A note.", True, 1.5]
+        assert frame.loc[4, ["notes", "streamed", "load_s", "logits_dtype", "kl_noise"]].isna().all()
+        assert frame.loc[4, "kl_divergence"] == 0.64
+
+
 @given(st.text(), st.text())
 def test_any_label_is_one_visible_name_of_its_own(label, other):
     name = safe_name(label)
