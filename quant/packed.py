@@ -6,6 +6,7 @@ from torch import Tensor
 from quant import kernels
 from quant.config import Kernel
 from quant.grid import Grid, grouped
+from quant.modules import narrowed
 from quant.packing import decode_scale, unpack
 from quant.stored import StoredWeight
 
@@ -49,6 +50,14 @@ class PackedWeight(StoredWeight):
         return Grid(self.bits, self.scale, self.zero, self.function, self.form)
 
     def restore(self) -> Tensor:
+        """The matrix in float32."""
+        return self.restore_as(torch.float32)
+
+    def restore_as(self, dtype: torch.dtype) -> Tensor:
+        """The matrix in this type, saturating: by the plain path on the CPU, and in one launch on a GPU."""
+        return narrowed(self.restore_plain(), dtype) if self.codes.is_cpu else kernels.restore(self, dtype)
+
+    def restore_plain(self) -> Tensor:
         """The plain path, in float32. Every kernel is checked against it."""
         weight = torch.empty(self.rows, self.columns, dtype=torch.float32, device=self.codes.device)
         step = max(1, _RESTORE_CHUNK // self.columns)

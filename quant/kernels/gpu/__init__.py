@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from quant.kernels.gpu.launch import launch
+from quant.kernels.gpu import launch
 from quant.kernels.gpu.program import packed_kernel
 from quant.kernels.operands import operands
 from quant.nonlinear.pool import parts
@@ -59,4 +59,4 @@ def _run(
     weight: "PackedWeight", start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> None:
     grid = (triton.cdiv(stop - start, _BLOCK_ROWS), 1 if x is None else x.numel() // weight.columns)
-    launch(packed_kernel, grid, out.device, *arguments(weight, start, stop, x, bias, out))
+    launch.launch(packed_kernel, grid, out.device, *arguments(weight, start, stop, x, bias, out))

@@ -55,7 +55,7 @@ def _values(
     return steps * _scales(scale + group)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start", "stop"])
 def packed_kernel(
     codes: tl.tensor,
     scale: tl.tensor,

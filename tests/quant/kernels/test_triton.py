@@ -100,10 +100,10 @@ def test_on_the_cpu_it_is_refused_rather_than_replaced():
 
 
 @pytest.mark.gpu
-def test_it_is_opt_in():
+def test_it_is_the_default():
     weight = random_weight(4, 8, 4).cuda()
     weight(torch.zeros(8, device="cuda"))
-    assert weight.kernel == "plain"
+    assert weight.kernel == "triton"
 
 
 @pytest.mark.gpu

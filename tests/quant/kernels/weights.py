@@ -50,7 +50,7 @@ def random_weight(
 def assert_matches_plain(weight, kernel, dtype=torch.float32):
     """Restoring, the fused product and the product of a long input, against float64 on the CPU."""
     device = weight.codes.device
-    plain = weight.restore().cpu().double()
+    plain = weight.restore_plain().cpu().double()
     error = (kernels.restore(weight).cpu() - plain).abs()
     assert (error <= 2e-5 * plain.abs().amax(1, keepdim=True)).all(), error.max()
     generator = torch.Generator().manual_seed(0)
