@@ -30,6 +30,10 @@ class MethodInfo:
     """Its own defaults for those fields."""
     calibrated: bool = False
     """Whether it needs calibration data whatever its settings."""
+    rounds_by_gptq: bool = False
+    """Whether it uses GPTQ rounding whatever its settings."""
+    bfloat16_bits: tuple[int, ...] = ()
+    """The widths at which it computes in bfloat16, whatever the model's dtype."""
     plugin: bool = False
 
 
@@ -40,16 +44,16 @@ _GROUPED = frozenset({"group_size"})
 BUILT_IN = {
     "base": MethodInfo("quant.methods.base:Base", bits=()),
     "woq": MethodInfo("quant.methods.woq:Woq", settings=_UNIFORM | _FITTED),
-    "ao_woq": MethodInfo("quant.methods.ao_woq:AoWoq", bits=(4, 8), settings=_GROUPED),
+    "ao_woq": MethodInfo("quant.methods.ao_woq:AoWoq", bits=(4, 8), settings=_GROUPED, bfloat16_bits=(4,)),
     "comb": MethodInfo(
         "quant.methods.comb:Comb",
         settings=frozenset({"function", "params", *_FITTED}),
         defaults={"params": "nlr"},
     ),
-    "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED),
+    "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED, bfloat16_bits=(4,)),
     "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),
     "fp8": MethodInfo("quant.methods.fp8:Fp8", bits=(8,)),
-    "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
+    "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True, rounds_by_gptq=True),
     "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
 }
 

@@ -35,7 +35,7 @@ class ModelConfig(Frozen):
     """A Hub id, or an absolute folder."""
     revision: str | None = None
     dtype: Dtype | None = None
-    """None is float32 on the CPU and bfloat16 on CUDA."""
+    """None is float32 on the CPU. On CUDA it is the 16-bit type that config.json names, or else bfloat16."""
     trust_remote_code: bool = False
 
 
@@ -189,6 +189,11 @@ class MethodConfig(Frozen):
             or self.function == pool.AUTO
             or self.target_bits is not None
         )
+
+    @property
+    def rounds_by_gptq(self) -> bool:
+        """Whether it rounds with the factors of the layers' Hessians."""
+        return self.rounding == "gptq" or method_info(self.method).rounds_by_gptq
 
     @property
     def random(self) -> bool:

@@ -9,12 +9,17 @@ from filelock import FileLock
 from quant.checkpoint import (
     SMALL_FILES,
     WEIGHT_FILES,
+    config_dtype,
+    config_parameters,
+    config_shape,
     folder_fingerprint,
+    has_all_weights,
+    only_dtype,
     read_config,
     tensor_summary,
     weight_files,
 )
-from quant.config import ModelConfig
+from quant.config import Dtype, ModelConfig
 from quant.errors import InputError, suggest
 from quant.hardware import cache_dir
 from quant.trial import ResolvedModel, digest
@@ -43,17 +48,18 @@ def resolve_model(model: ModelConfig) -> ResolvedModel:
         folder = _hub_snapshot(path, revision)
         config, fingerprint, revision = read_config(folder), folder.name, folder.name
     _check_kind(model.name, config)
-    parameters, dtype = tensor_summary(folder)
-    if parameters is None and not local:
-        parameters = _hub_parameters(path, folder.name)
+    downloaded = local or has_all_weights(folder)
+    parameters, dtype = tensor_summary(folder) if downloaded else _hub_summary(path, folder.name)
     sizes = config.get("text_config") or config
     return ResolvedModel(
         **model.model_dump() | {"path": path, "revision": revision},
         fingerprint=fingerprint,
         kind="speech" if config.get("model_type") == "whisper" else "text",
         max_positions=next((sizes[key] for key in _LIMIT_KEYS if (sizes.get(key) or 0) > 0), None),
-        parameters=parameters,
+        parameters=parameters or config_parameters(config),
         checkpoint_dtype=dtype,
+        config_dtype=config_dtype(config),
+        shape=config_shape(config),
     )
 
 
@@ -102,14 +108,34 @@ def _hub_snapshot(repo: str, revision: str | None) -> Path:
         return Path(hf_hub_download(repo, "config.json", revision=revision)).parent
 
 
-def _hub_parameters(repo: str, commit: str) -> int | None:
+def _hub_summary(repo: str, commit: str) -> tuple[int | None, Dtype | None]:
+    """What `tensor_summary` will say once the weights are here, if the Hub knows it."""
     from huggingface_hub import constants, model_info
 
     if constants.HF_HUB_OFFLINE:
         raise InputError(f"the weights of {repo} are not in the local cache, and HF_HUB_OFFLINE is set")
     with contextlib.suppress(Exception):  # it only serves an estimate of memory
-        return model_info(repo, revision=commit).safetensors.total  # type: ignore[union-attr]
-    return None
+        if tensors := model_info(repo, revision=commit).safetensors:
+            return tensors.total, only_dtype(tensors.parameters)
+    return None, None
+
+
+def hub_cache() -> Path:
+    """The folder that this node downloads models into."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def bytes_to_download(model: ResolvedModel) -> int:
+    """About how much of the model's weights this node lacks. An unknown type counts as 16 bits."""
+    if Path(model.path).is_absolute():
+        return 0
+    folder = hub_cache() / f"models--{model.path.replace('/', '--')}" / "snapshots" / model.fingerprint
+    if has_all_weights(folder):
+        return 0
+    whole = (model.parameters or 0) * (4 if model.checkpoint_dtype == "float32" else 2)
+    return max(0, whole - sum(path.stat().st_size for path in weight_files(folder) if path.exists()))
 
 
 def fetch_model(model: ResolvedModel, weights: bool = True) -> Path:

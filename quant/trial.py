@@ -34,6 +34,16 @@ def digest(value: Any) -> str:
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:16]
 
 
+class ModelShape(Frozen):
+    """The sizes that config.json gives. They serve estimates of memory and disk, and never an id."""
+
+    blocks: int
+    hidden: int
+    intermediate: int
+    """The width of a block's MLP, or of each of its experts."""
+    experts: int = 1
+
+
 class ResolvedModel(ModelConfig):
     """A model pinned to its content. For a Hub model `revision` is the commit."""
 
@@ -44,6 +54,9 @@ class ResolvedModel(ModelConfig):
     """How many numbers the checkpoint holds, where that is known without loading it."""
     checkpoint_dtype: Dtype | None = None
     """The one floating-point type of the checkpoint, where it has only one."""
+    config_dtype: Dtype | None = None
+    """The type that config.json names. Unlike `checkpoint_dtype`, it is the same before a download."""
+    shape: ModelShape | None = None
 
 
 class Trial(Frozen):
@@ -63,6 +76,8 @@ class Trial(Frozen):
     dtype: Dtype
     device: Literal["cpu", "cuda"]
     seed: int = 0
+    logits_dtype: Literal["float32"] | None = None
+    """Set where the model computes in 16 bits, so that the id differs from that of format 1's rounded logits."""
 
     @property
     def protocol(self) -> str:
@@ -74,7 +89,8 @@ class Trial(Frozen):
         """The hash of what is measured, whatever it is called."""
         calibration = self.calibration and [self.calibration_fingerprint, self.calibration.windows]
         content = [self.model.fingerprint, self.dataset_fingerprint, calibration]
-        return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed])
+        logits = [self.logits_dtype] if self.logits_dtype else []
+        return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *logits])
 
     def trial_key(self, device_name: str) -> str:
         """The hash that follows this trial while the checkpoint, the data or the libraries change."""
@@ -125,6 +141,8 @@ def make_trial(
     """Fills in defaults and drops settings that do not apply, so that equal work gets equal ids."""
     if method.calibrated and calibration_fingerprint is None:
         raise InputError(f"{method.label} {method.params_label} needs calibration data")
+    dtype = model.dtype or default_dtype(model, device)
+    in_16_bits = DTYPE_BITS[dtype] == 16 or method.bits in method_info(method.method).bfloat16_bits
     return Trial(
         model=model,
         dataset=dataset,
@@ -136,10 +154,18 @@ def make_trial(
         implementation=method_info(method.method).implementation,
         layers=layers if layers and method.method != "base" else LayerSelection(),
         eval=resolve_eval(eval or EvalConfig(), model, device),
-        dtype=model.dtype or ("bfloat16" if device == "cuda" else "float32"),
+        dtype=dtype,
         device=device,
         seed=seed,
+        logits_dtype="float32" if in_16_bits else None,
     )
+
+
+def default_dtype(model: ResolvedModel, device: str) -> Dtype:
+    """Float32 on the CPU. On CUDA it is the 16-bit type that config.json names, or else bfloat16."""
+    if device != "cuda":
+        return "float32"
+    return "float16" if model.config_dtype == "float16" else "bfloat16"
 
 
 def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str) -> EvalConfig:

@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from quant.config import ModelConfig
+from quant.config import DatasetConfig, MethodConfig, ModelConfig
 from quant.errors import InputError
 from quant.sources import resolve_model
+from quant.trial import make_trial
 
 COMMIT = "a1" * 20
 RESOLVE = """
@@ -63,6 +64,35 @@ def test_models_that_would_give_wrong_numbers_are_refused(tmp_path, llama_dir, c
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=cause):
         resolve(config.parent)
+
+
+@pytest.mark.parametrize(
+    ("named", "dtype"),
+    [
+        ({}, "bfloat16"),
+        ({"dtype": "float16"}, "float16"),
+        ({"torch_dtype": "float16"}, "float16"),
+        ({"torch_dtype": "float32"}, "bfloat16"),
+        ({"dtype": "bfloat16", "text_config": {"dtype": "float16"}}, "bfloat16"),
+        ({"dtype": None, "text_config": {"torch_dtype": "float16"}}, "float16"),
+        ({"dtype": {"odd": 1}}, "bfloat16"),
+    ],
+)
+def test_the_default_dtype_on_cuda_comes_from_the_configuration_alone(tmp_path, llama_dir, named, dtype):
+    config = shutil.copytree(llama_dir, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps({"model_type": "llama"} | named))
+
+    def trial(device, **change):
+        model = resolve(config.parent).model_copy(update=change)
+        return make_trial(
+            model, DatasetConfig(name="d", path="d"), "d", MethodConfig(method="base"), device=device
+        )
+
+    assert (trial("cuda").dtype, trial("cpu").dtype) == (dtype, "float32")
+    assert trial("cuda", dtype="float32").dtype == "float32"
+    assert {trial("cuda", checkpoint_dtype=found).trial_id for found in (None, "float16")} == {
+        trial("cuda").trial_id
+    }
 
 
 def test_broken_folders_name_what_is_wrong(tmp_path, llama_dir):
