@@ -46,6 +46,7 @@ class SleepingSession:
             model_size_mb=bits,
             perplexity=10 + 4.0**-bits,
             accuracy=0.5,
+            logits_dtype="float32",
             kl_divergence=4.0**-bits,
             eval_tokens=256,
             time_ms=1.0,

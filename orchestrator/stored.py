@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from orchestrator.jobs import Hardware
 from orchestrator.rows import Row
 from orchestrator.store import read_rows
+from orchestrator.store.logits import ROUNDED_LOGITS
 from quant.trial import Trial
 
 HARDWARE_COLUMNS = [field.name for field in fields(Hardware)]
@@ -51,6 +52,8 @@ class Stored:
         labels = pa.array({trial.model.name for trial in trials}, pa.string())
         ours = pc.field("trial_id").isin(ids) | pc.field("model").isin(labels)
         wanted = ours & pc.field("imported_from").is_null() & (pc.field("status") != "failed")
+        # A plug-in may have computed in 16 bits without its id showing it.
+        wanted &= ~ROUNDED_LOGITS
         if since is not None:
             wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
         table = read_rows(results, _COLUMNS, wanted).sort_by("created_at")

@@ -48,6 +48,7 @@ def export(
     results: Results = DEFAULT_RESULTS,
 ) -> None:
     """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
+    from orchestrator.store.logits import has_rounded_logits
     from orchestrator.text import describe_row
     from quant.trial import Trial
 
@@ -55,6 +56,12 @@ def export(
     trial = Trial.model_validate_json(row["settings"])
     _check_unchanged(trial)
     calibration = _calibration(trial)
+    if has_rounded_logits(row):
+        print(
+            "warning: this row's scores come from logits that an earlier release rounded to 16 bits, so the "
+            "model may be better than its card says; run the sweep again for the right scores",
+            file=sys.stderr,
+        )
     print(f"Quantizing {describe_row(row)}", file=sys.stderr)
 
     from quant.loading import silence_libraries
@@ -101,8 +108,10 @@ def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
     import pyarrow.compute as pc
 
     from orchestrator.store import read_rows
+    from orchestrator.store.logits import ROUNDED_LOGITS, has_rounded_logits
 
     wanted = (pc.field("method") == "base") & (pc.field("status") == "ok")
+    wanted &= ROUNDED_LOGITS if has_rounded_logits(row) else ~ROUNDED_LOGITS
     for column in _SAME_SETTING:
         wanted &= pc.field(column) == row[column]
     return max(

@@ -89,6 +89,8 @@ def compare(
         print(f"{comparison.headline}\n\n{comparison.details(everything)}")
     if comparison.before == comparison.after:
         typer.echo("note: this run is its own baseline; name two runs to compare others", err=True)
+    if not comparison.matched and comparison.rounded_logits:
+        raise QuantsweepError("only one of the two runs was scored on 16-bit logits, so nothing was compared")
     if not comparison.matched:
         raise QuantsweepError("the two runs have no trial in common, so nothing was compared")
     raise typer.Exit(3 if comparison.regressions else 0)
@@ -115,6 +117,12 @@ def accept(
     )
     if failed := sum(row.status == "failed" for row in chosen.rows):
         typer.echo(f"warning: {failed} of its trials failed, so their scores are not watched", err=True)
+    if rounded := baseline.rounded_rows(results, chosen):
+        typer.echo(
+            f"warning: {rounded} of its trials were scored on 16-bit logits, so each night will ask for a "
+            "newer baseline",
+            err=True,
+        )
     old = next((manifest.rows for manifest in manifests if manifest.run_id == before), [])
     if dropped := {row.trial_key for row in old} - {row.trial_key for row in chosen.rows}:
         typer.echo(f"warning: it lacks {len(dropped)} of the old baseline's trials", err=True)

@@ -111,6 +111,7 @@ def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any
     for (model, dataset, device), measured in tables.items():
         print(printable(f"{model} on {dataset} ({device})").join("\n\n"))
         _print_rows(measured)
+        _print_notes(measured[:_SHOWN_PER_TABLE])
     problems = [row for row in rows if row["status"] in ("failed", "skipped")]
     print(end="\n" if problems else "")
     for row in sorted(problems, key=lambda row: row["status"])[:_SHOWN_PROBLEMS]:
@@ -144,3 +145,16 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
     print_table(["method", "params", "bits", *figures, "status"], cells, right=["bits", *figures])
     if len(rows) > len(shown):
         print(f"and {len(rows) - len(shown):,} more, in the reports")
+
+
+def _print_notes(rows: list[dict[str, Any]]) -> None:
+    """Prints each note once, with the trials that it is about."""
+    from orchestrator.report.words import names, row_notes
+    from orchestrator.text import printable
+
+    noted: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        for note in row_notes(row):
+            noted.setdefault(note, []).append(row)
+    for note, about in noted.items():
+        print(printable(f"note on {names(about, 4)}: {note}"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.importer.layout import read_cells
 from orchestrator.store.reader import Row
+from orchestrator.store.schema import COST_COLUMNS
 from quant.errors import InputError
 
 _LABELS = ("dataset", "method", "model", "params")
@@ -52,7 +53,9 @@ def _respell(rows: list[Row], column: str) -> None:
             row[column] = spellings.get(loosely(row[column]), row[column])
 
 
-def _value(place: str, name: str, cell: str, mark: str) -> str | int | float:
+def _value(place: str, name: str, cell: str, mark: str) -> str | int | float | None:
+    if not cell and name in COST_COLUMNS:
+        return None  # as our own tables write a time or memory that was not measured
     if not cell:
         fix = "write ---- where there are none" if name == "params" else "a metric that does not apply is 0"
         raise InputError(f"{place}: {name} is empty" + ("" if name in _LABELS[:3] else f"; {fix}"))

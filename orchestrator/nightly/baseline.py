@@ -7,6 +7,7 @@ from orchestrator.manifest import Manifest
 from orchestrator.nightly.state import editing, read_state
 from orchestrator.query.runs import find_run, rows_of
 from orchestrator.store import StoreError
+from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.schema import MEASURED
 from quant.errors import InputError
 
@@ -24,12 +25,23 @@ def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest
 
 
 def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -> None:
-    """Where there is no baseline, pins the first run that had all of tonight's trials and measured any."""
+    """Where there is no baseline, pins the first run that had all of tonight's trials and measured any.
+
+    An earlier run with rounded logits is passed over, since tonight could not be compared with it.
+    """
     keys = {row.trial_key for row in tonight.rows}
     with editing(results, tonight.sweep) as state:
         for run in manifests:
-            if state.baseline is None and run.sweep == tonight.sweep and _objection(run) is None:
-                state.baseline = run.run_id if keys <= {row.trial_key for row in run.rows} else None
+            if state.baseline or run.sweep != tonight.sweep or _objection(run):
+                continue
+            complete = keys <= {row.trial_key for row in run.rows}
+            if complete and (run.run_id == tonight.run_id or not rounded_rows(results, run)):
+                state.baseline = run.run_id
+
+
+def rounded_rows(results: Path, run: Manifest) -> int:
+    """How many of the run's rows were scored on 16-bit logits."""
+    return sum(map(has_rounded_logits, rows_of(results, run)[0]))
 
 
 def accept(results: Path, run: Manifest) -> str | None:
@@ -41,7 +53,7 @@ def accept(results: Path, run: Manifest) -> str | None:
     with editing(results, run.sweep) as state:
         before, state.baseline = state.baseline, run.run_id
         if state.verdict and run.started_at >= state.verdict.started_at:
-            state.verdict.alarms = []
+            state.verdict.alarms, state.verdict.uncompared = [], 0
     return before
 
 

@@ -45,10 +45,15 @@ class Night:
         return self.comparison is not None and not self.comparison.matched
 
     @property
+    def uncompared(self) -> int:
+        """How many trials have a baseline with rounded logits. They are unwatched until a run is accepted."""
+        return len(self.comparison.rounded_logits) if self.comparison else 0
+
+    @property
     def exit_code(self) -> int:
         if self.comparison and self.comparison.regressions:
             return 3
-        return 2 if self.unwatched else 1 if self.failures else 0
+        return 2 if self.unwatched or self.uncompared else 1 if self.failures else 0
 
     @property
     def headline(self) -> str:
@@ -58,6 +63,8 @@ class Night:
                 if self.is_baseline
                 else "nothing was measured, so there is no baseline yet"
             )
+        elif self.unwatched and self.uncompared:
+            outcome = f"nothing was compared with {self.comparison.before}"
         elif self.unwatched:
             outcome = (
                 f"none of its trials is in the baseline {self.comparison.before}, so nothing was compared"
@@ -67,7 +74,13 @@ class Night:
             outcome = count(amount, "regression") if amount else "no regression"
             outcome += f" against {self.comparison.before}"
         failed = f"; {count(len(self.failures), 'trial')} failed" if self.failures else ""
-        return f"Nightly sweep {self.run.sweep}, run {self.run.run_id}: {outcome}{failed}"
+        headline = f"Nightly sweep {self.run.sweep}, run {self.run.run_id}: {outcome}{failed}"
+        if self.uncompared:
+            headline += (
+                f". For {count(self.uncompared, 'trial')} the baseline has only scores from logits that an "
+                "earlier release rounded to 16 bits; pin a newer run with `quantsweep accept`"
+            )
+        return headline
 
 
 def run_night(spec: SweepSpec, options: RunOptions) -> Night | None:
@@ -91,13 +104,18 @@ def run_night(spec: SweepSpec, options: RunOptions) -> Night | None:
         alarms = [
             Alarm(trial_key=c.trial_key, text=c.text) for c in (comparison.regressions if comparison else ())
         ]
+        night = Night(run, failures, comparison, is_baseline=baseline is not None and comparison is None)
         with editing(results, spec.name) as state:
             state.night_started_at = None
             state.verdict = Verdict(
-                run_id=run.run_id, started_at=run.started_at, failed=len(failures), alarms=alarms
+                run_id=run.run_id,
+                started_at=run.started_at,
+                failed=len(failures),
+                alarms=alarms,
+                uncompared=night.uncompared,
             )
         write_reports(results, [model.name for model in spec.models])
-        return Night(run, failures, comparison, is_baseline=baseline is not None and comparison is None)
+        return night
 
 
 @contextmanager

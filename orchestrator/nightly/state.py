@@ -23,6 +23,8 @@ class Verdict(BaseModel):
     run_id: str
     started_at: datetime
     failed: int = 0
+    uncompared: int = 0
+    """How many trials have a baseline with rounded logits."""
     alarms: list[Alarm] = Field(default_factory=list)
 
 

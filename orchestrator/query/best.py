@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import yaml
@@ -16,11 +16,13 @@ from orchestrator.query.boards import (
     join_imported,
     stored_bits,
 )
+from orchestrator.query.doubts import within_noise
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import difference
-from orchestrator.query.tables import load_tables
+from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables
 from orchestrator.store.files import safe_name
 from orchestrator.store.reader import Row, read_rows, require_results
+from orchestrator.text import count
 from quant.errors import InputError, suggest
 
 TIE = 0.05
@@ -61,6 +63,8 @@ class Pick:
     """Their paired interval holds zero but is too wide for a tie: more text could settle it."""
     paired: bool
     """Whether there were scores to pair at all."""
+    within_noise: list[Row] = field(default_factory=list)
+    """Their KL differs from the pick's by less than `kl_noise`, which no amount of text settles."""
 
 
 def find_boards(results: Path, model: str | None, dataset: str | None, setting: str | None) -> list[Board]:
@@ -78,7 +82,7 @@ def find_boards(results: Path, model: str | None, dataset: str | None, setting: 
         tables = [table for table in tables if table.rows and not table.imported_from][:1] or tables
     elif setting == "imported" and any(table.imported_from for table in tables):
         tables = [table for table in tables if table.imported_from]
-    elif not (tables := [t for t in tables if setting in (t.setting, safe_name(t.setting))]):
+    elif not (tables := _named(tables, setting)):
         raise InputError(f"{model} has no setting {setting!r}; choose from {', '.join(names)}")
     boards = join_imported([board for table in tables for board in boards_of(table)])
     if not boards:
@@ -86,6 +90,31 @@ def find_boards(results: Path, model: str | None, dataset: str | None, setting: 
     if dataset is not None and dataset not in (datasets := sorted({board.dataset for board in boards})):
         raise InputError(f"{model} was not scored on {dataset!r}; {suggest(dataset, datasets)}")
     return [board for board in boards if dataset in (None, board.dataset)]
+
+
+def _named(tables: list[Table], setting: str) -> list[Table]:
+    """A table with rounded logits also answers to its setting's plain name, while no other has that name."""
+
+    def called(suffix: str) -> list[Table]:
+        names = [(table, table.setting.removesuffix(suffix)) for table in tables]
+        return [table for table, name in names if setting in (name, safe_name(name))]
+
+    return called("") or called(ROUNDED_SUFFIX)
+
+
+def logits_warning(table: Table) -> str | None:
+    """What a reader must know where rows with rounded logits are in the table, or were left out of it."""
+    if table.rounded_logits:
+        return (
+            "These scores come from logits that an earlier release rounded to 16 bits, so they may be much "
+            "worse than the true ones, and compare only with each other. Run the sweep again to replace them."
+        )
+    if table.set_apart:
+        return (
+            f"This leaves out {count(table.set_apart, 'row')} whose logits an earlier release rounded to 16 "
+            f"bits. Run the sweep again to replace such rows, or see the setting {table.setting}{ROUNDED_SUFFIX}."
+        )
+    return None
 
 
 def pick(board: Board, limits: Limits) -> Pick:
@@ -102,20 +131,25 @@ def pick(board: Board, limits: Limits) -> Pick:
                 f"use --{own.replace('_', '-')}"
             )
     if not board.rows:
-        raise InputError(f"{board.model} has no working quantized trial on {board.dataset} to choose from")
+        problem = f"{board.model} has no working quantized trial on {board.dataset} to choose from"
+        raise InputError(". ".join(filter(None, [problem, logits_warning(board.tables[0])])))
     allowed = [row for row in board.rows if _meets(board, limits, row)]
     if not allowed:
-        raise InputError(_nothing_fits(board, limits))
+        problem = _nothing_fits(board, limits)
+        raise InputError(". ".join(filter(None, [problem, logits_warning(board.tables[0])])))
     row = min(allowed, key=board.size) if own in given else allowed[0]
     result = Pick(board, limits, row, _reason(board, limits), [], [], paired=False)
     result.paired = difference(metric.column, row, row) is not None
     margin = TIE * row[metric.column]
     for other in sorted(allowed, key=board.size) if own in given else allowed:
+        noisy = other is not row and metric is KL and within_noise(other, row)
+        if noisy:
+            result.within_noise.append(other)
         if other is not row and (gap := difference(metric.column, other, row)):
             low, high = gap.interval
             if -margin <= low and high <= margin:
                 result.tied.append(other)
-            elif low <= 0 <= high:
+            elif low <= 0 <= high and not noisy:
                 result.undecided.append(other)
     return result
 

@@ -1,9 +1,10 @@
 """What changed in one trial between two runs, and whether that is a regression."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from orchestrator.query.doubts import never_fit, timed_alike
 from orchestrator.query.labels import full_name, number
 from orchestrator.query.paired import difference
 from orchestrator.spec.sections import Tolerances
@@ -53,7 +54,7 @@ class Change:
     def text(self) -> str:
         details = []
         if isinstance(self.before, str) or isinstance(self.after, str):
-            text = f"{self.trial}: status {self.before} → {self.after}"
+            text = f"{self.trial}: {_WORDS.get(self.column, self.column)} {self.before} → {self.after}"
         else:
             figures = f"{number(self.before, 5)} → {number(self.after, 5)}{_UNITS.get(self.column, '')}"
             text = f"{self.trial}: {_WORDS.get(self.column, self.column)} {figures}"
@@ -70,9 +71,14 @@ def differing(before: Row, after: Row) -> list[str]:
 
 
 def like_hardware(before: Row, after: Row) -> bool:
-    """Whether their times compare."""
+    """Whether they were measured on the same kind of device and, on a CPU, with as many threads."""
     same_cores = before["device"] != "cpu" or before["threads"] == after["threads"]
     return bool(before["device_name"] == after["device_name"] and same_cores)
+
+
+def times_compare(before: Row, after: Row) -> bool:
+    """Whether their times were taken on like hardware and in the same way."""
+    return like_hardware(before, after) and timed_alike(before, after)
 
 
 def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) -> list[Change]:
@@ -109,9 +115,13 @@ def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) 
         "perplexity": tolerances.perplexity if same_data else None,
         "wer": tolerances.wer if same_data else None,
         "peak_mem_alloc_mb": tolerances.memory if before["device"] == after["device"] else None,
-        "time_ms": tolerances.time if like_hardware(before, after) else None,
+        "time_ms": tolerances.time if times_compare(before, after) else None,
     }
     result = []
+    if never_fit(before) != never_fit(after) and like_hardware(before, after):
+        fit = found("peak_mem_alloc_mb", "regression" if never_fit(after) else "improvement")
+        states = {False: "fits the device", True: "does not fit"}
+        result.append(replace(fit, before=states[never_fit(before)], after=states[never_fit(after)]))
     for column, limit in limits.items():
         old, new = before[column], after[column]
         if limit is None or old is None or new is None or (column != "wer" and not old):
@@ -132,7 +142,7 @@ def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) 
 def _confirm(before: Row, after: Row, again: Row | None, limit: float) -> tuple[Verdict, str]:
     if excuse := _excuse(before, after, limit):
         return "noise", excuse
-    if again is None or again["time_ms"] is None or not like_hardware(before, again):
+    if again is None or again["time_ms"] is None or not times_compare(before, again):
         return "unconfirmed", "measured once"
     second = f"{number(again['time_ms'], 5)} ms when measured again"
     if again["time_ms"] <= before["time_ms"] * (1 + limit):

@@ -8,9 +8,11 @@ from typing import Any
 
 from orchestrator.manifest import Manifest
 from orchestrator.query.changes import CAUSES, Change, changes, differing, like_hardware
+from orchestrator.query.doubts import never_fit, timed_alike
 from orchestrator.query.labels import full_name, tell_apart
 from orchestrator.query.runs import rechecks_of, rows_of
 from orchestrator.spec.sections import Tolerances
+from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
 from orchestrator.text import count
@@ -38,6 +40,8 @@ class Comparison:
     """What could not be compared, and why."""
     only_before: list[str] = field(default_factory=list)
     only_after: list[str] = field(default_factory=list)
+    rounded_logits: list[str] = field(default_factory=list)
+    """Trials of both runs that were not compared, because one run scored them on 16-bit logits."""
 
     def having(self, verdict: str) -> list[Change]:
         return [change for change in self.changes if change.verdict == verdict]
@@ -52,6 +56,8 @@ class Comparison:
     @property
     def headline(self) -> str:
         outcome = count(len(self.regressions), "regression") if self.regressions else "no regression"
+        if self.rounded_logits:
+            outcome += f"; {count(len(self.rounded_logits), 'trial')} could not be compared"
         return f"{self.before} → {self.after}: {count(self.matched, 'trial')} matched, {outcome}"
 
     def details(self, everything: bool = False) -> str:
@@ -72,6 +78,9 @@ class Comparison:
             "Within tolerance" if everything else "Largest changes within tolerance": [
                 change.text for change in (within if everything else largest.values())
             ],
+            "Scored on 16-bit logits in one of the runs": (
+                self.rounded_logits if everything else _shorten(self.rounded_logits)
+            ),
             f"Only in {self.before}": self.only_before if everything else _shorten(self.only_before),
             f"Only in {self.after}": self.only_after if everything else _shorten(self.only_after),
         }
@@ -93,7 +102,18 @@ def compare_runs(
         row["trial_key"]: row for run in rechecks_of(manifests, after) for row in rows_of(results, run)[0]
     }
     pairs, gone, added = _match(old, new)
+    apart = [now for was, now in pairs if not _same_logits(was, now)]
+    pairs = [(was, now) for was, now in pairs if _same_logits(was, now)]
+    # The default dtype changed along with the logits, and gave some trials another key.
+    retyped = {_labels(row) for row in gone if has_rounded_logits(row)}
+    apart += [row for row in added if _labels(row) in retyped and not has_rounded_logits(row)]
     tell_apart(new)
+    result.rounded_logits = sorted(map(full_name, apart))
+    if apart:
+        result.warnings.append(
+            f"{count(len(apart), 'trial')}: one run has scores from logits that an earlier release rounded "
+            "to 16 bits, and those compare only with each other"
+        )
     result.matched = len(pairs)
     result.only_before, result.only_after = sorted(map(full_name, gone)), sorted(map(full_name, added))
     for was, now in sorted(pairs, key=lambda pair: full_name(pair[1])):
@@ -107,6 +127,12 @@ def compare_runs(
         "quality of {}: the data changed": lambda a, b: a["dataset_fingerprint"] != b["dataset_fingerprint"],
         "memory of {}: one ran on a GPU and the other did not": lambda a, b: a["device"] != b["device"],
         "time of {}: the hardware or its threads differ": lambda a, b: not like_hardware(a, b),
+        "time of {}: only one run used CUDA graphs": lambda a, b: (
+            None not in (a["time_ms"], b["time_ms"]) and not timed_alike(a, b)
+        ),
+        "time and memory of {}: the model fit the device in only one run": lambda a, b: (
+            never_fit(a) != never_fit(b)
+        ),
     }
     for reason, applies in reasons.items():
         if amount := sum(applies(was, now) for was, now in measured):
@@ -132,10 +158,18 @@ def _match(old: list[Row], new: list[Row]) -> tuple[list[tuple[Row, Row]], list[
     return pairs, list(waiting.values()), added
 
 
+def _same_logits(was: Row, now: Row) -> bool:
+    """A row without scores goes with any other, so a trial that starts failing is always a regression."""
+    measured = was["status"] in MEASURED and now["status"] in MEASURED
+    return not measured or has_rounded_logits(was) == has_rounded_logits(now)
+
+
 def _without_device(row: Row) -> tuple[object, ...]:
-    labels = [
-        row[c] for c in ("model", "dataset", "method", "params", "clip", "calibration", "protocol", "dtype")
-    ]
+    return *_labels(row), row["dtype"]
+
+
+def _labels(row: Row) -> tuple[object, ...]:
+    labels = [row[c] for c in ("model", "dataset", "method", "params", "clip", "calibration", "protocol")]
     return *labels, None if "_tb" in row["params"] else row["bits"]  # under target_bits, `bits` is a result
 
 

@@ -1,6 +1,7 @@
 """Sorts the store into tables: the newest measured row of each trial, one table for each setting."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.query.labels import protocol_words, tell_apart
+from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.reader import Row, newest_per_key, read_rows
-from orchestrator.store.schema import MEASURED, SCHEMA
+from orchestrator.store.schema import COST_COLUMNS, MEASURED, SCHEMA
 
 _COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "window_nll")]
 _SETTING = ("model", "protocol", "dtype", "device_name")
 _CONTENT = {"model_fingerprint": "checkpoint", "dataset_fingerprint": "version of the dataset"}
+ROUNDED_SUFFIX = "_16-bit-logits"
 
 
 @dataclass
@@ -31,6 +34,13 @@ class Table:
     """By trial key: the attempt, newer than the row shown, that failed or was skipped."""
     outdated: dict[str, str] = field(default_factory=dict)
     """By trial key: what the row is older than, in words."""
+    set_apart: int = 0
+    """How many rows of the same setting have rounded logits, and so lie in a table of their own."""
+
+    @property
+    def rounded_logits(self) -> bool:
+        """Whether its rows were scored on 16-bit logits. Either all of them were, or none."""
+        return bool(self.rows) and has_rounded_logits(self.rows[0])
 
     @property
     def newest(self) -> Row:
@@ -51,7 +61,8 @@ class Table:
         row = self.newest
         words = [word.replace(" ", "").replace("_", "-") for word in protocol_words(row["protocol"])]
         hardware = "-".join((row["device_name"] or "").replace("(R)", "").replace("(TM)", "").split())
-        return self.imported_from or "_".join(filter(None, [*words, row["dtype"], hardware]))
+        name = "_".join(filter(None, [*words, row["dtype"], hardware]))
+        return self.imported_from or name + (ROUNDED_SUFFIX if self.rounded_logits else "")
 
     def remarks(self, row: Row) -> list[str]:
         """What a reader must know before trusting a measured row."""
@@ -75,21 +86,29 @@ def load_tables(results: Path, models: Collection[str] | None = None) -> list[Ta
     full = read_rows(results, _COLUMNS, in_runs if wanted is None else in_runs & wanted)
     measured = {row["trial_key"]: row for row in newest_per_key(full.filter(is_measured)).to_pylist()}
 
-    tables: dict[object, Table] = defaultdict(lambda: Table([]))
+    tables: dict[tuple[object, bool], Table] = defaultdict(lambda: Table([]))
     for row in measured.values():
-        tables[_home(row)].rows.append(row)
+        tables[_home(row), has_rounded_logits(row)].rows.append(row)
     for row in newest_per_key(full.filter(~is_measured)).to_pylist():
         earlier = measured.get(row["trial_key"])
         if earlier is None:
-            tables[_home(row)].unmeasured.append(row)
+            only_rounded = (_home(row), True) in tables and (_home(row), False) not in tables
+            tables[_home(row), only_rounded].unmeasured.append(row)
         elif row["status"] != "pruned" and _age(row) > _age(earlier):
-            tables[_home(earlier)].failed_since[row["trial_key"]] = row
+            tables[_home(earlier), has_rounded_logits(earlier)].failed_since[row["trial_key"]] = row
     for table in tables.values():
         table.rows.sort(key=_order)
         if not table.imported_from:
             tell_apart([*table.rows, *table.unmeasured])
             _find_outdated(table)
-    return sorted(tables.values(), key=lambda table: (bool(table.rows), _age(table.newest)), reverse=True)
+    ages: dict[object, list[tuple[datetime, str]]] = defaultdict(list)
+    for (home, rounded), table in tables.items():
+        ages[home].append(_age(table.newest))
+        if rounded and (home, False) in tables:
+            tables[home, False].set_apart = len(table.rows)
+    # Of one setting's two tables, the one with the right scores comes first, whichever is newer.
+    order = sorted(tables, key=lambda key: (bool(tables[key].rows), max(ages[key[0]]), not key[1]))
+    return [tables[key] for key in reversed(order)]
 
 
 def current_rows(rows: list[Row]) -> list[Row]:
@@ -124,7 +143,7 @@ def _age(row: Row) -> tuple[datetime, str]:
 
 
 def _order(row: Row) -> tuple[object, ...]:
-    costs = [row[column] or 0.0 for column in ("peak_mem_reserv_mb", "peak_mem_alloc_mb", "time_ms")]
+    costs = [math.inf if row[column] is None else row[column] for column in COST_COLUMNS]
     if row["imported_from"]:  # ties keep the file's order
         return *costs, json.loads(row["settings"])["position"]
     return *costs, row["dataset"] or "", row["method"] or "", row["params"] or "", row["bits"] or 0

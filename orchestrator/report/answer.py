@@ -8,11 +8,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from orchestrator.query.best import Pick, near_miss, spec_entry
+from orchestrator.query.best import Pick, logits_warning, near_miss, spec_entry
 from orchestrator.query.boards import stored_bits
+from orchestrator.query.doubts import below_noise, fell_back_to_eager
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.tradeoffs import pareto_front, savings
-from orchestrator.report.words import caveats, figures_line
+from orchestrator.report.words import caveats, figures_line, names
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
 from orchestrator.text import count
@@ -21,6 +22,7 @@ _FIELDS = (
     *TABLE_COLUMNS,
     *("function", "calibration", "kl_divergence", "bits_per_weight", "model_size_mb"),
     *("trial_id", "trial_key", "run_id", "imported_from"),
+    *("kl_noise", "logits_dtype", "cuda_graphs", "streamed", "notes"),
 )
 
 
@@ -47,11 +49,14 @@ def as_text(pick: Pick, results: Path) -> str:
     front = [
         [
             _name(other) + (" *" if other is row else ""),
-            *map(number, (board.size(other), stored_bits(other), other[metric.column], other["time_ms"])),
+            *map(number, (board.size(other), stored_bits(other), other[metric.column])),
+            number(other["time_ms"]) + (" (eager)" if fell_back_to_eager(other) else ""),
         ]
         for other in pareto_front(board)
     ]
     lines += ["", _table(front, ["Pareto front", f"{board.size_label} MB", "bits", metric.label, "step ms"])]
+    if quiet := [other for other in pareto_front(board) if below_noise(other)]:
+        lines.append(f"KL is below the noise of 16-bit arithmetic for: {names(quiet, 12)}.")
     saved = [
         [
             _name({**vars(saving), "bits": None, "imported_from": saving.source}),
@@ -83,6 +88,8 @@ def as_data(pick: Pick) -> dict[str, Any]:
         "reason": pick.reason,
         "best": _fields(pick.row),
         "remarks": board.remarks(pick.row),
+        "warnings": [warning for table in board.tables if (warning := logits_warning(table))],
+        "within_noise": [_fields(row) for row in pick.within_noise],
         "spec_entry": spec_entry(pick.row),
         "tied": [_fields(row) for row in pick.tied] if pick.paired else None,
         "cannot_tell_apart": [_fields(row) for row in pick.undecided] if pick.paired else None,
@@ -95,7 +102,7 @@ def _fields(row: Row) -> Row:
     return {
         name: None if isinstance(row[name], float) and not math.isfinite(row[name]) else row[name]
         for name in _FIELDS
-    }
+    } | {"below_noise": below_noise(row)}
 
 
 def _name(row: Row) -> str:

@@ -7,7 +7,7 @@ import re
 from tabulate import tabulate
 
 from orchestrator.store.reader import Row
-from orchestrator.store.schema import TABLE_COLUMNS
+from orchestrator.store.schema import COST_COLUMNS, TABLE_COLUMNS
 
 _LABELS = ("dataset", "method", "model", "params")
 # An underscore inside a word is plain text in markdown, and most labels have one.
@@ -38,7 +38,7 @@ def to_markdown(rows: list[Row]) -> str:
         [
             index,
             *(
-                escape(row[name] or "") if name in _LABELS else f"{_figure(row, name):g}"
+                escape(row[name] or "") if name in _LABELS else _short(_figure(row, name))
                 for name in TABLE_COLUMNS
             ),
         ]
@@ -50,8 +50,15 @@ def to_markdown(rows: list[Row]) -> str:
     )
 
 
-def _figure(row: Row, name: str) -> float:
-    return row[name] if row[name] is not None else 0 if name == "bits" else 0.0
+def _figure(row: Row, name: str) -> float | None:
+    """A metric that does not apply is 0. A cost that was not measured stays empty, or it would look best."""
+    if row[name] is not None or name in COST_COLUMNS:
+        return row[name]
+    return 0 if name == "bits" else 0.0
+
+
+def _short(figure: float | None) -> str:
+    return "" if figure is None else f"{figure:g}"
 
 
 def _inert(label: str) -> str:

@@ -12,10 +12,13 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from orchestrator.query.boards import WER, Board
+from orchestrator.query.doubts import timed_alike
 from orchestrator.query.labels import number, trial_name
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store import read_rows
+from orchestrator.store.logits import LOGITS_COLUMNS, ROUNDED_LOGITS
 from orchestrator.store.reader import Row
+from orchestrator.store.schema import MEASURED
 
 _FIGURES = ("perplexity", "wer", "peak_mem_alloc_mb", "time_ms")
 _MOST_LINES = 5
@@ -32,7 +35,15 @@ class History:
 
 def read_history(results: Path, models: Collection[str]) -> pa.Table:
     """Every measurement of these models, with only the columns that the charts need."""
-    columns = ["trial_key", "run_id", "created_at", "status", "dataset_fingerprint", *_FIGURES]
+    columns = [
+        "trial_key",
+        "run_id",
+        "created_at",
+        "dataset_fingerprint",
+        "cuda_graphs",
+        *LOGITS_COLUMNS,
+        *_FIGURES,
+    ]
     wanted = pc.field("model").isin(pa.array(models, pa.string())) & pc.field("imported_from").is_null()
     return read_rows(results, columns, wanted & (pc.field("status") != "pruned")).sort_by("created_at")
 
@@ -42,6 +53,8 @@ def history(board: Board, picked: Row | None, past: pa.Table, alarmed: Collectio
     shown = {row["trial_key"]: row for row in board.tables[0].rows if row["dataset"] == board.dataset}
     text = max(shown.values(), key=lambda row: row["created_at"])["dataset_fingerprint"]
     past = past.filter(pc.field("trial_key").isin(list(shown)))
+    rounded = ROUNDED_LOGITS | ~pc.field("status").isin(MEASURED)
+    past = past.filter(rounded if board.tables[0].rounded_logits else ~ROUNDED_LOGITS)
     if text is not None:  # scores on other text are no history of these
         past = past.filter(pc.field("dataset_fingerprint") == text)
     quality = "wer" if board.metric is WER else "perplexity"
@@ -78,6 +91,8 @@ def _chart(title: str, column: str, lines: list[tuple[str, list[Row]]]) -> Marku
     points = []
     for _, rows in lines:
         ok = [row for row in rows if row["status"] == "ok" and row[column] is not None]
+        if column == "time_ms":
+            ok = [row for row in ok if timed_alike(row, ok[-1])]
         first = ok[0][column] if ok else 0
         if column == "wer":
             points.append([(row, row[column] - first) for row in ok])

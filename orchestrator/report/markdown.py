@@ -8,7 +8,7 @@ from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.labels import trial_name
 from orchestrator.query.tables import Table
 from orchestrator.report.cells import escape, to_markdown
-from orchestrator.report.words import caveats, figures_line, function_meanings, provenance
+from orchestrator.report.words import caveats, figures_line, function_meanings, provenance, row_notes
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 
@@ -38,15 +38,18 @@ def report(title: str, table: Table, recommendations: list[str], links: list[tup
     meanings = [f"{escape(method)}: {escape(meaning)}" for method, meaning in function_meanings(table.rows)]
     if table.imported_from and any(row["function"] for row in table.rows):
         meanings = ["The file does not say what each comb_N is. The numbers are its own, not quantsweep's."]
-    collapsed, doubtful = defaultdict(list), defaultdict(list)
+    collapsed, doubtful, noted = defaultdict(list), defaultdict(list), defaultdict(list)
     for index, row in enumerate(table.rows):
         if row["status"] == "collapsed":
             collapsed[_brief(row)].append(index)
         for remark in table.remarks(row):
             doubtful[_brief({"error": remark})].append(index)
+        for note in row_notes(row):
+            noted[escape(note)].append(index)
     sections = {
         "Functions": meanings,
         "Collapsed: in the table, but never ranked": _by_index(table, collapsed),
+        "About single rows": _by_index(table, noted),
         "Not up to date": _by_index(table, doubtful),
         "Failed": _unmeasured(table, "failed"),
         "Skipped": _unmeasured(table, "skipped"),

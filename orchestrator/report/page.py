@@ -14,6 +14,7 @@ from markupsafe import Markup
 from orchestrator.nightly.state import Alarm, SweepState
 from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.boards import ACCURACY, KL, WER, Board
+from orchestrator.query.doubts import fell_back_to_eager
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
@@ -131,6 +132,7 @@ def _lines(table: Table, picks: list[tuple[Board, Pick | None]]) -> list[dict[st
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
+        line["remarks"] = " ".join(words.row_notes(row))
     return list(lines.values())
 
 
@@ -141,5 +143,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(number=number, trial_name=trial_name, count=count)
     environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
+    environment.tests["eager"] = fell_back_to_eager
     environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)
     return environment

@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Iterable
 
-from orchestrator.query.best import TIE, Pick
+from orchestrator.query.best import TIE, Pick, logits_warning
 from orchestrator.query.boards import ACCURACY, KL, Board, stored_bits
+from orchestrator.query.doubts import below_noise, fell_back_to_eager, never_fit, timed_alike
 from orchestrator.query.labels import number, protocol_words, trial_name
 from orchestrator.query.tables import Table
 from orchestrator.store.reader import Row
-from orchestrator.text import count
+from orchestrator.text import count, printable
 from quant.nonlinear import pool
 
 
@@ -36,7 +37,10 @@ def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
     if row["perplexity"] and board.metric in (KL, ACCURACY):
         found.append(("perplexity", number(row["perplexity"]), against("perplexity")))
     if row["time_ms"]:
-        found.append(("decoding step", f"{number(row['time_ms'], 3)} ms", share("time_ms")))
+        note = share("time_ms") if base and timed_alike(row, base) else ""
+        if fell_back_to_eager(row):
+            note = ", ".join(filter(None, [note, "without CUDA graphs"]))
+        found.append(("decoding step", f"{number(row['time_ms'], 3)} ms", note))
     return found
 
 
@@ -49,7 +53,15 @@ def figures_line(board: Board, row: Row) -> str:
 def caveats(pick: Pick, most: int = 4) -> list[str]:
     """How sure the pick is."""
     label = pick.board.metric.label
-    lines = [f"This row: {remark}." for remark in pick.board.remarks(pick.row)]
+    lines = [warning for table in pick.board.tables if (warning := logits_warning(table))]
+    lines += [f"This row: {remark}." for remark in pick.board.remarks(pick.row)]
+    lines += row_notes(pick.row)
+    if pick.within_noise:
+        floor = max(row["kl_noise"] or 0 for row in (pick.row, *pick.within_noise))
+        lines.append(
+            f"Its KL differs by less than the noise of 16-bit arithmetic (kl_noise {number(floor, 2)}) from: "
+            f"{names(pick.within_noise, most)}. Such a difference means nothing."
+        )
     if pick.board.imported and pick.row["function"]:
         lines.append(f"{pick.row['method']} is numbered by {pick.row['imported_from']}, not by quantsweep.")
     if pick.tied:
@@ -63,9 +75,23 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
             else "One window or clip was scored"
         )
         lines.append(f"{why}, so ties cannot be tested.")
-    elif not pick.tied and not pick.undecided and len(pick.board.rows) > 1:
+    elif not (pick.tied or pick.undecided or pick.within_noise) and len(pick.board.rows) > 1:
         lines.append("No other trial within these limits is tied with it or too close to call.")
     return lines
+
+
+def row_notes(row: Row) -> list[str]:
+    """What the trial said of itself, and which of its figures must be read with care."""
+    notes = [printable(" ".join(row["notes"].split()))] if row["notes"] else []
+    if below_noise(row):
+        notes.append(
+            f"Its KL is below the noise of 16-bit arithmetic (kl_noise {number(row['kl_noise'], 2)})."
+        )
+    if fell_back_to_eager(row):
+        notes.append("Its time does not compare with those taken under CUDA graphs.")
+    if never_fit(row) and not row["notes"]:
+        notes.append("It does not fit the device, so its time and memory were not measured.")
+    return notes
 
 
 def names(rows: list[Row], most: int) -> str:
@@ -109,7 +135,16 @@ def provenance(table: Table) -> list[tuple[str, str]]:
         if (versions := _distinct(row[f"{name}_version"] for row in rows))
     ]
     other_dtype = [row for row in rows if row["compute_dtype"] not in (None, row["dtype"])]
+    floors: dict[str, float] = {}
+    for row in (row for row in rows if row["kl_noise"]):
+        dtype = row["compute_dtype"] or row["dtype"]
+        floors[dtype] = max(floors.get(dtype, 0.0), row["kl_noise"])
     facts += [
+        ("Rounded logits", (logits_warning(table) or "").rstrip(".")),
+        (
+            "KL noise",
+            ", ".join(f"up to {number(floor, 2)} in {dtype}" for dtype, floor in sorted(floors.items())),
+        ),
         ("Scored", ", ".join(scored.values())),
         ("Calibration", _distinct(row["calibration"] for row in rows)),
         ("Hardware", hardware),

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.nightly.state import Alarm, read_states
-from orchestrator.query.best import recommend
+from orchestrator.query.best import logits_warning, recommend
 from orchestrator.query.boards import boards_of
 from orchestrator.query.labels import trial_name
 from orchestrator.query.tables import Table, load_tables
@@ -154,6 +154,7 @@ def _family(
                 "imported": bool(table.imported_from),
                 "hardware": table.newest["device_name"],
                 "date": f"{table.newest['created_at']:%Y-%m-%d}",
+                "warning": logits_warning(table),
                 "statuses": status_counts(table),
                 "picks": [
                     [p.board.dataset, trial_name(p.row), p.reason, words.figures(p.board, p.row)]

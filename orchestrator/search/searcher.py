@@ -15,6 +15,7 @@ from orchestrator.search.journal import Journal
 from orchestrator.search.race import OUT_OF_TIME, Drop, Race
 from orchestrator.spec import Search
 from orchestrator.text import count, describe
+from quant.catalog import method_info
 from quant.trial import Trial, digest
 
 # Raise it when `Session.screen` or `Session.race` changes what it returns.
@@ -189,9 +190,9 @@ class Searcher:
     def _question(self, trial: Trial, *windows: int) -> str:
         corpus = self._schedule.plan.corpora[trial.dataset.name]
         assert corpus.calibration is not None
-        return digest(
-            [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
-        )
+        question = [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
+        # A plug-in may compute in 16 bits without its id showing it, and older scores had rounded logits then.
+        return digest([*question, "float32 logits"] if method_info(trial.method.method).plugin else question)
 
     def _answer(self, bracket: Bracket, question: str) -> Any:
         answer, bracket.hardware = self._journal.answers.get(question, (None, bracket.hardware))

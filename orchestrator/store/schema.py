@@ -23,6 +23,7 @@ TABLE_COLUMNS = (
     "time_ms",
     "wer",
 )
+COST_COLUMNS = ("peak_mem_reserv_mb", "peak_mem_alloc_mb", "time_ms")
 BULKY_COLUMNS = ("settings", "window_nll", "window_kl", "clip_errors", "clip_words", "layer_errors")
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()

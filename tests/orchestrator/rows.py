@@ -18,16 +18,17 @@ WINDOWS = np.array([0.8, 1.1, 0.9, 1.3, 1.0, 0.7, 1.2, 1.0])  # how hard each is
 
 
 def row(method="woq", bits=4, *, kl=None, model="m", dataset="text", window=512, checkpoint="a" * 16,
-        text="t" * 16, calibration="other.txt", device_name="Test CPU", options=None, **columns):  # fmt: skip
+        text="t" * 16, calibration="other.txt", device_name="Test CPU", options=None, dtype="float32",
+        graphs=False, **columns):  # fmt: skip
     """A working row whose KL falls fourfold with each bit, unless told otherwise."""
     settings = {"method": method, "bits": None if method == "base" else bits, **(options or {})}
     trial = make_trial(
-        ResolvedModel(name=model, path="org/model", fingerprint=checkpoint, kind="text"),
+        ResolvedModel(name=model, path="org/model", fingerprint=checkpoint, kind="text", dtype=dtype),
         DatasetConfig(name=dataset, path="/data/text.txt"),
         text,
         MethodConfig(**settings),
-        device="cpu",
-        eval=EvalConfig(window=window),
+        device="cuda" if graphs else "cpu",
+        eval=EvalConfig(window=window, cuda_graphs=graphs),
         calibration=CalibrationConfig(path=f"/data/{calibration}"),
         calibration_fingerprint=calibration,
     )
@@ -43,8 +44,9 @@ def row(method="woq", bits=4, *, kl=None, model="m", dataset="text", window=512,
         "clip": trial.method.clip,
         "protocol": trial.protocol,
         "window": window,
-        "dtype": "float32",
-        "device": "cpu",
+        "dtype": dtype,
+        "cuda_graphs": graphs,
+        "device": trial.device,
         "device_name": device_name,
         "threads": 2,
         "model_fingerprint": checkpoint,

@@ -5,13 +5,14 @@ import logging
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
 import orchestrator
 from quant.errors import DeviceError, InputError
 from quant.hardware import cpu_name
-from quant.measurement import Measurement
+from quant.measurement import Measurement, Progress
 from quant.nonlinear.pool import BY_NAME
 
 SESSION = f"{__name__}:ScriptedSession"
@@ -26,7 +27,9 @@ def true_kl(trial):
 class ScriptedSession:
     device_memory_bytes = None
 
-    def __init__(self, device, cache_bytes=None):
+    def __init__(self, device, cache_bytes=None, **share):
+        self.share, self.local = share, threading.local()
+        self.local.opened_here = True
         self.device_name = os.environ.get("STANDIN_DEVICE", cpu_name())
         if os.environ.get("STANDIN_BROKEN"):
             raise DeviceError("torch cannot use the GPU")
@@ -37,6 +40,19 @@ class ScriptedSession:
 
     def run(self, trial, data, calibration=None, siblings=()):
         action = self._act("run", trial, siblings=[each.trial_id for each in siblings])
+        if action == "note":
+            return Measurement(
+                kl_divergence=0.1,
+                model_size_mb=1,
+                logits_dtype="float32",
+                notes="It was timed eagerly.",
+                streamed=True,
+                load_s=2.0,
+                baseline_s=3.0,
+                calibration_s=4.0,
+                quantize_s=9.0,
+                eval_s=6.0,
+            )
         if action == "oom":
             return Measurement("failed", "out of memory: tried to allocate 9 GiB")
         if action == "leak":
@@ -49,7 +65,13 @@ class ScriptedSession:
         )
         # `eval_s` holds the time at which the trial ended.
         return Measurement(
-            perplexity=10 + kl, kl_divergence=kl, accuracy=0.5, eval_tokens=256, eval_s=time.time(), **sizes
+            logits_dtype="float32",
+            perplexity=10 + kl,
+            kl_divergence=kl,
+            accuracy=0.5,
+            eval_tokens=256,
+            eval_s=time.time(),
+            **sizes,
         )
 
     def screen(self, trials, validation, reserved):
@@ -78,6 +100,7 @@ class ScriptedSession:
             "at": time.time(),
         }
         event |= dict(code=orchestrator.__file__, gpu=os.environ.get("CUDA_VISIBLE_DEVICES"), **facts)
+        event |= dict(share=self.share, same_thread=hasattr(self.local, "opened_here"))
         with open(folder / "events.jsonl", "a") as file:
             file.write(json.dumps(event) + "\n")
         script = folder / "script.json"
@@ -91,6 +114,7 @@ class ScriptedSession:
         if action == "raise":
             raise RuntimeError("a bug in the method")
         if action == "gate":
+            self.progress = Progress("quantize", 3, 14)
             while not (folder / "open").exists():
                 time.sleep(0.05)
         if isinstance(action, float):

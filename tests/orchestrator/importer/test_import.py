@@ -67,7 +67,7 @@ def test_every_form_gives_the_same_rows(tmp_path, form):
         (TSV.replace("71.75", "fast"), r", line 3: time_ms is 'fast'"),
         (TSV.replace("\t71.75", ""), ", line 3: found 11 cells"),
         (TSV.replace("71.75", "71\t75"), ", line 3: found 13 cells"),
-        (TSV.replace("71.75", ""), ", line 3: time_ms is empty"),
+        (TSV.replace("0.375", ""), ", line 2: accuracy is empty"),
         (TSV.replace("71.75", "71,75"), ", line 3: time_ms is '71,75'"),
         (TSV.replace("woq", "woq\0"), ", line 2: method .* holds a control character"),
         (TSV.replace("0.375", "37.5"), ", line 2: accuracy is 37.5, but must be from 0 to 1"),
