@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from orchestrator.jobs import Job, Outcome
 from orchestrator.redact import redact
 from orchestrator.store.files import replace_file, safe_name, writing
-from orchestrator.text import describe, printable
+from orchestrator.text import describe, describe_progress, printable
 
 SILENCE = timedelta(minutes=5)
 """A run on another machine that has not written for this long counts as killed."""
@@ -31,6 +31,15 @@ class Busy(BaseModel):
     seconds: float
     log: str
     """The worker's own output, on its node."""
+    phase: str | None = None
+    done: int = 0
+    total: int = 0
+    """The steps of the phase, or 0 where it does not count any."""
+
+    @property
+    def progress(self) -> str:
+        """The phase and its steps, for people."""
+        return describe_progress(self.phase, self.done, self.total)
 
 
 class Activity(BaseModel):

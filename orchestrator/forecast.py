@@ -6,16 +6,19 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from orchestrator.cluster.machine import local_node
-from orchestrator.cluster.sizing import choose_device, too_large
+from orchestrator.cluster.disk import check_disk
+from orchestrator.cluster.machine import Node, local_node
+from orchestrator.cluster.sizing import choose_device, gpu_sizes, make_request, memory_warning, too_large
+from orchestrator.cluster.streaming import streaming_notices, timeout_warnings
 from orchestrator.estimate import Estimator
 from orchestrator.jobs import Hardware
 from orchestrator.plan import Device, make_plan
 from orchestrator.rows import Row
 from orchestrator.search.race import OUT_OF_TIME
-from orchestrator.spec import SweepSpec
+from orchestrator.spec import Resources, SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.stored import HARDWARE_COLUMNS, Stored, hardware_of
+from quant.errors import DeviceError
 from quant.trial import Trial
 
 
@@ -39,6 +42,10 @@ class Forecast:
     """Where the hardware is taken from."""
     trials: list[Planned]
     warnings: list[str]
+    notes: list[str]
+    """Which models will be streamed."""
+    refusal: str | None
+    """Why a run on this machine would be refused for lack of disk."""
 
 
 def forecast(
@@ -50,15 +57,15 @@ def forecast(
         device = spec.resources.device
     if device is None and spec.resources.accelerator_type:
         device = "cuda"
-    node = local_node(with_gpus=device != "cpu")
+    node = local_node(device != "cpu", plan.models)
     assert node.machine is not None
     if last := _last_run(results, device, node.name):
-        device, hardware, assumed = last
+        device, hardware, assumed, sizes = last
     else:
         device = device or choose_device(spec.resources, [node])
         hardware, assumed = node.machine.hardware(device), "this machine"
-    if assumed.startswith("this machine"):
-        hardware = node.machine.hardware(device)
+    if here := assumed.startswith("this machine"):
+        hardware, sizes = node.machine.hardware(device), gpu_sizes([node])
     trials = plan.trials(device)
     names = sorted({each.device_name for each in hardware})
     stored, estimator = Stored(results, trials), Estimator(results, trials, names)
@@ -70,12 +77,28 @@ def forecast(
             found = any(_ruled_out(stored.pruned(trial_id, trial.trial_key(name))) for name in names)
         planned.append(Planned(trial, found, 0.0 if found or trial_id in seen else estimator.seconds(trial)))
         seen.add(trial_id)
-    sizes = (
-        [gpu.memory_bytes or 0 for gpu in node.machine.gpus] if device == "cuda" else [int(node.memory_bytes)]
+    to_run, share = [each.trial for each in planned if not each.stored], spec.resources.gpus or 1
+    warnings, refusal = [], None
+    # Without a GPU, this machine is not where a sweep on CUDA will run, so its room says nothing.
+    if to_run and here and (device == "cpu" or node.gpus):
+        warnings = _memory_warnings(spec.resources, device, node, to_run)
+        try:
+            warnings += check_disk([node], to_run)
+        except DeviceError as error:
+            refusal = str(error)
+    if sizes:
+        warnings += timeout_warnings(to_run, min(sizes) * share, spec.resources.timeout, estimator.seconds)
+    return Forecast(
+        device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal
     )
-    largest = max(sizes, default=0) if assumed.startswith("this machine") else 0
-    problems = {too_large(trial, largest) for trial in trials} if largest else set()
-    return Forecast(device, names, assumed, planned, sorted(filter(None, problems)))
+
+
+def _memory_warnings(resources: Resources, device: Device, node: Node, trials: list[Trial]) -> list[str]:
+    if problems := sorted(filter(None, {too_large(trial, node.memory_bytes) for trial in trials})):
+        return problems
+    request = make_request(resources, device, [node], trials, None)
+    warning = memory_warning(request, max(1, min(request.slots(node), len(trials))), node, trials)
+    return [warning] if warning else []
 
 
 def _ruled_out(pruned: Row | None) -> bool:
@@ -83,16 +106,18 @@ def _ruled_out(pruned: Row | None) -> bool:
     return pruned is not None and json.loads(pruned["evidence"] or "{}").get("cut") != OUT_OF_TIME
 
 
-def _last_run(results: Path, device: Device | None, host: str) -> tuple[Device, set[Hardware], str] | None:
+def _last_run(
+    results: Path, device: Device | None, host: str
+) -> tuple[Device, set[Hardware], str, list[int]] | None:
     for manifest in reversed(read_manifests(results)):
         environment = manifest.environment
         used = environment.get("device")
         if used is None or device not in (None, used) or not manifest.rows:
             continue
         if environment.get("host") == host and not environment.get("joined") and environment.get("hardware"):
-            return used, set(), "this machine, as in the last run"  # with its libraries as they are now
+            return used, set(), "this machine, as in the last run", []  # with its libraries as they are now
         rows = read_rows(results, HARDWARE_COLUMNS, pc.field("run_id") == manifest.run_id)
         hardware = {Hardware(**each) for each in environment.get("hardware", ())}
         hardware |= set(map(hardware_of, rows.to_pylist()))
-        return used, hardware, f"the hardware of run {manifest.run_id}"
+        return used, hardware, f"the hardware of run {manifest.run_id}", environment.get("gpu_bytes", [])
     return None

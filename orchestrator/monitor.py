@@ -4,7 +4,7 @@ import time
 
 from orchestrator.activity import Activity, Busy, RunLog
 from orchestrator.dispatch.base import Runner
-from orchestrator.jobs import Job, Outcome
+from orchestrator.jobs import Job, Outcome, WorkerInfo
 from orchestrator.ledger import Ledger
 from orchestrator.progress import Progress, Standing
 from orchestrator.redact import redact
@@ -12,6 +12,7 @@ from orchestrator.text import describe, duration
 
 _SHOW_SECONDS = 0.25
 _BEAT_SECONDS = 2.0
+_LINE_SECONDS = 60.0
 
 
 class Monitor:
@@ -26,6 +27,8 @@ class Monitor:
         self._ended: list[tuple[str, bool]] = []
         self._spent = self._expected = 0.0
         self._shown = self._beaten = 0.0
+        self._lines: dict[WorkerInfo, float] = {}
+        """When the log last got a line about each worker's job."""
         self._busy = False
 
     def say(self, text: str) -> None:
@@ -60,7 +63,7 @@ class Monitor:
         self.ledger.flush()
         self._log.flush()
         now = time.monotonic()
-        # Without Ray, the next tick comes only when the job that is about to start has ended.
+        # Without Ray, the next tick comes only when the job that is about to start has run for a while.
         began = bool(runner.running) and not self._busy
         self._busy = bool(runner.running)
         if not (self._ended or began) and now - self._shown < _SHOW_SECONDS:
@@ -69,6 +72,10 @@ class Monitor:
         for text, failed in self._ended:
             self._progress.finished(text, standing, failed)
         self._ended.clear()
+        for (worker, attempt), job in zip(runner.running.items(), standing.running, strict=True):
+            if now - max(attempt.started, self._lines.get(worker, 0.0)) > _LINE_SECONDS:
+                self._progress.still_running(job)
+                self._lines[worker] = now
         self._progress.show(standing)
         self._shown = now
         if now - self._beaten > _BEAT_SECONDS:
@@ -90,6 +97,7 @@ class Monitor:
                 pid=attempt.worker.pid,
                 seconds=now - attempt.started,
                 log=attempt.worker.stderr_path,
+                **(attempt.progress._asdict() if attempt.progress else {}),
             )
             for attempt in attempts
         ]
@@ -124,6 +132,7 @@ def _verdict(job: Job, outcome: Outcome) -> str:
     if found.status != "ok":
         return f"{found.status}: {cause}"
     figures = {"perplexity": found.perplexity, "KL": found.kl_divergence, "WER": found.wer}
+    took += f". {' '.join(found.notes.split())}" if found.notes else ""
     return (
         ", ".join(["ok", *(f"{name} {value:.5g}" for name, value in figures.items() if value is not None)])
         + took

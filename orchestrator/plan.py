@@ -34,6 +34,11 @@ class Plan:
     corpora: dict[str, Corpus]
     """By the dataset's label."""
 
+    @property
+    def models(self) -> list[ResolvedModel]:
+        """Each model that has a trial."""
+        return list({model.name: model for model, _, _ in self.combinations}.values())
+
     def trials(self, device: Device) -> list[Trial]:
         """The trials as they run on this device."""
         trials = []

@@ -36,7 +36,8 @@ class Progress:
     """Shows messages, finished trials and the standing of one run."""
 
     def __init__(self) -> None:
-        console = Console(file=sys.stderr, highlight=False, markup=False, emoji=False)
+        self._stream = sys.stderr  # a job in this process redirects sys.stderr into its own log
+        console = Console(file=self._stream, highlight=False, markup=False, emoji=False)
         live = console.is_terminal and not console.is_dumb_terminal
         self._live = Live(console=console, transient=True, refresh_per_second=4) if live else None
 
@@ -53,13 +54,20 @@ class Progress:
             self._live.console.print(Text(printable(text), style), soft_wrap=True)
             return
         try:
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(text), file=self._stream, flush=True)
         except OSError:
             return  # a closed pipe or a full log disk is no reason to stop measuring
 
     def finished(self, text: str, standing: Standing, failed: bool) -> None:
         """A trial has ended. A log has no status line, so there the standing goes with it."""
         self.say(text if self._live else f"{text} [{standing}]", "red" if failed else "")
+
+    def still_running(self, job: Busy) -> None:
+        """A job is taking long. A terminal shows that all the time, and a log gets a line."""
+        if not self._live:
+            self.say(
+                f"{_name(job)}: running for {duration(job.seconds)}{job.progress and ', ' + job.progress}"
+            )
 
     def waiting(self, text: str) -> None:
         """What a terminal shows before there is a standing."""
@@ -76,9 +84,13 @@ class Progress:
         busy = Table.grid(padding=(0, 2))
         for job in standing.running[:_BUSY_SHOWN]:
             place = job.node + (f" GPU {job.gpu_id}" if job.gpu_id else "")
-            what = job.trial if job.call == "run" else f"{job.call}: {job.trial}"
-            busy.add_row(Text(f"  {what}"), Text(duration(job.seconds), "dim"), Text(place, "dim"))
+            took = Text(duration(job.seconds), "dim")
+            busy.add_row(Text(f"  {_name(job)}"), Text(job.progress), took, Text(place, "dim"))
         if hidden := len(standing.running[_BUSY_SHOWN:]):
             busy.add_row(Text(f"  and {hidden} more", "dim"))
         self._live.update(Group(bar, busy if standing.running else Spinner("dots", "starting workers")))
         self._live.start()
+
+
+def _name(job: Busy) -> str:
+    return job.trial if job.call == "run" else f"{job.call}: {job.trial}"

@@ -185,5 +185,6 @@ def _environment(site: Site, options: RunOptions) -> dict[str, Any]:
         "joined": not site.local,
         "only": options.only,
         "device": site.device,
+        "gpu_bytes": sorted(set(site.gpu_sizes)),
         "hardware": [vars(hardware) for hardware in sorted(site.hardware, key=repr)],
     }

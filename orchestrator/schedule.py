@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 
 from orchestrator.cluster.site import Site
-from orchestrator.cluster.sizing import too_large
+from orchestrator.cluster.streaming import streaming_notices, timeout_warnings
 from orchestrator.dispatch.base import Runner
 from orchestrator.estimate import Estimator
 from orchestrator.interrupts import Interrupts
@@ -46,6 +46,7 @@ class Schedule:
         self._runner: Runner | None = None
         self._later = (0, 0.0)
         self._problems: list[str] = []
+        self._announced: set[str] = set()
 
     def submit(self, jobs: Iterable[Job]) -> None:
         """Queues jobs, or holds them until the checks have passed."""
@@ -76,6 +77,7 @@ class Schedule:
         if not self._waiting:
             return
         trials = self.ledger.open_trials
+        self._announce_streaming(trials, self.site.gpu_sizes)
         self.site.start(trials)
         self._interrupts.install()
         runner = self._make_runner()
@@ -115,8 +117,20 @@ class Schedule:
             self._problems.append(
                 f"cannot check {job.trial.model.name} on {job.trial.dataset.name}: {outcome.error}"
             )
-        elif size and not self.site.hardware and (problem := too_large(job.trial, size)):
-            self._problems.append(problem)  # the device was not known before a worker held it
+        elif size and not self.site.gpu_sizes:  # the device was not known before a worker held it
+            trials = [trial for trial in self.ledger.open_trials if trial.model.name == job.trial.model.name]
+            self._announce_streaming(trials, [size])
+
+    def _announce_streaming(self, trials: list[Trial], gpu_sizes: list[int]) -> None:
+        share = self.site.request.gpus
+        for notice in streaming_notices(trials, gpu_sizes, share):
+            if notice not in self._announced:
+                self._announced.add(notice)
+                self.monitor.say(notice)
+        if gpu_sizes and not self._options.in_process:
+            timeout = self.plan.spec.resources.timeout
+            for warning in timeout_warnings(trials, min(gpu_sizes) * share, timeout, self.estimator.seconds):
+                self.monitor.note(warning)
 
     def _unanswered(self, job: Job, worker: WorkerInfo) -> bool:
         """A worker on hardware that was not foreseen may find its trial stored after all."""

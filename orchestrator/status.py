@@ -12,6 +12,7 @@ from orchestrator.rows import Row
 from orchestrator.store import StoreError, read_manifests
 
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
+_PHASES = ["load_s", "baseline_s", "calibration_s", "quantize_s", "eval_s", "probe_s"]
 _NAMING = ["model", "dataset", "method", "params", "bits", "clip"]
 
 
@@ -54,7 +55,7 @@ def _activity(results: Path, manifest: Manifest) -> Activity | None:
 
 
 def _status(results: Path, manifest: Manifest) -> RunStatus:
-    rows = rows_of(results, manifest, [*_NAMING, *_COLUMNS, "created_at"])[0]
+    rows = rows_of(results, manifest, [*_NAMING, *_COLUMNS, *_PHASES, "streamed", "notes", "created_at"])[0]
     log, activity = RunLog(results, manifest.run_id), _activity(results, manifest)
     # A manifest lists all of its rows only once the run has ended.
     statuses = {row.trial_key: row.status for row in manifest.rows} | {

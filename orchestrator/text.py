@@ -26,6 +26,15 @@ def _name(model: str, dataset: str, method: str, params: str, bits: int | None, 
     return printable(" ".join(filter(None, words)))
 
 
+def describe_progress(phase: str | None, done: int = 0, total: int = 0) -> str:
+    """A trial's phase, with its steps where it counts them.
+
+    >>> describe_progress("quantize", 12, 224), describe_progress("load"), describe_progress(None)
+    ('quantize 12/224', 'load', '')
+    """
+    return f"{phase} {done:,}/{total:,}" if phase and total else phase or ""
+
+
 def printable(text: str) -> str:
     """Text on one line, with nothing in it that steers a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -43,6 +52,11 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def gigabytes(size: float) -> str:
+    """A number of bytes: `16.1 GB`."""
+    return f"{size / 1e9:.1f} GB"
 
 
 def count(number: int, noun: str) -> str:

@@ -14,12 +14,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.jobs import Call, Hardware, Outcome, WorkerInfo
 from orchestrator.redact import redact
 from quant.errors import InputError, QuantsweepError
 from quant.hardware import library_versions
+from quant.measurement import Progress
 from quant.trial import Trial
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class WorkerSetup:
     threads: int | None = None
     """None leaves the libraries' own choice."""
     cache_bytes: int | None = None
+    device_share: float = 1.0
+    """The share of its GPU that the worker holds."""
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     """Replaces the node's own values."""
     defaults: dict[str, str] = field(default_factory=dict, repr=False)
@@ -53,6 +56,8 @@ class Worker:
         self._session: Any = None
         self._corpus: Corpus | None = None
         self._fetched: set[tuple[str, str, bool]] = set()
+        self._stage: Literal["idle", "fetching", "working"] = "idle"
+        self._left_over: Progress | None = None
 
     def locate(self) -> str:
         """The id of the Ray node that this actor was placed on."""
@@ -69,7 +74,9 @@ class Worker:
             os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(setup.threads)))
         with _reporting(capture=True) as outcome:
             module, _, name = setup.session.partition(":")
-            self._session = getattr(importlib.import_module(module), name)(setup.device, setup.cache_bytes)
+            share = {"device_share": setup.device_share} if setup.device_share < 1 else {}
+            open_session = getattr(importlib.import_module(module), name)
+            self._session = open_session(setup.device, setup.cache_bytes, **share)
             torch = sys.modules.get("torch")
             if torch and setup.threads:
                 torch.set_num_threads(setup.threads)
@@ -94,16 +101,27 @@ class Worker:
         """Does one job. `corpus` is None when it is that of the job before."""
         self._corpus = corpus = corpus or self._corpus
         assert corpus is not None
+        self._left_over = getattr(self._session, "progress", None)
         with _reporting(capture) as outcome:
+            self._stage = "fetching"
             if problem := self._fetch(trial, weights=call != "check"):
                 outcome.fault, outcome.error = "node", problem
             else:
+                self._stage = "working"
                 outcome.value = self._call(call, trial, arguments, corpus)
             if call == "run" and outcome.value and outcome.value.error:
                 outcome.error = outcome.value.error = redact(outcome.value.error)
                 if outcome.value.status == "failed" and outcome.error.startswith("out of memory"):
                     outcome.fault = "memory"
+        self._stage = "idle"
         return outcome
+
+    def progress(self) -> Progress | None:
+        """How far the current job is. It is called from another thread, and so only reads."""
+        if self._stage != "working":
+            return Progress("load") if self._stage == "fetching" else None
+        progress = getattr(self._session, "progress", None)
+        return None if progress is self._left_over else progress
 
     def _fetch(self, trial: Trial, weights: bool) -> str | None:
         """Why this node cannot get the trial's model, if it cannot. Another node may."""

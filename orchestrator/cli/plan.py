@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, print_json, print_table
+from quant.errors import DeviceError
 
 if TYPE_CHECKING:
     from orchestrator.forecast import Planned
@@ -42,9 +43,10 @@ def plan(
         summary = {"sweep": sweep.name, "device": found.device, "device_names": found.device_names}
         counts = {"planned": len(found.trials), "stored": stored, "to_run": to_run, "not_estimated": unknown}
         times = {"worker_seconds": seconds if known else None, "gpu_hours": gpu_hours}
-        listed = {"warnings": found.warnings, "trials": list(map(_entry, found.trials))}
-        print_json(summary | {"assumed": found.assumed} | counts | times | listed)
-        return
+        said = {"notes": found.notes, "warnings": found.warnings, "refusal": found.refusal}
+        listed = {"trials": list(map(_entry, found.trials))}
+        print_json(summary | {"assumed": found.assumed} | counts | times | said | listed)
+        return _refuse(found.refusal)
     print_table(
         ["model", "dataset", "method", "bits", "trials", "stored", "to run", "time"],
         _groups(found.trials),
@@ -65,8 +67,14 @@ def plan(
         print("The search scores only its finalists in full, so it should take a part of that time.")
     names = ", ".join(found.device_names) or "no such device is known"
     print(f"A plan cannot see the cluster. It assumes {found.assumed}: {found.device} ({names}).")
-    for warning in found.warnings:
-        print(printable(f"warning: {warning}"))
+    for line in [*found.notes, *(f"warning: {warning}" for warning in found.warnings)]:
+        print(printable(line))
+    return _refuse(found.refusal)
+
+
+def _refuse(refusal: str | None) -> None:
+    if refusal:
+        raise DeviceError(refusal)
 
 
 def _entry(planned: "Planned") -> dict[str, Any]:

@@ -69,11 +69,13 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
     if run.running:
         print()
         jobs = [
-            [job.trial, job.call, duration(job.seconds), job.node, job.gpu_id, job.pid, job.log]
+            [job.trial, job.call, job.progress, duration(job.seconds), job.node, job.gpu_id, job.pid, job.log]
             for job in run.running
         ]
         print_table(
-            ["running", "job", "for", "node", "GPU", "pid", "its worker's output"], jobs, right=["for"]
+            ["running", "job", "phase", "for", "node", "GPU", "pid", "its worker's output"],
+            jobs,
+            right=["for"],
         )
     if every_trial and run.trials:
         print()
@@ -81,6 +83,7 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
             [describe_row(row), row["trial_id"], row["status"], row["node"], row["log"]] for row in run.trials
         ]
         print_table(["trial", "id", "status", "node", "log"], trials)
+        _print_times(run)
     failures = [row for row in run.trials if row["status"] == "failed"]
     shown = failures if every_trial else failures[:_SHOWN_FAILURES]
     for row in shown:
@@ -88,3 +91,23 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
         print(f"  log: {row['log'] or run.log}")
     if len(failures) > len(shown):
         print(f"\nand {len(failures) - len(shown):,} more: `quantsweep status {run.run_id}` lists all")
+
+
+def _print_times(run: "RunStatus") -> None:
+    """Prints where each trial's time went, in phases that do not overlap."""
+    from orchestrator.text import describe_row, duration
+
+    phases = ["load", "baseline", "calibration", "quantize", "eval", "probe"]
+    lines = []
+    for row in run.trials:
+        seconds = {phase: row[f"{phase}_s"] for phase in phases}
+        if seconds["quantize"] is not None:  # the column includes the calibration
+            seconds["quantize"] = max(0.0, seconds["quantize"] - (seconds["calibration"] or 0))
+        if any(value is not None for value in seconds.values()):
+            times = [
+                None if value is None else duration(value) for value in (*seconds.values(), row["trial_s"])
+            ]
+            lines.append([describe_row(row) + (" (streamed)" if row["streamed"] else ""), *times])
+    if lines:
+        print()
+        print_table(["time of", *phases, "in all"], lines, right=[*phases, "in all"])

@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.cluster.embedded import environment, silenced_ray
 from orchestrator.cluster.machine import Machine, Node, this_machine
 from quant.errors import DeviceError, InputError
+from quant.trial import ResolvedModel
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
 _CONNECT_SECONDS = 5
@@ -104,14 +105,14 @@ def _node(entry: dict[str, Any]) -> Node:
     )
 
 
-def _probe(with_gpus: bool) -> Machine | str:
+def _probe(with_gpus: bool, models: Collection[ResolvedModel]) -> Machine | str:
     try:
-        return this_machine(with_gpus)
+        return this_machine(with_gpus, models)
     except (ImportError, DeviceError) as error:
         return str(error)
 
 
-def probe(nodes: Collection[Node], with_gpus: bool) -> list[str]:
+def probe(nodes: Collection[Node], with_gpus: bool, models: Collection[ResolvedModel] = ()) -> list[str]:
     """Fills in each node's `machine`, to find stored rows before any worker starts. Returns warnings."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -119,7 +120,7 @@ def probe(nodes: Collection[Node], with_gpus: bool) -> list[str]:
     task = ray.remote(num_cpus=0, max_retries=0)(_probe)
     asked = {
         task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(
-            with_gpus
+            with_gpus, models
         ): node
         for node in nodes
     }

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import psutil
 
 from orchestrator.jobs import Hardware
 from quant.errors import DeviceError
-from quant.hardware import cpu_name, library_versions
+from quant.hardware import cache_dir, cpu_name, library_versions
+from quant.sources import bytes_to_download, hub_cache
+from quant.trial import ResolvedModel
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -27,6 +30,27 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class Disk:
+    """A cache folder, and the room that is left for it."""
+
+    path: str
+    free_bytes: int
+    volume: int
+    """Folders on the same volume share their room."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A node's two caches, and what it has yet to download."""
+
+    hub: Disk | None
+    statistics: Disk | None
+    """What its folder already holds counts as room, since that is either used again or removed."""
+    downloads: dict[str, int]
+    """Bytes, by the model's fingerprint."""
+
+
+@dataclass(frozen=True)
 class Machine:
     """The hardware and libraries of one node."""
 
@@ -34,6 +58,7 @@ class Machine:
     cpu_name: str
     versions: dict[str, str]
     gpus: tuple[Gpu, ...]
+    storage: Storage | None = None
 
     def hardware(self, device: str) -> set[Hardware]:
         """What rows measured here would say, as far as that can be known beforehand."""
@@ -54,14 +79,39 @@ class Node:
     machine: Machine | None = None
 
 
-def this_machine(with_gpus: bool = True) -> Machine:
-    """Looks at the machine that this runs on."""
-    return Machine(socket.gethostname(), cpu_name(), library_versions(), visible_gpus() if with_gpus else ())
+def this_machine(with_gpus: bool = True, models: Collection[ResolvedModel] = ()) -> Machine:
+    """Looks at the machine that this runs on and, given models, at its room for them."""
+    gpus = visible_gpus() if with_gpus else ()
+    return Machine(socket.gethostname(), cpu_name(), library_versions(), gpus, _storage(models))
 
 
-def local_node(with_gpus: bool = True) -> Node:
+def _storage(models: Collection[ResolvedModel]) -> Storage | None:
+    if not models:
+        return None
+    downloads = {model.fingerprint: bytes_to_download(model) for model in models}
+    statistics, held = cache_dir() / "statistics", 0
+    with contextlib.suppress(OSError):  # a worker may be removing some
+        held = sum(path.stat().st_size for path in statistics.glob("*/*"))
+    return Storage(
+        _disk(hub_cache()) if any(downloads.values()) else None, _disk(statistics, held), downloads
+    )
+
+
+def _disk(folder: Path, reclaimable: int = 0) -> Disk | None:
+    """None where the room cannot be told. The folder itself need not exist yet."""
+    for existing in (folder, *folder.parents):
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(existing)
+            # Some network file systems report a size of 0.
+            return (
+                Disk(str(folder), usage.free + reclaimable, existing.stat().st_dev) if usage.total else None
+            )
+    return None
+
+
+def local_node(with_gpus: bool = True, models: Collection[ResolvedModel] = ()) -> Node:
     """This machine, within the limits that a container or a batch system sets for this process."""
-    machine = this_machine(with_gpus)
+    machine = this_machine(with_gpus, models)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = psutil.virtual_memory().total
     for folder in _cgroups():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster import joined, sizing
+from orchestrator.cluster import disk, joined, sizing
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.cluster.machine import Node, local_node, this_machine
 from orchestrator.jobs import Hardware
@@ -46,7 +46,10 @@ class Site:
         self.local = not (self.address or connected)
         if self.address and not connected:
             stack.enter_context(joined.joined_ray(self.address, _modules(plan, options)))
-        self._nodes = [local_node(resources.device != "cpu")] if self.local else joined.alive_nodes()
+        self._models = plan.models
+        self._nodes = (
+            [local_node(resources.device != "cpu", self._models)] if self.local else joined.alive_nodes()
+        )
         self.device = sizing.choose_device(resources, self._nodes, options.wait and not self.local)
         self.trials = plan.trials(self.device)
         self.request = sizing.make_request(resources, self.device, self._nodes, self.trials, options.workers)
@@ -81,7 +84,7 @@ class Site:
     def _survey(self) -> None:
         if not self.usable(self._nodes) and not self._options.wait:
             raise DeviceError(f"{self.unmet(self._nodes)}; with --wait, the run waits for such a node")
-        for warning in joined.probe(self.usable(self._nodes), with_gpus=self.device == "cuda"):
+        for warning in joined.probe(self.usable(self._nodes), self.device == "cuda", self._models):
             self._warn(warning)
 
     def usable(self, nodes: Sequence[Node]) -> list[Node]:
@@ -112,11 +115,17 @@ class Site:
         )
         return min(self.hardware, key=repr, default=unknown)
 
+    @property
+    def gpu_sizes(self) -> list[int]:
+        """The memory of the GPUs that workers may get. It is empty unless that of every one is known."""
+        return sizing.gpu_sizes(self.usable(self._nodes)) if self.device == "cuda" else []
+
     def start(self, trials: Sequence[Trial]) -> None:
         """Checks that the trials' models fit, and starts a private Ray if this run needs one."""
         self._limit = min(self._limit, max(1, len(trials)))
         workers = {node.id: self.workers_on(node) for node in self._nodes}
-        for warning in sizing.check_fit(self.request, workers, self._nodes, trials):
+        warnings = sizing.check_fit(self.request, workers, self._nodes, trials)
+        for warning in warnings + disk.check_disk(self.usable(self._nodes), trials):
             self._warn(warning)
         if not self.local or self._options.in_process:
             return
@@ -146,6 +155,7 @@ class Site:
             self._options.session,
             threads=None if self._options.in_process else self.request.threads(node),
             cache_bytes=sizing.cache_bytes(node, self.workers_on(node), self.trials),
+            device_share=self.request.gpus if self.device == "cuda" else 1.0,
             environment={"HOME": str(Path.home())} if self.local and not self._options.in_process else {},
             defaults={name: os.environ[name] for name in _FORWARDED if name in os.environ},
         )

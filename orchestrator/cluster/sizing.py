@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from orchestrator.cluster.machine import Node
 from orchestrator.plan import Device
 from orchestrator.spec import Resources
+from orchestrator.text import gigabytes
 from quant.config import DTYPE_BITS
 from quant.errors import DeviceError
 from quant.trial import Trial
@@ -76,73 +77,102 @@ def weight_bytes(trial: Trial) -> float:
     return (trial.model.parameters or 0) * DTYPE_BITS[trial.dtype] / 8
 
 
-def worker_bytes(trials: Sequence[Trial]) -> float:
+def scored_tokens(trial: Trial) -> int:
+    """How many tokens a trial scores, taking a whole text to be as long as WikiText-2."""
+    return (trial.eval.max_tokens or _WHOLE_TEXT_TOKENS) * (trial.model.kind == "text")
+
+
+def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
+    """Whether the model is larger than a worker's share of its GPU, where that share is known."""
+    return trial.device == "cuda" and gpu_bytes is not None and weight_bytes(trial) > gpu_bytes
+
+
+def mapped_bytes(trial: Trial) -> float:
+    """The checkpoint, where workers map it and a node holds it once; 0 where each worker casts a copy."""
+    stored = trial.model.checkpoint_dtype or trial.model.config_dtype
+    # Widening is exact, so it is done on the way to a GPU. On the CPU the wide copy is in host memory.
+    if stored and (stored == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
+        return (trial.model.parameters or 0) * DTYPE_BITS[stored] / 8
+    return 0
+
+
+def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> float:
     """A rough figure for the host memory of one worker, at the largest of the trials."""
 
     def need(trial: Trial) -> float:
-        weights = weight_bytes(trial)
-        # Weights that need no cast are mapped from the checkpoint, and a node holds them once.
-        own = 0 if trial.model.checkpoint_dtype == trial.dtype else weights
+        model, weights = trial.model, weight_bytes(trial)
+        own = 0 if mapped_bytes(trial) else weights
         working = weights if trial.device == "cpu" else 0
-        width = 2 * (trial.model.parameters or 0) ** (1 / 3)  # near the hidden size of common models
-        baseline = 4 * width * (trial.eval.max_tokens or _WHOLE_TEXT_TOKENS) * (trial.model.kind == "text")
-        return _PROCESS_BYTES[trial.device] + own + working + baseline
+        if is_streamed(trial, gpu_bytes):
+            working = (model.parameters or 0) * (trial.method.bits or trial.method.target_bits or 0) / 8
+        # The guess is near the hidden size of common models.
+        width = model.shape.hidden if model.shape else 2 * (model.parameters or 0) ** (1 / 3)
+        return _PROCESS_BYTES[trial.device] + own + working + 4 * width * scored_tokens(trial)
 
-    return max(map(need, _one_per_model(trials)))
+    return max(map(need, trials))
 
 
 def cache_bytes(node: Node, workers: int, trials: Sequence[Trial]) -> int:
     """The budget of each worker's caches, when this many share the node."""
-    largest = max(map(weight_bytes, _one_per_model(trials)))
+    largest = max(mapped_bytes(trial) or weight_bytes(trial) for trial in _one_per_model(trials))
     share = (node.memory_bytes * _USABLE - largest) / max(1, workers)
     working = _PROCESS_BYTES[trials[0].device] + (largest if trials[0].device == "cpu" else 0)
     return max(_SMALLEST_CACHE, int(share - working))
 
 
+def gpu_sizes(nodes: Sequence[Node]) -> list[int]:
+    """The memory of each GPU of these nodes. It is empty unless that of every one is known."""
+    sizes = [gpu.memory_bytes or 0 for node in nodes if node.machine for gpu in node.machine.gpus]
+    return sizes if all(sizes) else []
+
+
 def check_fit(
     request: Request, workers: dict[str, int], nodes: Sequence[Node], trials: Sequence[Trial]
 ) -> list[str]:
-    """Refuses a model that no device holds, and returns warnings. `workers` is by the node's id."""
+    """Refuses a model that no CPU node holds, and returns warnings. `workers` is by the node's id."""
     used = [node for node in nodes if workers.get(node.id)]
-    if request.device == "cuda":
-        sizes = [gpu.memory_bytes for node in used if node.machine for gpu in node.machine.gpus]
-        known = [size for size in sizes if size] if all(sizes) else []
-    else:
-        known = [int(node.memory_bytes) for node in used]
-    warnings = []
-    for trial in _one_per_model(trials) if known else ():
-        if problem := too_large(trial, max(known)):
+    for trial in _one_per_model(trials) if used else ():
+        if problem := too_large(trial, max(node.memory_bytes for node in used)):
             raise DeviceError(problem)
-        if request.device == "cuda" and weight_bytes(trial) > (share := min(known) * request.gpus):
-            warnings.append(
-                f"{trial.model.name} takes {_gb(weight_bytes(trial))}, and some workers get only "
-                f"{_gb(share)} of a GPU; raise resources.gpus or set resources.accelerator_type"
-            )
-    need = worker_bytes(trials)
-    for node in used:
-        if need * workers[node.id] > node.memory_bytes:
-            warnings.append(
-                f"{workers[node.id]} workers and their caches may need {_gb(need * workers[node.id])} on "
-                f"{node.name}, which has {_gb(node.memory_bytes)}; lower --workers or eval.max_tokens"
-            )
-    return warnings
+    return [warning for node in used if (warning := memory_warning(request, workers[node.id], node, trials))]
 
 
-def too_large(trial: Trial, device_bytes: int) -> str | None:
-    """Why the unquantized model, which every trial is compared with, cannot fit a device of this size."""
-    if weight_bytes(trial) <= device_bytes:
+def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[Trial]) -> str | None:
+    """Why this many workers may not fit the node's host memory, if they may not."""
+    sizes = gpu_sizes([node])
+    share = min(sizes) * request.gpus if sizes else None
+    need = workers * worker_bytes(trials, share)
+    models = _one_per_model(trials)
+    where = f"on {node.name}, which has {gigabytes(node.memory_bytes)}"
+    if need > node.memory_bytes:
+        who = f"{workers} workers and their caches" if workers > 1 else "a worker and its caches"
+        advice = "lower --workers or eval.max_tokens" if workers > 1 else "lower eval.max_tokens"
+        cast = [t.model.name for t in models if t.model.checkpoint_dtype and not mapped_bytes(t)]
+        if cast:
+            advice += (
+                f", or give {', '.join(cast)} the checkpoint's own dtype, so that no worker casts a copy"
+            )
+        return f"{who} may need {gigabytes(need)} {where}; {advice}"
+    # The system drops mapped pages when memory is short, which costs time and nothing else.
+    largest = max((trial for trial in models if is_streamed(trial, share)), key=mapped_bytes, default=None)
+    if largest and need + mapped_bytes(largest) > node.memory_bytes:
+        return (
+            f"{largest.model.name}'s checkpoint and its workers need {gigabytes(need + mapped_bytes(largest))} "
+            f"{where}, so each pass will read the weights from disk again"
+        )
+    return None
+
+
+def too_large(trial: Trial, node_bytes: float) -> str | None:
+    """Why the unquantized model cannot run on the CPU of a node of this size. On CUDA it would be streamed."""
+    if trial.device == "cuda" or weight_bytes(trial) <= node_bytes:
         return None
-    device = "GPU" if trial.device == "cuda" else "node"
     advice = "; try `dtype: bfloat16`" if trial.dtype == "float32" else ""
     return (
-        f"{trial.model.name} cannot fit: its weights take {_gb(weight_bytes(trial))} in {trial.dtype}, "
-        f"and the largest {device} has {_gb(device_bytes)}{advice}"
+        f"{trial.model.name} cannot fit: its weights take {gigabytes(weight_bytes(trial))} in {trial.dtype}, "
+        f"and the largest node has {gigabytes(node_bytes)}{advice}"
     )
 
 
 def _one_per_model(trials: Sequence[Trial]) -> list[Trial]:
     return list({trial.model.name: trial for trial in trials}.values())
-
-
-def _gb(size: float) -> str:
-    return f"{size / 1e9:.1f} GB"

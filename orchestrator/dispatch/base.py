@@ -11,6 +11,10 @@ from orchestrator.dispatch.queue import JobQueue
 from orchestrator.interrupts import Interrupts
 from orchestrator.jobs import Job, Outcome, WorkerInfo
 from orchestrator.plan import Plan
+from quant.measurement import Progress
+
+PROGRESS_SECONDS = 1.0
+"""How often a worker is asked how far it is. A job that ends sooner is never asked."""
 
 
 @dataclass
@@ -22,10 +26,11 @@ class Attempt:
     siblings: list[Job]
     shared: bool = False
     started: float = field(default_factory=time.monotonic)
+    progress: Progress | None = None
 
 
 class Observer(Protocol):
-    """Is told what happens, in the driver's one thread."""
+    """Is told what happens, by one thread at a time."""
 
     def note(self, text: str) -> None:
         """Something that the user should know."""

@@ -1,5 +1,6 @@
 """Runs jobs on Ray. The driver owns timeouts and retries, so that each job ends exactly once."""
 
+import contextlib
 import functools
 import time
 from collections import Counter
@@ -8,14 +9,14 @@ from typing import Any
 import ray
 
 from orchestrator.cluster.site import Site
-from orchestrator.dispatch.base import Attempt, Observer, Runner
+from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runner
 from orchestrator.dispatch.causes import death_cause, last_words
-from orchestrator.dispatch.pool import Member, Pool
+from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
 from orchestrator.interrupts import Interrupts
 from orchestrator.jobs import Hardware, Job, Outcome
 from orchestrator.options import RunOptions
 from orchestrator.plan import Plan
-from orchestrator.text import count, duration
+from orchestrator.text import count, describe_progress, duration
 from quant.hardware import library_versions
 
 _POLL_SECONDS = 0.25
@@ -45,6 +46,7 @@ class Dispatcher(Runner):
                 self._give_up_unreachable()
                 if self.queue:
                     self._pool.watch()
+                self._ask_progress()
                 self._observer.tick(self)
                 self._collect()
                 self._end_overdue()
@@ -79,8 +81,23 @@ class Dispatcher(Runner):
         job = attempt.job
         dataset = job.trial.dataset.name
         corpus = None if member.dataset == dataset else self._corpus(dataset)
-        member.dataset = dataset
+        member.dataset, member.question, member.asked = dataset, None, attempt.started
         member.awaited = member.actor.perform.remote(job.call, job.trial, self._arguments(attempt), corpus)
+
+    def _ask_progress(self) -> None:
+        """Takes the answers that have come and asks again, without ever waiting for a worker."""
+        now = time.monotonic()
+        busy = [(m, self.running[m.info]) for m in self._pool.members if m.info in self.running]
+        questions = [member.question for member, _ in busy if member.question is not None]
+        answered = set(ray.wait(questions, num_returns=len(questions), timeout=0)[0] if questions else ())
+        for member, attempt in busy:
+            if member.question in answered:
+                with contextlib.suppress(ray.exceptions.RayError):  # the job's own outcome reports a death
+                    attempt.progress = ray.get(member.question)
+                member.question = None
+            if member.question is None and now - member.asked > PROGRESS_SECONDS:
+                member.question = member.actor.progress.options(concurrency_group=PROGRESS_GROUP).remote()
+                member.asked = now
 
     def _mark_shared(self) -> None:
         request = self._site.request
@@ -136,6 +153,9 @@ class Dispatcher(Runner):
                 limit = max(self._resources.timeout, _CHECK_SECONDS if attempt.job.call == "check" else 0)
                 if now - attempt.started > limit:
                     error = f"timed out after {duration(limit)} (resources.timeout)"
+                    error += (
+                        f", in the phase {describe_progress(*attempt.progress)}" if attempt.progress else ""
+                    )
                     self._conclude(member, Outcome(fault="timeout", error=error))
 
     def _conclude(self, member: Member, outcome: Outcome) -> None:

@@ -1,8 +1,12 @@
 """`--in-process`: one job after another, without Ray, timeouts or retries, for a debugger."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Iterator
 
-from orchestrator.dispatch.base import Runner
+from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Runner
+from orchestrator.store import StoreError
 from orchestrator.worker import Worker
 from quant.errors import DeviceError
 
@@ -27,7 +31,8 @@ class InlineRunner(Runner):
             job = attempt.job
             self._observer.tick(self)
             corpus = self._plan.corpora[job.trial.dataset.name]
-            outcome = self._worker.perform(job.call, job.trial, self._arguments(attempt), corpus, capture)
+            with self._watching(self._worker, attempt):
+                outcome = self._worker.perform(job.call, job.trial, self._arguments(attempt), corpus, capture)
             with self._interrupts.held():
                 outcome.worker = info
                 del self.running[info]
@@ -35,6 +40,26 @@ class InlineRunner(Runner):
                 job.done(job, outcome)
                 self._observer.tick(self)
             self._interrupts.check()
+
+    @contextlib.contextmanager
+    def _watching(self, worker: Worker, attempt: Attempt) -> Iterator[None]:
+        """The job keeps this thread, so another one tells the observer how far it is until it ends."""
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(PROGRESS_SECONDS):
+                attempt.progress = worker.progress()
+                with contextlib.suppress(StoreError):  # the tick after the job meets the same fault
+                    self._observer.tick(self)
+
+        thread = threading.Thread(target=watch, name="progress", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            with self._interrupts.held():
+                ended.set()
+                thread.join()
 
     def close(self) -> None:
         """Lets go of the session and its models."""

@@ -20,6 +20,8 @@ START_SECONDS = 900.0
 """The longest that a placed worker may take to import its libraries and open its device."""
 EMPTY_SECONDS = 60.0
 """How long a run without --wait outlasts the loss of its last usable node."""
+PROGRESS_GROUP = "progress"
+"""An actor answers about its progress on a thread of its own. All its other calls share one thread."""
 _BUSY_NOTICE_SECONDS = 20.0
 _SPARE_DEMAND = 8
 _DEATHS_AT_START = 5
@@ -38,6 +40,9 @@ class Member:
     info: WorkerInfo | None = None
     dataset: str | None = None
     """The label of the data that it holds."""
+    question: Any = None
+    """The reference of an unanswered question about its current job's progress."""
+    asked: float = 0.0
 
 
 class Pool:
@@ -45,9 +50,8 @@ class Pool:
 
     def __init__(self, site: Site, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
         self._site, self._limit, self._wait, self._note = site, limit, wait, note
-        self._actor_class = ray.remote(max_restarts=0, max_task_retries=0)(Worker).options(
-            **site.actor_options()
-        )
+        as_actor = ray.remote(max_restarts=0, max_task_retries=0, concurrency_groups={PROGRESS_GROUP: 1})
+        self._actor_class = as_actor(Worker).options(**site.actor_options())
         self.members: list[Member] = []
         self.nodes: list[Node] = []
         """The nodes that have room for a worker."""

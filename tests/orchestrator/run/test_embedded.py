@@ -145,3 +145,13 @@ def test_two_runs_from_one_python_process_leave_its_environment_alone(sweep):
     assert sorted(sweep.by_bits()) == [4, 8, 32]
     assert dict(os.environ) == before
     assert not ray.is_initialized()
+
+
+def test_a_busy_worker_tells_its_phase_and_keeps_its_jobs_on_one_thread(sweep, cli):
+    sweep.script({"run 4": "gate"})
+    process = sweep.start("--workers", "1")
+    until(lambda: sweep.events("run 4"))
+    until(lambda: "quantize 3/14" in cli("status", "--results", sweep.results).out, 30)
+    sweep.open_gate()
+    sweep.finish(process)
+    assert [event["same_thread"] for event in sweep.events()] == [True] * 3

@@ -69,12 +69,11 @@ def test_cpu_workers_share_the_cores_and_fit_in_memory(trials, parameters, worke
     assert make_request(Resources(), "cpu", [node], trials(parameters)[:1], workers) == request
 
 
-def test_a_model_that_fits_no_gpu_is_refused_and_tight_memory_is_told(trials):
+def test_only_the_cpu_refuses_a_large_model_and_tight_memory_is_told(trials):
+    with pytest.raises(DeviceError, match=r"280.0 GB in float32, and the largest node has 64.0 GB"):
+        check_fit(Request("cpu", 0, 1), {"id": 1}, [gpu_node(0, 0, 64)], trials(70e9))
     request = Request("cuda", 1, 0)
-    with pytest.raises(DeviceError, match=r"140.0 GB in bfloat16, and the largest GPU has 80.0 GB"):
-        check_fit(request, {"id": 8}, [gpu_node(8, 80, 2000)], trials(70e9, "cuda"))
+    assert check_fit(request, {"id": 8}, [gpu_node(8, 80, 2000)], trials(70e9, "cuda")) == []
     assert check_fit(request, {"id": 8}, [gpu_node(8, 80, 1000)], trials(8e9, "cuda")) == []
     (warning,) = check_fit(request, {"id": 8}, [gpu_node(8, 80, 64)], trials(8e9, "cuda"))
     assert "8 workers and their caches" in warning
-    (warning,) = check_fit(Request("cuda", 0.1, 0), {"id": 1}, [gpu_node(1, 80, 1000)], trials(8e9, "cuda"))
-    assert "only 8.0 GB of a GPU" in warning
