@@ -14,6 +14,7 @@ from quant.trial import Trial
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 2.5e9}  # an idle worker, with torch loaded
 _USABLE = 0.85
+_USABLE_OF_GPU = 0.92
 _SMALLEST_CACHE = 256_000_000
 _WHOLE_TEXT_TOKENS = 300_000
 
@@ -83,8 +84,13 @@ def scored_tokens(trial: Trial) -> int:
 
 
 def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
-    """Whether the model is larger than a worker's share of its GPU, where that share is known."""
-    return trial.device == "cuda" and gpu_bytes is not None and weight_bytes(trial) > gpu_bytes
+    """Whether the model and an 8-bit copy of it outgrow a worker's share of its GPU, where that is known.
+
+    The worker decides for itself. It also counts its working memory, and so may stream a little sooner.
+    """
+    if trial.device != "cuda" or gpu_bytes is None:
+        return False
+    return weight_bytes(trial) + (trial.model.parameters or 0) > _USABLE_OF_GPU * gpu_bytes
 
 
 def mapped_bytes(trial: Trial) -> float:

@@ -15,7 +15,7 @@ _MARGIN = 1.5
 
 
 def streaming_notices(trials: Sequence[Trial], gpu_sizes: Sequence[int], share: float) -> list[str]:
-    """A sentence for each model that is larger than some worker's share of its GPU."""
+    """A sentence for each model that will not stay in some worker's share of its GPU."""
     notices, room = [], min(gpu_sizes, default=0) * share
     for trial in {trial.model.name: trial for trial in trials}.values() if gpu_sizes else ():
         if not is_streamed(trial, room):
@@ -23,8 +23,8 @@ def streaming_notices(trials: Sequence[Trial], gpu_sizes: Sequence[int], share: 
         who = "a worker has" if is_streamed(trial, max(gpu_sizes) * share) else "some workers have"
         notice = (
             f"{trial.model.name} takes {gigabytes(weight_bytes(trial))} in {trial.dtype} and {who} "
-            f"{gigabytes(room)} of a GPU, so it will be streamed block by block. A trial whose model does "
-            "not fit even when quantized gets no time or memory."
+            f"{gigabytes(room)} of a GPU, so it will be streamed block by block: it does not fit beside a "
+            "quantized copy. A trial whose model does not fit even alone gets no time or memory."
         )
         if not is_streamed(trial, max(gpu_sizes)):
             notice += " Setting resources.gpus or resources.accelerator_type would avoid that."

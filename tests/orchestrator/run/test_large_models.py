@@ -93,7 +93,7 @@ def test_a_model_that_fits_gets_no_remark(llama, plan):
     assert [plan()[key] for key in ("notes", "warnings", "refusal")] == [[], [], None]
 
 
-@pytest.mark.parametrize("billions, gpus, sizes", [(70, 1, ("141.1", "80.0")), (8, 0.125, ("16.1", "10.0"))])
+@pytest.mark.parametrize("billions, gpus, sizes", [(70, 1, ("141.1", "80.0")), (8, 0.25, ("16.1", "20.0"))])
 def test_a_larger_model_is_streamed_and_not_refused(
     sweep, llama, plan, monkeypatch, capsys, billions, gpus, sizes
 ):

@@ -7,8 +7,11 @@ from scipy import stats
 
 from orchestrator import SweepSpec, run_sweep
 from orchestrator.forecast import forecast
+from orchestrator.search import searcher
 from orchestrator.search.race import Race
 from orchestrator.spec import Search
+from quant.catalog import MethodInfo
+from quant.trial import digest
 
 ALL = [{"method": "comb", "function": "all", "bits": 4}]
 
@@ -129,3 +132,22 @@ def test_a_real_search_keeps_the_grids_winner_and_its_score(tmp_path, llama_dir,
     (winner,) = found.query("method != 'base' and status == 'ok'").itertuples()
     assert winner.kl_divergence <= 1.05 * grid.kl_divergence.min()
     assert winner.kl_divergence == grid.set_index("trial_id").kl_divergence[winner.trial_id]
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "plug-in"])
+def test_a_journal_of_format_1_answers_only_trials_known_to_compute_in_float32(search, monkeypatch, kind):
+    search.change(models=[{"path": "./model", "dtype": "bfloat16" if kind == "bfloat16" else "float32"}])
+
+    def as_released(self, trial, *windows):
+        corpus = self._schedule.plan.corpora[trial.dataset.name]
+        old_id = trial.model_copy(update={"logits_dtype": None}).trial_id
+        return digest([2, old_id, corpus.calibration.fingerprint, corpus.reserved, windows])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(searcher.Searcher, "_question", as_released)
+        search.execute()
+    raced = len(search.events("race"))
+    if kind == "plug-in":
+        monkeypatch.setattr(searcher, "method_info", lambda _: MethodInfo("some:Plugin", plugin=True))
+    search.execute()
+    assert raced and len(search.events("race")) == (raced if kind == "float32" else 2 * raced)
