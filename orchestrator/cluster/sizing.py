@@ -152,7 +152,11 @@ def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[
     where = f"on {node.name}, which has {gigabytes(node.memory_bytes)}"
     if need > node.memory_bytes:
         who = f"{workers} workers and their caches" if workers > 1 else "a worker and its caches"
-        advice = "lower --workers or eval.max_tokens" if workers > 1 else "lower eval.max_tokens"
+        advice = (
+            "lower --workers or eval.max_tokens"
+            if workers > 1
+            else "use a larger node or lower eval.max_tokens"
+        )
         cast = [t.model.name for t in models if t.model.checkpoint_dtype and not mapped_bytes(t)]
         if cast:
             advice += (
