@@ -7,7 +7,6 @@ import torch
 from benchmarks.real import Case, parser
 from quant.cache import Cache
 from quant.measurement import Measurement
-from quant.methods.comb import fit_together
 from quant.metrics.latency import timed
 from quant.nonlinear.pool import POOL
 from quant.session import Session
@@ -21,11 +20,13 @@ def main() -> None:
     one = trials["asinh"]
     bench = Workbench(one, session.device, session.device_name, Cache(2**33))
     subject, original = bench.subject(one, case.data), bench.original
-    baseline = subject.baseline(original.copy)
+    baseline = subject.baseline()
     model = original.copy(bench.quantize(one, None)[0].weights)
 
     def fit(*chosen: str) -> None:
-        fit_together([bench.method(trials[name]) for name in chosen], bench.layers(one), original.weight)
+        first, *others = (bench.method(trials[name]) for name in chosen)
+        for _ in first.fitted_weights(bench.layers(one), original.weight, others):
+            pass
 
     def seconds(action, repeats: int) -> float:
         return statistics.median(timed(action, session.device) for _ in range(repeats)) / 1000

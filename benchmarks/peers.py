@@ -44,7 +44,7 @@ def score_peer(case: Case, session: Session, folder: Path) -> Measurement:
     subject, about = bench.subject(base, case.data), json.loads((folder / "peer.json").read_text())
     row = Measurement(bits_per_weight=about["bits_per_weight"], quantize_s=about["quantize_s"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
-    subject.score(row, model, subject.baseline(bench.original.copy))
+    subject.score(row, model, subject.baseline())
     print(f"peer: {about['quantizer']}")
     return row
 

@@ -6,11 +6,13 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from quant.calibration.shared import Calibration
 from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.errors import InputError
 from quant.layers import find_layers
 from quant.methods.contract import method_class
-from quant.pipeline import Calibration, Original, quantize_layers
+from quant.models.original import Original
+from quant.pipeline import quantize_layers
 from quant.subject import token_batches
 from quant.swap import shallow_copy
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quant.levels import Levels
 from quant.nonlinear.curves import curve
 from quant.packing import decode_scale
 
@@ -51,6 +52,14 @@ class Grid:
     def levels(self) -> Tensor:
         """[rows, groups, 2^bits]."""
         return self.values(torch.arange(2**self.bits, device=self.scale.device))
+
+    def for_rounding(self) -> Levels:
+        """The same levels as a codebook, with a scale and an offset for each group."""
+        scale = decode_scale(self.scale)
+        if self.function is not None:
+            return Levels(self.levels(), torch.ones_like(scale), torch.zeros_like(scale))
+        zero = 2 ** (self.bits - 1) if self.zero is None else self.zero
+        return Levels(torch.arange(2.0**self.bits, device=scale.device), scale, -scale * zero)
 
     def nearest(self, weight: Tensor) -> Tensor:
         """The uint8 code of the level nearest to each of [rows, groups, n]."""

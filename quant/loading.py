@@ -63,15 +63,21 @@ def load_skeleton(model: ResolvedModel, folder: Path) -> nn.Module:
         return _auto_class(model).from_config(config, trust_remote_code=trust)
 
 
+def stored_dtype(folder: Path) -> torch.dtype | None:
+    """The floating-point type of a checkpoint, where it has only one."""
+    name = tensor_summary(folder)[1]
+    return name and getattr(torch, name)
+
+
 def load_weights(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> tuple[nn.Module, torch.dtype]:
     """The model in host memory, and the type that it is held in.
 
     A 16-bit checkpoint that is to run in float32 stays in 16 bits, which widen exactly. Its weights are
     then the file's mapped pages, and a node holds one copy however many workers it has.
     """
-    stored = tensor_summary(folder)[1]
-    if dtype == torch.float32 and stored in ("bfloat16", "float16"):
-        narrow = getattr(torch, stored)
+    narrow = stored_dtype(folder)
+    if dtype == torch.float32 and narrow in (torch.bfloat16, torch.float16):
+        assert narrow is not None
         loaded = _load(model, folder, narrow)
         if all(buffer.dtype != narrow for buffer in loaded.buffers()):  # else a constant was rounded
             return loaded, narrow

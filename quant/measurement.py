@@ -83,3 +83,7 @@ class Measurement:
     clip_words: list[int] | None = None
     """Speech: reference words of each scored clip."""
     layer_errors: list[LayerError] | None = None
+
+    def note(self, sentence: str) -> None:
+        """Adds to the row's notes."""
+        self.notes = f"{self.notes} {sentence}" if self.notes else sentence

@@ -1,59 +1,28 @@
 """Taking a model's layers through a method, one at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from quant import kernels
 from quant.calibration import statistics
-from quant.calibration.sensitivity import allocate, sensitivities
-from quant.calibration.shelf import shelved
+from quant.calibration.sensitivity import allocate
+from quant.calibration.shared import Calibration
 from quant.data.corpus import evenly_spaced
 from quant.layers import Layer
 from quant.measurement import LayerError
-from quant.methods.comb import Comb, fit_together
 from quant.methods.contract import Job, Method
 from quant.metrics.memory import held_bytes
+from quant.models.original import Original
 from quant.packed import PackedWeight
-from quant.rounding import output_error
+from quant.progress import advance, phase
+from quant.rounding import Feedback, output_error
 from quant.stored import StoredWeight
-from quant.swap import install, place, shallow_copy
 
 _HARM_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Original:
-    """An unquantized model, and where and in what type its copies run."""
-
-    model: nn.Module
-    held_dtype: torch.dtype
-    dtype: torch.dtype
-    device: torch.device
-
-    def weight(self, layer: Layer) -> Tensor:
-        """A layer's matrix in float32 on the device."""
-        return layer.matrix(self.model).to(self.device).float().contiguous()
-
-    def copy(
-        self, weights: dict[Layer, StoredWeight] | None = None, dtype: torch.dtype | None = None
-    ) -> nn.Module:
-        """A model on the device with these weights in place of their layers, which never get there."""
-        model = shallow_copy(self.model)
-        install(model, weights or {})
-        return place(model, self.device, dtype or self.dtype, self.held_dtype)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """The model's inputs on calibration data."""
-
-    batches: statistics.Batches
-    key: str | None = None
-    """Names the model, layers and data, so that statistics are shared through the node's disk."""
 
 
 @dataclass
@@ -73,86 +42,79 @@ class Quantized:
 
 @torch.no_grad()
 def quantize_layers(
-    original: Original, layers: Sequence[Layer], method: Method, calibration: Calibration | None = None
-) -> Quantized:
-    """Without calibration, the device holds one unquantized layer at a time; with it, the model too."""
-    method.prepare(layers)
-    result = Quantized(method)
-    widths: dict[Layer, int] = {}
-
-    def store(layer: Layer, target: Tensor | None = None, hessian: Tensor | None = None) -> Tensor:
-        weight = original.weight(layer)
-        norm = torch.linalg.vector_norm(weight, dim=1).double().square().sum().item()
-        if not math.isfinite(norm):
-            raise FloatingPointError(f"the weights of {layer.name} are not finite")
-        bits = widths.get(layer) or method.config.bits or 0
-        stored = method.quantize(Job(layer, weight if target is None else target, bits, hessian))
-        restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
-        error = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum().item()
-        result.weights[layer], result.errors[layer] = stored, error / norm if norm else error
-        return restored
-
-    if calibration is None:
-        if isinstance(method, Comb) and not method.fitted:
-            fit_together([method], layers, original.weight)
-        for layer in layers:
-            store(layer)
-        return result
-
-    if method.config.target_bits is not None:
-        widths |= _widths(original, layers, method, calibration, method.config.target_bits)
-    if method.config.sequential:
-        statistics.quantize_in_sequence(original.copy(), layers, calibration.batches, store)
-    else:
-        for group, hessian in hessians(original, layers, calibration):
-            for layer in group:
-                store(layer, None, hessian)
-    result.weights = {layer: result.weights[layer] for layer in layers}
-    return result
-
-
-def hessians(original: Original, layers: Sequence[Layer], calibration: Calibration) -> statistics.Hessians:
-    """The unquantized model's Hessians, gathered once per node where the calibration has a key."""
-    return _shared(
-        "hessians",
-        original,
-        layers,
-        calibration,
-        lambda model: statistics.hessians(model, layers, calibration.batches),
-    )
-
-
-def _shared(
-    name: str,
     original: Original,
     layers: Sequence[Layer],
-    calibration: Calibration,
-    gather: Callable[[nn.Module], statistics.Hessians],
-) -> statistics.Hessians:
-    if calibration.key is None:
-        return gather(original.copy())
-    return shelved(f"{calibration.key}-{name}", layers, original.device, lambda: gather(original.copy()))
+    method: Method,
+    calibration: Calibration | None = None,
+    others: Sequence[Method] = (),
+    known_widths: Mapping[str, int] | None = None,
+) -> Quantized:
+    """Quantizes each layer.
+
+    The `others` are methods that share their fit with this one, and get theirs too. `known_widths` are the widths
+    that `target_bits` gave each layer when the trial was measured, which are then not chosen again.
+    """
+    method.prepare(layers)
+    widths: dict[Layer, int] = {}
+    weights: dict[Layer, StoredWeight] = {}
+    errors: dict[Layer, Tensor] = {}
+    room = original.stored_bytes
+
+    def store(job: Job, weight: Tensor) -> Tensor:
+        nonlocal room
+        if not math.isfinite(norm := original.squared_norm(job.layer, weight)):
+            raise FloatingPointError(f"the weights of {job.layer.name} are not finite")
+        advance(len(weights), len(layers))
+        stored = method.quantize(job)
+        restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
+        error = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum()
+        room -= held_bytes(stored)
+        weights[job.layer], errors[job.layer] = stored if room >= 0 else stored.cpu(), error / (norm or 1)
+        return restored
+
+    def bits(layer: Layer) -> int:
+        return widths.get(layer) or method.config.bits or 0
+
+    def store_corrected(layer: Layer, target: Tensor, hessian: Tensor, feedback: Feedback) -> Tensor:
+        with phase("quantize"):
+            return store(Job(layer, target, bits(layer), hessian, feedback), original.weight(layer))
+
+    if calibration is None:
+        for layer, weight in method.fitted_weights(layers, original.weight, others):
+            store(Job(layer, weight, bits(layer)), weight)
+    else:
+        if known_widths:
+            widths |= {layer: known_widths[layer.name] for layer in layers}
+        elif method.config.target_bits is not None:
+            widths |= _widths(original, layers, method, calibration, method.config.target_bits)
+        if method.config.sequential:
+            with phase("calibration"):
+                statistics.quantize_in_sequence(original.copy(), layers, calibration.batches, store_corrected)
+        else:
+            for group, hessian, feedback in calibration.hessians(original, layers):
+                for layer in group:
+                    weight = original.weight(layer)
+                    store(Job(layer, weight, bits(layer), hessian, feedback), weight)
+    found = (
+        torch.stack([errors[layer] for layer in layers]).tolist() if layers else []
+    )  # one read for them all
+    return Quantized(
+        method, {layer: weights[layer] for layer in layers}, dict(zip(layers, found, strict=True))
+    )
 
 
 def _widths(
     original: Original, layers: Sequence[Layer], method: Method, calibration: Calibration, target_bits: float
 ) -> dict[Layer, int]:
     """Quantizes a sample of each layer's rows, and weighs the output error by the rows' sensitivity."""
-    found = _shared(
-        f"fisher{method.seed}",
-        original,
-        layers,
-        calibration,
-        lambda model: sensitivities(model, layers, calibration.batches, method.seed),
-    )
-    fisher = {group[0]: value for group, value in found}
+    fisher = calibration.sensitivities(original, layers, method.seed)
     bits = min(8, round(target_bits))
     harm, overhead = {}, {}
-    for group, hessian in hessians(original, layers, calibration):
+    for group, hessian, feedback in calibration.hessians(original, layers):
         for layer in group:
             weight = original.weight(layer)
             sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
-            stored = method.quantize(Job(layer, sample, bits, hessian))
+            stored = method.quantize(Job(layer, sample, bits, hessian, feedback))
             assert isinstance(stored, PackedWeight)  # the catalog offers target_bits to no other
             # A row's error goes with its size, which is known for the rows outside the sample too.
             sizes = weight.square().sum(dim=1)

@@ -12,6 +12,7 @@ from quant.errors import InputError
 from quant.methods.contract import Job
 from quant.methods.gridded import Gridded
 from quant.metrics import language
+from quant.progress import phase
 from quant.subject import TextSubject, token_batches
 from quant.trial import Trial
 from quant.workbench import Workbench
@@ -43,12 +44,11 @@ def race(
     if not len(windows):
         return []
     key = ("race", bench.key, windows.numpy().tobytes())
-    baseline = bench.cache.get(
-        key, lambda: language.run_baseline(bench.original.copy(), windows), lambda kept: kept.nbytes
-    )
+    baseline = bench.baseline(key, windows)
     quantized, seconds = bench.quantize(trial, calibration, siblings)
     model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
-    scores = language.score(model, baseline, stop_early=False)
+    with phase("eval"):
+        scores = bench.score(model, baseline, stop_early=False)
     bench.keep(trial, quantized, seconds)
     return language.window_means(scores.kl).tolist()
 
@@ -73,9 +73,10 @@ def screen(bench: Workbench, trials: Sequence[Trial], validation: Data, reserved
         for columns in sorted({layer.columns for layer in layers}):
             alike = [layer for layer in layers if layer.columns == columns]
             samples = [
-                layer.matrix(bench.original.model)[evenly_spaced(layer.rows, _SCREEN_ROWS)] for layer in alike
+                layer.matrix(bench.original.model)[evenly_spaced(layer.rows, _SCREEN_ROWS)].to(bench.device)
+                for layer in alike
             ]
-            rows = torch.cat(samples).to(bench.device).float()
+            rows = torch.cat(samples).float()
             power = torch.cat(
                 [powers[layer].expand(len(s), -1) for layer, s in zip(alike, samples, strict=True)]
             )

@@ -1,16 +1,18 @@
 """The torch side of a worker: one device, and trials from load to measurement."""
 
+import contextlib
 import gc
 import logging
-import time
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from quant import racing
 from quant.cache import Cache
@@ -19,15 +21,21 @@ from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedEr
 from quant.hardware import cpu_name
 from quant.layers import find_layers
 from quant.loading import load_skeleton, silence_libraries
-from quant.measurement import Measurement
+from quant.measurement import Measurement, Progress
+from quant.metrics.latency import synchronize
 from quant.metrics.memory import held_bytes
+from quant.models.original import Original
+from quant.models.streaming import is_streamed
 from quant.pipeline import Quantized
+from quant.progress import Timeline, phase, recording
 from quant.racing import RACE_WINDOW
 from quant.sources import fetch_model
 from quant.trial import Trial
 from quant.workbench import Workbench, bench_key
 
 __all__ = ["RACE_WINDOW", "Session"]
+
+_USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())
@@ -36,15 +44,45 @@ log.addHandler(logging.NullHandler())
 class Session:
     """Holds one model at a time. A trial's scores do not depend on what ran here before."""
 
-    def __init__(self, device: str, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        device: str,
+        cache_bytes: int | None = None,
+        device_share: float = 1.0,
+        device_bytes: float | None = None,
+    ) -> None:
+        """A model that does not fit `device_bytes` is streamed. By default they are this worker's share of a GPU."""
         silence_libraries()
         self.device = torch.device(device)
         self.device_name: str = cpu_name()
         self.device_memory_bytes: int | None = None
+        usable = math.inf
         if self.device.type == "cuda":
             self._start_cuda()
+            free, total = torch.cuda.mem_get_info()
+            usable = _USABLE * min(free, total * device_share)
+        self._device_bytes = device_bytes or usable
         self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
         self._bench: Workbench | None = None
+        self._timeline = Timeline()
+
+    @property
+    def progress(self) -> Progress | None:
+        """How far the current job is. Any thread may read it."""
+        return self._timeline.progress
+
+    @contextlib.contextmanager
+    def _job(self, trial: Trial) -> Iterator[Workbench]:
+        bench = self.workbench(trial)
+        self._cache.begin_job()
+        bench.on_device.begin_job()
+        self._timeline = Timeline(partial(synchronize, self.device))
+        torch.manual_seed(trial.seed)
+        try:
+            with recording(self._timeline):
+                yield bench
+        finally:
+            self._timeline.progress = None
 
     def _start_cuda(self) -> None:
         try:
@@ -56,14 +94,15 @@ class Session:
         self.device_name, self.device_memory_bytes = properties.name, properties.total_memory
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    def _workbench(self, trial: Trial) -> Workbench:
+    def workbench(self, trial: Trial) -> Workbench:
+        """The trial's model, which takes the place of any other."""
         if self._bench is None or self._bench.key != bench_key(trial):
-            self._bench = Workbench(trial, self.device, self.device_name, self._cache)
+            self._bench = Workbench(trial, self.device, self.device_name, self._cache, self._device_bytes)
         return self._bench
 
     def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
         """Raises `InputError` for what would fail the trial, without loading any weights."""
-        subject = self._workbench(trial).subject(trial, data)
+        subject = self.workbench(trial).subject(trial, data)
         folder = fetch_model(trial.model, weights=False)
         skeleton = load_skeleton(trial.model, folder)
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
@@ -82,48 +121,61 @@ class Session:
     ) -> Measurement:
         """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
         try:
-            return self._measure(trial, data, calibration, siblings)
+            with self._job(trial) as bench:
+                return self._measure(bench, trial, data, calibration, siblings)
         except UnsupportedError as error:
-            return Measurement("skipped", str(error), bits=trial.nominal_bits)
+            row = Measurement("skipped", str(error), bits=trial.nominal_bits)
         except Exception as error:
             log.exception("trial %s failed", trial.trial_id)
             # What was worked out from a model that changed under us must not outlive it.
             if isinstance(error, InputError):
                 self._bench = None
                 self._cache.clear()
-            return Measurement("failed", _describe(error), bits=trial.nominal_bits)
-        finally:
-            if self.device.type == "cuda":
-                gc.collect()
+            row = Measurement("failed", _describe(error), bits=trial.nominal_bits)
+        gc.collect()  # a traceback's frames hold the trial's tensors in a cycle
+        return row
 
     def _measure(
-        self, trial: Trial, data: Data, calibration: Data | None, siblings: Sequence[Trial]
+        self, bench: Workbench, trial: Trial, data: Data, calibration: Data | None, siblings: Sequence[Trial]
     ) -> Measurement:
         if data.fingerprint != trial.dataset_fingerprint:
             raise InputError("the data is not that which the trial was planned with")
-        bench = self._workbench(trial)
-        subject, original = bench.subject(trial, data), bench.original
-        start = time.perf_counter()
-        baseline = subject.baseline(original.copy)
-        baseline_s = time.perf_counter() - start
+        with phase("load"):
+            subject, original = bench.subject(trial, data), bench.original
+        with phase("baseline"):
+            baseline = subject.baseline()
+            subject.kl_noise(bench.dtype)  # measured now, while the device holds no quantized weights
 
         torch.manual_seed(trial.seed)
-        quantized, seconds = bench.quantize(trial, calibration, siblings)
-        model = original.copy(quantized.weights, quantized.method.compute_dtype)
-        row = Measurement(quantize_s=seconds)
+        quantized, quantize_s = bench.quantize(trial, calibration, siblings)
+        row = Measurement(logits_dtype="float32", quantize_s=quantize_s)
+        with phase("baseline"):
+            row.kl_noise = subject.kl_noise(quantized.method.compute_dtype)
+        with phase("eval"):
+            model = original.copy(quantized.weights, quantized.method.compute_dtype)
+            subject.score(row, model if quantized.weights else None, baseline)
+        row.streamed = is_streamed(model) or not original.resident
+        if is_streamed(model):
+            row.note("The model does not fit the device, so it has no time and no peak memory.")
+        else:
+            with phase("probe"):
+                subject.probe(row, model)
 
-        start = time.perf_counter()
-        subject.score(row, model if quantized.weights else None, baseline)
-        row.eval_s = time.perf_counter() - start + (0 if quantized.weights else baseline_s)
-        subject.probe(row, model)
-        _describe_storage(row, trial, model, quantized, original.model)
+        seconds = self._timeline.seconds
+        row.load_s, row.baseline_s, row.probe_s = seconds["load"], seconds["baseline"], seconds["probe"]
+        row.calibration_s = seconds["calibration"]
+        row.eval_s = seconds["eval"] + (0 if quantized.weights else seconds["baseline"])
+        _describe_storage(row, trial, model, quantized, original)
         if Path(trial.model.path).is_absolute():
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
         return row
 
     def screen(self, trials: Sequence[Trial], validation: Data, reserved: int = 16) -> list[float | None]:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""
-        return racing.screen(self._workbench(trials[0]), trials, validation, reserved) if trials else []
+        if not trials:
+            return []
+        with self._job(trials[0]) as bench:
+            return racing.screen(bench, trials, validation, reserved)
 
     def race(
         self,
@@ -139,10 +191,9 @@ class Session:
 
         They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
         """
-        torch.manual_seed(trial.seed)
-        bench = self._workbench(trial)
-        windows = racing.race_windows(bench, trial, validation, reserved)[start:stop]
-        return racing.race(bench, trial, windows, calibration, siblings)
+        with self._job(trial) as bench:
+            windows = racing.race_windows(bench, trial, validation, reserved)[start:stop]
+            return racing.race(bench, trial, windows, calibration, siblings)
 
 
 def _describe(error: Exception) -> str:
@@ -153,15 +204,21 @@ def _describe(error: Exception) -> str:
 
 
 def _describe_storage(
-    row: Measurement, trial: Trial, model: nn.Module, quantized: Quantized, original: nn.Module
+    row: Measurement, trial: Trial, model: nn.Module, quantized: Quantized, original: Original
 ) -> None:
     """Taken after the probe, so that whatever a layer keeps between passes is counted."""
     stored = list(quantized.weights.values())
     count = sum(layer.rows * layer.columns for layer in quantized.weights)
     row.bits = max((weight.bits for weight in stored), default=trial.nominal_bits)
     row.bits_per_weight = 8 * held_bytes(*stored) / count if stored else trial.nominal_bits
-    row.model_size_mb = held_bytes(model) / 1e6
-    row.quantized_fraction = min(1.0, count / sum(parameter.numel() for parameter in original.parameters()))
+    waiting = [weight for weight in model.parameters() if weight.dtype == original.held_dtype]  # to be cast
+    widening = quantized.method.compute_dtype.itemsize - original.held_dtype.itemsize
+    row.model_size_mb = (
+        held_bytes(model) + is_streamed(model) * widening * sum(map(Tensor.numel, waiting))
+    ) / 1e6
+    row.quantized_fraction = min(
+        1.0, count / sum(parameter.numel() for parameter in original.model.parameters())
+    )
     row.group_size = quantized.method.group_size
     row.compute_dtype = str(quantized.method.compute_dtype).removeprefix("torch.")
     row.kernel = (

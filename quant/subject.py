@@ -1,20 +1,22 @@
 """One model on one dataset under one protocol: its inputs, its baseline and how it is scored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from quant.cache import Cache
 from quant.data import Data, SpeechData, TextData
 from quant.data.corpus import evenly_spaced
 from quant.errors import InputError
 from quant.measurement import Measurement
 from quant.metrics import language, latency, speech
+from quant.progress import phase
 from quant.trial import Trial
 from quant.windows import cut_windows
+
+if TYPE_CHECKING:
+    from quant.workbench import Workbench
 
 Batch = dict[str, Tensor]
 
@@ -22,8 +24,8 @@ Batch = dict[str, Tensor]
 class Subject(ABC):
     """Cheap to make: whatever it works out lives in the worker's cache."""
 
-    def __init__(self, trial: Trial, preprocessor: Any, cache: Cache) -> None:
-        self.trial, self.preprocessor, self.cache = trial, preprocessor, cache
+    def __init__(self, trial: Trial, bench: "Workbench") -> None:
+        self.trial, self.bench, self.preprocessor, self.cache = trial, bench, bench.preprocessor, bench.cache
         self.baseline_key = (trial.model.fingerprint, trial.dataset_fingerprint, trial.protocol, trial.dtype)
 
     @abstractmethod
@@ -35,12 +37,16 @@ class Subject(ABC):
         """The model's inputs on the calibration data."""
 
     @abstractmethod
-    def baseline(self, base_model: Callable[[], nn.Module]) -> Any:
+    def baseline(self) -> Any:
         """The unquantized model's pass, made once."""
 
     @abstractmethod
     def score(self, into: Measurement, model: nn.Module | None, baseline: Any) -> None:
         """Fills in a row's quality. None for a model stands for the baseline's own."""
+
+    def kl_noise(self, compute_dtype: torch.dtype) -> float | None:
+        """The KL that the types of the baseline and the trial cause by themselves, where KL is measured."""
+        return None
 
     @abstractmethod
     def probe(self, into: Measurement, model: nn.Module) -> None:
@@ -48,8 +54,8 @@ class Subject(ABC):
 
 
 class TextSubject(Subject):
-    def __init__(self, trial: Trial, preprocessor: Any, cache: Cache, data: TextData) -> None:
-        super().__init__(trial, preprocessor, cache)
+    def __init__(self, trial: Trial, bench: "Workbench", data: TextData) -> None:
+        super().__init__(trial, bench)
         self.data = data
 
     def cut(self, data: Data, label: str, max_tokens: int | None = None) -> Tensor:
@@ -79,13 +85,16 @@ class TextSubject(Subject):
         windows = self.cut(calibration, "the calibration text")
         return token_batches(windows[evenly_spaced(len(windows), self.trial.calibration.windows)])
 
-    def baseline(self, base_model: Callable[[], nn.Module]) -> language.Baseline:
-        return self.cache.get(
-            self.baseline_key, lambda: language.run_baseline(base_model(), self.windows), _nbytes
-        )
+    def baseline(self) -> language.Baseline:
+        return self.bench.baseline(self.baseline_key, self.windows)
 
     def score(self, into: Measurement, model: nn.Module | None, baseline: language.Baseline) -> None:
-        language.record(into, baseline.scores if model is None else language.score(model, baseline), baseline)
+        language.record(
+            into, baseline.scores if model is None else self.bench.score(model, baseline), baseline
+        )
+
+    def kl_noise(self, compute_dtype: torch.dtype) -> float:
+        return max(self.bench.kl_noise(dtype, self.windows) for dtype in {self.bench.dtype, compute_dtype})
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         limit, graphs = self.trial.model.max_positions, self.trial.eval.cuda_graphs
@@ -93,8 +102,8 @@ class TextSubject(Subject):
 
 
 class SpeechSubject(Subject):
-    def __init__(self, trial: Trial, preprocessor: Any, cache: Cache, data: SpeechData) -> None:
-        super().__init__(trial, preprocessor, cache)
+    def __init__(self, trial: Trial, bench: "Workbench", data: SpeechData) -> None:
+        super().__init__(trial, bench)
         self.clips = data.clips
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
@@ -120,8 +129,12 @@ class SpeechSubject(Subject):
     def _transcribe(self, model: nn.Module, baseline: speech.Transcription | None) -> speech.Transcription:
         return speech.score(model, self.preprocessor, self.clips, self.trial.eval.language, baseline)
 
-    def baseline(self, base_model: Callable[[], nn.Module]) -> speech.Transcription:
-        return self.cache.get(self.baseline_key, lambda: self._transcribe(base_model(), None), lambda _: 0)
+    def baseline(self) -> speech.Transcription:
+        def run() -> speech.Transcription:
+            with phase("baseline"):
+                return self._transcribe(self.bench.original.copy(), None)
+
+        return self.cache.get(self.baseline_key, run, lambda _: 0)
 
     def score(self, into: Measurement, model: nn.Module | None, baseline: speech.Transcription) -> None:
         speech.record(into, baseline if model is None else self._transcribe(model, baseline), baseline)
@@ -132,15 +145,15 @@ class SpeechSubject(Subject):
         latency.probe(into, model, inputs["decoder_input_ids"], limit, inputs["input_features"], graphs)
 
 
-def make_subject(trial: Trial, preprocessor: Any, cache: Cache, data: Data) -> Subject:
+def make_subject(trial: Trial, bench: "Workbench", data: Data) -> Subject:
     """The subject of a trial, on the data that is scored or on its calibration data."""
     if data.kind != trial.model.kind:
         raise InputError(
             f"{trial.model.name} is a {trial.model.kind} model, but {trial.dataset.name} is {data.kind}"
         )
     if isinstance(data, TextData):
-        return TextSubject(trial, preprocessor, cache, data)
-    return SpeechSubject(trial, preprocessor, cache, data)
+        return TextSubject(trial, bench, data)
+    return SpeechSubject(trial, bench, data)
 
 
 def token_batches(windows: Tensor) -> list[Batch]:

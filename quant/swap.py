@@ -45,22 +45,42 @@ def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
             setattr(owner, name, new)
 
 
-def place(model: nn.Module, device: torch.device | str, dtype: torch.dtype, source: torch.dtype) -> nn.Module:
+def place(
+    model: nn.Module,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    source: torch.dtype,
+    except_for: Iterable[nn.Module] = (),
+) -> nn.Module:
     """Moves a shallow copy to a device, and casts to `dtype` the parameters that have the type `source`.
 
-    Buffers keep their type: rotary frequencies in bfloat16 would be a different model. So do the
-    parameters that a model holds in float32 beside narrower ones, and whatever a stored weight holds.
+    Buffers are never narrowed: rotary frequencies in bfloat16 would be a different model. The parameters that
+    a model holds in float32 beside narrower ones keep their type too, and so does whatever a stored weight holds.
     """
-    inside = {id(p) for stored in stored_weights(model) for p in stored.parameters()}
-    for parameter in model.parameters():
-        if parameter.dtype == source and id(parameter) not in inside:
-            parameter.data = parameter.data.to(device).to(dtype)
-    for module in model.modules():
+    left = {inner for module in except_for for inner in module.modules()}
+    stored = [weight for weight in stored_weights(model) if weight not in left]
+    left |= {inner for weight in stored for inner in weight.modules()}
+    moved: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
+    for module in (module for module in model.modules() if module not in left):
+        for slots in (module._parameters, module._buffers):
+            for name, tensor in slots.items():
+                if tensor is not None and tensor not in moved:
+                    moved[tensor] = _placed(tensor, device, dtype, source)
+                slots[name] = None if tensor is None else moved[tensor]  # type: ignore[assignment]
         if isinstance(module, QuantizedLinear | QuantizedEmbedding | QuantizedExperts):
             module.like = module.like.to(dtype)
-    if hasattr(model, "config"):
+    for weight in stored:
+        weight.to(device)
+    if hasattr(model, "get_input_embeddings") and hasattr(model, "config"):
         model.config.dtype = dtype  # type: ignore[union-attr]
-    return model.to(device)
+    return model
+
+
+def _placed(tensor: Tensor, device: torch.device | str, dtype: torch.dtype, source: torch.dtype) -> Tensor:
+    parameter = isinstance(tensor, nn.Parameter)
+    cast = tensor.dtype == source and (parameter or dtype == torch.float32)
+    there = tensor.detach().to(device).to(dtype if cast else tensor.dtype)
+    return nn.Parameter(there, requires_grad=False) if parameter else there
 
 
 def stored_weights(model: nn.Module) -> Iterable[StoredWeight]:

@@ -35,7 +35,7 @@ def fitted(groups: Tensor, importance: Tensor, bits: int, symmetric: bool) -> Gr
     for sums in summed_batches(groups, importance):
         full = torch.stack([sums.low, sums.high]) * sums.unit
         best, least = full, torch.full_like(sums.unit, torch.inf, dtype=torch.float64)
-        for ends in ([0, 1],) if symmetric else ([0], [1]):
+        for ends in (slice(0, 2),) if symmetric else (slice(0, 1), slice(1, 2)):
             for shrink in (1.0, *_SHRINKS):
                 tried = best.clone()
                 tried[ends] = full[ends] * shrink

@@ -1,22 +1,27 @@
 """The model that a worker holds, and the quantized weights that it makes from it."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from quant.cache import Cache
+from quant.calibration.shared import Calibration
 from quant.data import Data
 from quant.errors import InputError
 from quant.hardware import library_versions
 from quant.layers import Layer, find_layers
-from quant.loading import load_preprocessor, load_weights
-from quant.methods.comb import Comb, fit_together
+from quant.loading import load_preprocessor, load_weights, stored_dtype
 from quant.methods.contract import Method, method_class
+from quant.metrics import language
 from quant.metrics.memory import held_bytes
-from quant.pipeline import Calibration, Original, Quantized, quantize_layers
+from quant.models.original import Original
+from quant.pipeline import Quantized, quantize_layers
+from quant.progress import phase
 from quant.sources import fetch_model
 from quant.subject import Subject, make_subject
 from quant.trial import Trial, digest
@@ -31,11 +36,25 @@ def bench_key(trial: Trial) -> tuple[object, ...]:
 
 
 class Workbench:
-    """One model in one dtype. Its weights stay in host memory, and are loaded when first needed."""
+    """One model in one dtype. Its weights are loaded when they are first needed."""
 
-    def __init__(self, trial: Trial, device: torch.device, device_name: str, cache: Cache) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        device: torch.device,
+        device_name: str,
+        cache: Cache,
+        device_bytes: float = math.inf,
+    ) -> None:
         self.key, self.model, self.dtype = bench_key(trial), trial.model, getattr(torch, trial.dtype)
-        self.device, self.device_name, self.cache = device, device_name, cache
+        self.device, self.device_name, self.cache, self.device_bytes = (
+            device,
+            device_name,
+            cache,
+            device_bytes,
+        )
+        self.on_device = Cache(0)
+        """What stays in a GPU's memory for later trials. Its budget is known once the model is loaded."""
 
     @cached_property
     def preprocessor(self) -> Any:
@@ -43,11 +62,56 @@ class Workbench:
 
     @cached_property
     def original(self) -> Original:
-        model, held_dtype = load_weights(self.model, fetch_model(self.model), self.dtype)
-        return Original(model, held_dtype, self.dtype, self.device)
+        with phase("load"):
+            model, held_dtype = load_weights(self.model, fetch_model(self.model), self.dtype)
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # so that weights which stay do not split the allocator's old blocks
+            original = Original(model, held_dtype, self.dtype, self.device, self.device_bytes)
+        self.on_device.budget_bytes = original.spare_bytes
+        return original
+
+    def kl_noise(self, dtype: torch.dtype, windows: Tensor) -> float:
+        """The KL that computing in this type causes by itself, without any quantization."""
+
+        def measure() -> float:
+            original = reference = self.original
+            if original.held_dtype != (stored_dtype(fetch_model(self.model)) or original.held_dtype):
+                # Its weights were rounded as they were loaded.
+                model, held_dtype = load_weights(self.model, fetch_model(self.model), torch.float32)
+                reference = Original(model, held_dtype, torch.float32, self.device, original.trial_bytes)
+            return language.noise(reference, original, dtype, windows)
+
+        if dtype == torch.float32:
+            return 0.0
+        first = windows[: language.FIRST_WINDOWS].numpy().tobytes()
+        return self.cache.get(("noise", self.key, dtype, first), measure, lambda _: 0)
+
+    def baseline(self, key: Hashable, windows: Tensor) -> language.Baseline:
+        """The unquantized model's pass over some windows, which is made once and kept on a GPU that has room."""
+        original: Any = self.original
+        width = original.model.get_output_embeddings().in_features
+        size = windows.numel() * width * (8 if self.dtype == torch.float32 else 2)
+        stays = size <= self.on_device.budget_bytes / 2
+
+        def run() -> language.Baseline:
+            with phase("baseline"):
+                self.on_device.make_room(size * stays)
+                model = original.copy()
+                batching = language.Batching.fitting(original, model, windows.shape[1])
+                return language.run_baseline(model, windows, batching, self.device if stays else "cpu")
+
+        return (self.on_device if stays else self.cache).get(key, run, lambda found: found.nbytes)
+
+    def score(
+        self, model: nn.Module, baseline: language.Baseline, stop_early: bool = True
+    ) -> language.Scores:
+        """Scores a copy of the model against a baseline."""
+        original: Any = self.original
+        batching = language.Batching.fitting(original, model, baseline.windows.shape[1])
+        return language.score(model, baseline, original.model.get_output_embeddings(), batching, stop_early)
 
     def subject(self, trial: Trial, data: Data) -> Subject:
-        return make_subject(trial, self.preprocessor, self.cache, data)
+        return make_subject(trial, self, data)
 
     def layers(self, trial: Trial) -> list[Layer]:
         return [] if trial.method.method == "base" else find_layers(self.original.model, trial.layers)
@@ -74,43 +138,57 @@ class Workbench:
                 machine,
             ]
         )
-        return Calibration(self.subject(trial, data).calibration_batches(data), key)
+        return Calibration(self.subject(trial, data).calibration_batches(data), key, self.on_device)
 
     def quantize(
-        self, trial: Trial, calibration: Data | None, siblings: Sequence[Trial] = ()
+        self,
+        trial: Trial,
+        calibration: Data | None,
+        siblings: Sequence[Trial] = (),
+        known_widths: Mapping[str, int] | None = None,
     ) -> tuple[Quantized, float]:
         """A trial's stored weights and the seconds that they took, with its share of a joint fit."""
-        if kept := self.cache.pop(("quantized", trial.trial_id)):
+        if kept := self.on_device.pop(key := ("quantized", trial.trial_id)) or self.cache.pop(key):
             return kept
-        layers = self.layers(trial)
-        if _fit_family(trial) and ("fitted", trial.trial_id) not in self.cache:
-            self._fit_ahead(trial, siblings, layers)
-        method, seconds = self.cache.pop(("fitted", trial.trial_id)) or (self.method(trial), 0.0)
+        layers, data = self.layers(trial), self.calibration(trial, calibration)
+        method = self.cache.pop(("fitted", trial.trial_id))
+        others = {} if method else self._unfitted(trial, siblings)
+        method = method or self.method(trial)
         start = time.perf_counter()
-        quantized = quantize_layers(self.original, layers, method, self.calibration(trial, calibration))
-        return quantized, seconds + time.perf_counter() - start
+        with phase("quantize"):
+            quantized = quantize_layers(
+                self.original, layers, method, data, list(others.values()), known_widths
+            )
+        seconds = time.perf_counter() - start + method.shared_seconds
+        for trial_id, other in reversed(others.items()):  # so that the next to run is the last to be dropped
+            seconds -= other.shared_seconds
+            size = sum(4 * grid.scale.nbytes for grid in other.fitted.values())  # type: ignore[attr-defined]
+            self.cache.offer(("fitted", trial_id), other, size)
+        return quantized, seconds
 
     def keep(self, trial: Trial, quantized: Quantized, seconds: float) -> None:
-        """Holds stored weights in host memory until the trial is raced again or run."""
-        weights = [stored.cpu() for stored in quantized.weights.values()]
-        self.cache.put(("quantized", trial.trial_id), (quantized, seconds), held_bytes(*weights))
+        """Holds stored weights until the trial is raced again or run, on the device while it has room."""
+        key, weights = ("quantized", trial.trial_id), quantized.weights.values()
+        size = held_bytes(*weights)
+        if size <= self.on_device.unused:
+            self.on_device.offer(key, (quantized, seconds), size)
+        elif size <= self.cache.room:
+            for stored in weights:
+                stored.cpu()
+            self.cache.offer(key, (quantized, seconds), size)
 
-    def _fit_ahead(self, trial: Trial, siblings: Sequence[Trial], layers: list[Layer]) -> None:
+    def _unfitted(self, trial: Trial, siblings: Sequence[Trial]) -> dict[str, Method]:
+        """The methods of the siblings that can share this trial's fit and have none yet, by `trial_id`."""
         others = {
             other.trial_id: other
             for other in siblings
-            if _fit_family(other) == _fit_family(trial)
+            if _fit_family(trial) is not None
+            and _fit_family(other) == _fit_family(trial)
             and other.trial_id != trial.trial_id
+            and ("quantized", other.trial_id) not in self.on_device
             and not any((kind, other.trial_id) in self.cache for kind in ("fitted", "quantized"))
         }
-        trials = [*list(others.values())[:_MAX_SIBLINGS], trial]
-        methods = [method for method in map(self.method, trials) if isinstance(method, Comb)]
-        start = time.perf_counter()
-        fit_together(methods, layers, self.original.weight)
-        share = (time.perf_counter() - start) / len(trials)
-        for member, method in zip(trials, methods, strict=True):
-            size = sum(4 * grid.scale.nbytes for grid in method.fitted.values())
-            self.cache.put(("fitted", member.trial_id), (method, share), size)
+        return {trial_id: self.method(other) for trial_id, other in list(others.items())[:_MAX_SIBLINGS]}
 
 
 def _fit_family(trial: Trial) -> tuple[object, ...] | None:

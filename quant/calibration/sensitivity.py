@@ -1,16 +1,19 @@
 """How much a model's predictions move when a layer's outputs do, and the widths that follow from it."""
 
+import contextlib
 import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from quant.calibration.statistics import Batches
-from quant.calibration.stream import Stream
+from quant.calibration.stream import Batches, Stream
 from quant.catalog import ALL_BITS
 from quant.errors import UnsupportedError
 from quant.layers import Layer
+from quant.metrics.head import float32_logits
+from quant.models.streaming import recomputed
+from quant.progress import advance
 
 _MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
 
@@ -23,7 +26,7 @@ def sensitivities(
     It is the squared gradient of the loss, on tokens drawn from the model's own predictions.
     """
     stream = Stream(model, layers, batches)
-    device = next(model.parameters()).device
+    device = stream.device
     totals = {layer: torch.zeros(layer.rows, device=device) for layer in stream.layers}
 
     def watch(layer: Layer, output: Tensor) -> None:
@@ -35,21 +38,23 @@ def sensitivities(
         output.register_hook(add)
 
     starts: list[Tensor] = []
-    for layer, weight in stream.weights.items():
-        weight.register_forward_hook(lambda _, args, output, layer=layer: watch(layer, output))
     generator = torch.Generator(device).manual_seed(seed)
-    for batch in batches:
-        for row in range(len(next(iter(batch.values())))):
-            one = {
-                key: x[row : row + 1, :_MAX_TOKENS] if x.ndim == 2 else x[row : row + 1]
-                for key, x in batch.items()
-            }
+    windows = [
+        {key: x[row : row + 1, :_MAX_TOKENS] if x.ndim == 2 else x[row : row + 1] for key, x in batch.items()}
+        for batch in batches
+        for row in range(len(next(iter(batch.values()))))
+    ]
+    head = stream.model.get_output_embeddings()
+    with float32_logits(stream.model), recomputed(stream.model), contextlib.ExitStack() as hooks:
+        for layer, weight in stream.weights.items():
+            watched = head if getattr(head, "stored", None) is weight else weight
+            hooks.enter_context(watched.register_forward_hook(lambda _, __, y, layer=layer: watch(layer, y)))
+        for done, window in enumerate(windows):
+            advance(done, len(windows))
             with torch.enable_grad():
-                logits = stream.forward(one).logits[0].float()
-                drawn = _draw(logits.detach(), generator)
-                torch.autograd.grad(
-                    nn.functional.cross_entropy(logits, drawn, reduction="sum"), starts, allow_unused=True
-                )
+                logits = stream.forward(window).logits[0].float()
+                loss = nn.functional.cross_entropy(logits, _draw(logits.detach(), generator), reduction="sum")
+                torch.autograd.grad(loss, tuple(starts), allow_unused=True)
             starts.clear()
     for layer in layers:
         if layer not in totals:

@@ -1,4 +1,4 @@
-"""Statistics on the node's disk, gathered by one worker and mapped by all."""
+"""Statistics on the node's disk, gathered by one worker and read by all."""
 
 import contextlib
 import json
@@ -10,38 +10,54 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quant.hardware import cache_dir
 from quant.layers import Layer
 
-BUDGET_BYTES = 80 * 10**9  # two 8-billion-weight models
+_KEPT_BYTES = 40 * 10**9  # of statistics that are not in use: one model of 8 billion weights
+_SPARE_BYTES = 2 * 10**9  # left free on the disk
 _IN_USE_S = 3600
 Entries = Iterator[tuple[list[Layer], Tensor]]
 
 
-def shelved(key: str, layers: Sequence[Layer], device: torch.device, make: Callable[[], Entries]) -> Entries:
-    """What `make` yields, read back from disk one entry at a time. It runs once per node and key."""
+def shelved(
+    key: str, layers: Sequence[Layer], device: torch.device, make: Callable[[], Entries], most_bytes: int
+) -> Entries:
+    """What `make` yields, one entry at a time. It runs once for each node and key if the disk has room."""
     folder = cache_dir() / "statistics" / key
     index = folder / "index.json"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not index.exists():
+            shutil.rmtree(folder, ignore_errors=True)  # what a killed worker left
             _make_room(folder.parent)
-            folder.mkdir(exist_ok=True)
-            names = []
-            for number, (group, value) in enumerate(make()):
-                save_file({"value": value.cpu().contiguous()}, folder / f"{number}.safetensors")
-                names.append([layer.name for layer in group])
-            draft = index.with_suffix(".part")
-            draft.write_text(json.dumps(names))
-            draft.replace(index)  # written last: a folder without it is unfinished
+            if shutil.disk_usage(folder.parent).free >= most_bytes + _SPARE_BYTES:
+                _write(index, make())
+    if not index.exists():
+        yield from make()
+        return
     by_name = {layer.name: layer for layer in layers}
     for number, group_names in enumerate(json.loads(index.read_text())):
         os.utime(folder)
         value = load_file(folder / f"{number}.safetensors")["value"]
         yield [by_name[name] for name in group_names], value.to(device, copy=True)
+
+
+def _write(index: Path, entries: Entries) -> None:
+    try:
+        index.parent.mkdir()
+        names = []
+        for number, (group, value) in enumerate(entries):
+            save_file({"value": value.cpu().contiguous()}, index.with_name(f"{number}.safetensors"))
+            names.append([layer.name for layer in group])
+        draft = index.with_suffix(".part")
+        draft.write_text(json.dumps(names))
+        draft.replace(index)  # written last: a folder without it is unfinished
+    except (OSError, SafetensorError):  # something else has filled the disk meanwhile
+        shutil.rmtree(index.parent, ignore_errors=True)
 
 
 def _make_room(shelf: Path) -> None:
@@ -50,6 +66,6 @@ def _make_room(shelf: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # another worker is doing the same
         for folder in sorted(filter(Path.is_dir, shelf.iterdir()), key=lambda path: -path.stat().st_mtime):
             kept += sum(file.stat().st_size for file in folder.iterdir())
-            if kept > BUDGET_BYTES / 2 and time.time() - folder.stat().st_mtime > _IN_USE_S:
+            if kept > _KEPT_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_S:
                 (folder / "index.json").unlink(missing_ok=True)
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,131 +1,74 @@
-"""Running calibration data through a model one block at a time, whatever its architecture."""
+"""Running calibration data through a model one block at a time, with its layers' inputs in view."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from quant.layers import Layer
+from quant.models.streaming import Lockstep, device_of, find_blocks
+from quant.progress import advance
 from quant.stored import DenseWeight, StoredWeight
 from quant.swap import install, shallow_copy
 
-
-class _StopError(Exception):
-    """Ends a forward pass that has given what was wanted of it."""
-
-
-@dataclass
-class Block:
-    """A member of one of the model's stacks of blocks, or (path None) a layer outside them."""
-
-    path: str | None
-    stages: list[list[Layer]]
-    """In the order in which they run: layers that are given the same tensor, or the experts of one tensor."""
+Batches = Sequence[Mapping[str, Tensor]]
+See = Callable[[Layer, Tensor], None]
 
 
 class Stream:
-    """A copy of a model whose layers can be watched and replaced.
+    """A copy of a model whose layers can be watched and replaced."""
 
-    Every pass starts at the model's own `forward`, so masks, positions and an encoder's output reach each
-    block as the model means them to. Blocks that are done hand back their stack's latest output at once.
-    """
-
-    def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], batches: Sequence[Mapping[str, Tensor]]
-    ) -> None:
-        self.model, self.batches = shallow_copy(model), batches
+    def __init__(self, model: nn.Module, layers: Sequence[Layer], batches: Batches) -> None:
+        self.model: Any = shallow_copy(model)
+        self.batches, self.device = batches, device_of(model)
         self.layers = [layer for layer in layers if layer.kind != "embedding"]
         self.weights: dict[Layer, StoredWeight] = {
             layer: DenseWeight(layer.matrix(model)) for layer in self.layers
         }
-        self._parameter = next(model.parameters())
+        self._dtype = next(model.parameters()).dtype
         install(self.model, self.weights)
-        self._outputs: dict[str, list[Any]] = {}
-        self._batch = 0
 
     def forward(self, batch: Mapping[str, Tensor]) -> Any:
-        like = self._parameter
-        inputs = {key: x.to(like) if x.is_floating_point() else x.to(like.device) for key, x in batch.items()}
+        inputs = {
+            key: x.to(self.device, self._dtype if x.is_floating_point() else None) for key, x in batch.items()
+        }
         return self.model(**inputs, use_cache=False)
 
-    def blocks(self) -> list[Block]:
-        """The layers that run, by block and stage, learnt from one pass."""
-        calls: list[tuple[Layer, object]] = []
-        latest: list[Any] = [None, None]
+    def blocks(self) -> Iterator[tuple[Lockstep, list[Layer]]]:
+        """Stops all batches in front of each block that has layers, and gives those layers.
 
-        def note(layer: Layer, x: Tensor) -> None:
-            if x is not latest[0]:
-                latest[:] = x, object()
-            calls.append((layer, layer.path if layer.kind == "experts" else latest[1]))
-
-        with self._watching(self.layers, note):
-            self.forward({key: value[:1] for key, value in self.batches[0].items()})
-        found: dict[str, dict[object, list[Layer]]] = {}
-        seen: set[str] = set()
-        for layer, stage in calls:
-            if layer.path not in seen:
-                seen.add(layer.path)
-                members = [other for other in self.layers if other.path == layer.path]
-                found.setdefault(self._block_of(layer) or layer.name, {}).setdefault(stage, []).extend(
-                    members
-                )
-        return [
-            Block(self._block_of(stages[0][0]), stages)
-            for stages in (list(s.values()) for s in found.values())
-        ]
-
-    def _block_of(self, layer: Layer) -> str | None:
-        names = layer.path.split(".")
-        for depth in range(1, len(names) - 1):
-            if isinstance(self.model.get_submodule(".".join(names[:depth])), nn.ModuleList):
-                return ".".join(names[: depth + 1])
-        return None
-
-    def run(
-        self, block: Block, watched: Sequence[Layer], see: Callable[[int, Layer, Tensor], None], finish: bool
-    ) -> None:
-        """Shows `see` each watched layer's input [tokens, columns], batch by batch.
-
-        With `finish`, the block is done from then on. Without, a pass may end at the first input seen.
+        The caller takes the batches through the block with `advance`. A layer outside the blocks, such as the
+        head, is a block of its own.
         """
-        outputs = []
-        brief = not finish and all(layer.kind != "experts" for layer in watched)
-
-        def seen(layer: Layer, x: Tensor) -> None:
-            see(self._batch, layer, x.flatten(0, -2))
-            if brief:
-                raise _StopError
-
-        def ended(_: nn.Module, args: object, output: Any) -> None:
-            outputs.append(output)
-            raise _StopError
-
-        with self._watching(watched, seen), contextlib.ExitStack() as hooks:
-            if block.path:
-                hooks.enter_context(self.model.get_submodule(block.path).register_forward_hook(ended))
-            for self._batch, batch in enumerate(self.batches):  # noqa: B020
-                with contextlib.suppress(_StopError):
-                    self.forward(batch)
-        if finish and block.path:
-            self._replay(block.path, outputs)
-
-    def _replay(self, path: str, outputs: list[Any]) -> None:
-        stack, _, place = path.rpartition(".")
-        self._outputs[stack] = outputs
-        members = list(self.model.get_submodule(stack).children())
-        for member in members[: int(place) + 1]:  # also those without a selected layer
-            member.forward = lambda *_, **__: self._outputs[stack][self._batch]  # type: ignore[method-assign]
+        blocks = set(find_blocks(self.model))
+        members: dict[nn.Module, list[Layer]] = {}
+        for layer in self.layers:
+            names = layer.path.split(".")
+            lineage = [self.model.get_submodule(".".join(names[: n + 1])) for n in range(len(names))]
+            alone = lineage[-2] if layer.kind == "experts" and len(lineage) > 1 else lineage[-1]
+            members.setdefault(next((module for module in lineage if module in blocks), alone), []).append(
+                layer
+            )
+        # The passes stop at the head too, so that no logits are made only to be thrown away.
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        stops, count = {*blocks, *members, *([] if head is None else [head])}, len(members)
+        with Lockstep(stops, [partial(self.forward, batch) for batch in self.batches]) as passes:
+            passes.advance()
+            while members and passes.waiting:
+                advance(count - len(members), count)
+                if (block := passes.waiting[0].module) in members:
+                    yield passes, members.pop(block)
+                else:
+                    passes.advance()
 
     def replace(self, layer: Layer, matrix: Tensor) -> None:
         """From now on the layer multiplies by this matrix."""
-        weight = self.weights[layer]
-        weight.matrix = matrix.to(self._parameter.dtype)
+        self.weights[layer].matrix = matrix.to(self._dtype)
 
-    def _watching(
-        self, layers: Iterable[Layer], see: Callable[[Layer, Tensor], None]
-    ) -> contextlib.ExitStack:
+    def watching(self, layers: Iterable[Layer], see: See) -> contextlib.ExitStack:
+        """Within this, `see` is shown each of these layers' input."""
         hooks = contextlib.ExitStack()
         for layer in layers:
             hook = self.weights[layer].register_forward_pre_hook(

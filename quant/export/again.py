@@ -5,16 +5,16 @@ from pathlib import Path
 
 import torch
 
-from quant.cache import Cache
 from quant.data import Data
 from quant.export.card import Provenance, Row
 from quant.export.compressed import check_method
 from quant.export.folder import staged
 from quant.export.save import write
 from quant.measurement import LayerError
+from quant.models.streaming import is_streamed
 from quant.session import Session
+from quant.swap import place
 from quant.trial import Trial
-from quant.workbench import Workbench
 
 _CACHE_BYTES = 1 << 30
 _SAME_ERROR = 1e-4  # relative; one code in ten thousand rounded the other way stays under it
@@ -26,7 +26,7 @@ def export_trial(
     """Returns a warning, which is also on the card, if the model has come out unlike the row's."""
     if format == "compressed-tensors":
         check_method(trial.method)
-    session = Session(device)
+    session = Session(device, _CACHE_BYTES)
     portable = trial.model_copy(update={"eval": trial.eval.model_copy(update={"kernel": "auto"})})
     here = trial if device == trial.device else portable
     threads = torch.get_num_threads()
@@ -35,12 +35,15 @@ def export_trial(
             # Sums depend on how they are split among threads, and rounding magnifies their last bits.
             torch.set_num_threads(row.get("threads") or threads)
             torch.manual_seed(trial.seed)
-            bench = Workbench(here, session.device, session.device_name, Cache(_CACHE_BYTES))
-            quantized, _ = bench.quantize(here, calibration)
+            bench = session.workbench(here)
+            widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
+            quantized, _ = bench.quantize(here, calibration, known_widths=widths)
         finally:
             torch.set_num_threads(threads)
         warning = _difference(quantized.layer_errors(), row.get("layer_errors") or [])
         model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
+        if is_streamed(model):  # its blocks would be cast only as they run
+            place(model, "cpu", quantized.method.compute_dtype, bench.original.held_dtype)
         write(model, staging, bench.preprocessor, format, Provenance(trial, row, base, warning))
     return warning
 

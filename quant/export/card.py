@@ -79,6 +79,8 @@ def _loading(model: Any, format: str) -> list[str]:
 def _measurements(provenance: Provenance) -> list[str]:
     trial, row, base, warning = provenance
     lines = ["## Measurements", "", *([f"**{warning}**", ""] if warning else [])]
+    if not row.get("logits_dtype") and "float16" in f"{row.get('dtype')} {row.get('compute_dtype')}":
+        lines += ["**These scores come from logits that were rounded to 16 bits, and may be far off.**", ""]
     lines += ["| | quantized | original |", "| --- | --: | --: |"]
     for column, label in _MEASURES.items():
         if row.get(column) is not None:

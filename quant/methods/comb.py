@@ -1,8 +1,10 @@
 """`comb`: non-linear quantization, after Venâncio and Lopes, "PTNQ: Post-Training Non-Linear Quantization"."""
 
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -28,7 +30,31 @@ class Comb(Gridded):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.fitted: dict[str, Grid] = {}
-        """Grids that `fit_together` has made already, by layer."""
+        """Grids that `fitted_weights` has made already, by layer."""
+
+    def fitted_weights(
+        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], others: Sequence[Any] = ()
+    ) -> Iterator[tuple[Layer, Tensor]]:
+        """The `others` share `clip` and `group_size` with this trial. They keep only their grids, on the host."""
+        if self.fitted:
+            yield from super().fitted_weights(layers, weight_of)
+            return
+        methods = [self, *others]
+        wanted = [(method, method.config.function, method.config.bits) for method in methods]
+        for bundle in _bundles(layers, self.group_size, self.device):
+            start = time.perf_counter()
+            weights = [weight_of(layer) for layer in bundle]
+            rows = torch.cat([clipped(weight, self.config.clip) for weight in weights])
+            grids = _fit(grouped(rows, self.group_size), None, bundle[0].name, wanted)
+            spans = [slice(*ends) for ends in pairwise([0, *accumulate(layer.rows for layer in bundle)])]
+            for method, grid in zip(methods, grids, strict=True):
+                kept = grid if method is self else grid.to("cpu")
+                method.fitted |= {layer.name: kept[span] for layer, span in zip(bundle, spans, strict=True)}
+            share = (time.perf_counter() - start) / len(methods)
+            for other in others:
+                other.shared_seconds += share
+            del rows
+            yield from zip(bundle, weights, strict=True)
 
     def functions(self) -> Sequence[str | None]:
         if self.config.function != AUTO:
@@ -71,21 +97,6 @@ def _fit(
         )
         for found in parts
     ]
-
-
-def fit_together(
-    methods: Sequence[Comb], layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor]
-) -> None:
-    """Fits uncalibrated trials that share `clip` and `group_size`, and keeps only their grids, on the host."""
-    first = methods[0]
-    wanted = [(method, method.config.function, method.config.bits) for method in methods]
-    for bundle in _bundles(layers, first.group_size, first.device):
-        weight = torch.cat([clipped(weight_of(layer), first.config.clip) for layer in bundle])
-        grids = _fit(grouped(weight, first.group_size), None, bundle[0].name, wanted)
-        for method, grid in zip(methods, grids, strict=True):
-            rows = torch.arange(len(weight)).split([layer.rows for layer in bundle])
-            on_host = grid.to("cpu")
-            method.fitted |= {layer.name: on_host[own] for layer, own in zip(bundle, rows, strict=True)}
 
 
 def _bundles(layers: Sequence[Layer], group_size: int | None, device: torch.device) -> Iterator[list[Layer]]:

@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from quant.catalog import ALL_BITS, method_info
 from quant.config import Kernel, MethodConfig
 from quant.layers import Layer
+from quant.rounding import Feedback
 from quant.stored import StoredWeight
 
 
@@ -25,6 +26,8 @@ class Job:
     bits: int
     hessian: Tensor | None = None
     """For calibrated methods, the mean of x·xᵀ over the layer's inputs: [columns, columns] in float32."""
+    feedback: Feedback | None = None
+    """The Hessian's factor, which all the layers and trials that share the Hessian share too."""
 
 
 class Method(ABC):
@@ -54,9 +57,20 @@ class Method(ABC):
         """The type that the model will compute in. `prepare` may change it, and the row says so."""
         self.group_size = config.group_size
         """The `group_size` column. `prepare` may choose one."""
+        self.shared_seconds = 0.0
+        """Its share of the time of a fit that another trial made for it."""
 
     def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
         """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""
+
+    def fitted_weights(
+        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], others: Sequence["Method"] = ()
+    ) -> Iterator[tuple[Layer, Tensor]]:
+        """For an uncalibrated trial, each layer with its weight, just before it is quantized.
+
+        A method that fits many layers at once, or fits the `others` of its trials along with this one, does so here.
+        """
+        return ((layer, weight_of(layer)) for layer in layers)
 
     @abstractmethod
     def quantize(self, job: Job) -> StoredWeight:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from quant.data.corpus import evenly_spaced
 from quant.grid import Grid, grouped
+from quant.levels import Levels
 from quant.methods.contract import Job, Method
 from quant.packed import PackedWeight
 from quant.packing import decode_scale, encode_scale, pack
-from quant.rounding import Feedback, damped, output_error
+from quant.rounding import Feedback, damped_diagonal, output_error
 
 SAMPLE_ROWS = 128
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)
@@ -61,9 +62,9 @@ class Gridded(Method):
 
     def quantize(self, job: Job) -> PackedWeight:
         weight = clipped(job.weight, self.config.clip)
-        feedback = (
-            Feedback(job.hessian) if job.hessian is not None and self.config.rounding == "gptq" else None
-        )
+        feedback = None
+        if job.hessian is not None and self.config.rounding == "gptq":
+            feedback = job.feedback or Feedback.factor(job.hessian)
         choice = self._choose(job, weight, feedback)
         (grid,), codes = self._code(job, weight, [choice], feedback)
         scale = None if choice.column_scale is None else encode_scale(choice.column_scale)
@@ -73,7 +74,7 @@ class Gridded(Method):
         """Picks the column scales and then the function, by output error on a sample of the rows."""
         functions = self.functions()
         choice = Choice(functions[0], None)
-        if job.hessian is None:
+        if job.hessian is None or not (self.config.column_scales or len(functions) > 1):
             return choice
         hessian, sample = job.hessian, weight[evenly_spaced(len(weight), SAMPLE_ROWS)]
 
@@ -87,7 +88,7 @@ class Gridded(Method):
             return choices[int(torch.stack(errors).argmin())]
 
         if self.config.column_scales:
-            cost = feedback.cost if feedback else damped(hessian).diagonal()
+            cost = feedback.cost if feedback else damped_diagonal(hessian)
             choice = best([Choice(functions[0], _storable(s)) for s in self.scale_candidates(weight, cost)])
         if len(functions) > 1:
             choice = best([Choice(function, choice.column_scale) for function in functions])
@@ -106,7 +107,7 @@ class Gridded(Method):
             groups = grouped(weight if scale is None else weight / scale, size)
             importance = None
             if self.config.weighted and job.hessian is not None:
-                cost = damped(job.hessian).diagonal() * (1.0 if scale is None else scale.square())
+                cost = damped_diagonal(job.hessian) * (1.0 if scale is None else scale.square())
                 importance = grouped((cost / cost.mean())[None], size, fill=0.0)
             for grid in self.fit(job, groups, importance, [choice.function for choice in together]):
                 grids.append(grid)
@@ -115,9 +116,11 @@ class Gridded(Method):
         if feedback is None:
             return grids, torch.cat(codes)
         # One pass over the columns serves all the choices.
-        by_row = [scale.expand_as(weight) for scale in scales if scale is not None]
-        levels = torch.cat([grid.levels() for grid in grids])
-        stacked = weight.repeat(len(choices), 1)
+        by_row = [
+            scale.expand(len(weight) if len(scales) > 1 else 1, -1) for scale in scales if scale is not None
+        ]
+        levels = Levels.stacked([grid.for_rounding() for grid in grids])
+        stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
         return grids, feedback.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
 
 

@@ -1,21 +1,59 @@
 """Perplexity, accuracy and KL divergence of a causal language model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from quant.measurement import Measurement
-from quant.metrics.head import SplitModel
-from quant.swap import shallow_copy
+from quant.metrics.head import SplitModel, float32_head
+from quant.models.original import Original
+from quant.models.streaming import is_streamed
+from quant.progress import advance
 
 COLLAPSE_RATIO = 100.0
-_FIRST_WINDOWS = 2
-_BATCH_TOKENS = 2048
-_CHUNK_LOGITS = 1 << 25
+FIRST_WINDOWS = 2
+_MOST_TOKENS, _MOST_LOGITS = 1 << 14, 1 << 28  # a GPU gains nothing past these
+_LOGIT_BYTES = 20  # both models' logits and log-probabilities, with a mask
+_WAITING_COPIES = 3  # of its hidden states that a pass holds while it waits in front of a block
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How much is computed at once. The defaults suit a CPU."""
+
+    tokens: int = 2048
+    """The tokens of one forward pass."""
+    logits: int = 1 << 25
+    """The logits that exist at a time."""
+    passes: int = 1
+    """The passes that go through the model together, so that a streamed block is uploaded once for them all."""
+
+    @classmethod
+    def fitting(cls, original: Original, model: Any, window: int) -> Self:
+        """The largest batches that the device has room for beside this copy of the model.
+
+        Each pass restores every quantized layer, which a large batch pays for. The sizes follow from the device and
+        the trial, never from what ran before, and a CPU always takes the defaults.
+        """
+        free, dtype = original.free_bytes(model), next(model.parameters()).dtype
+        tokens, logits = cls.tokens, cls.logits
+        if original.device.type != "cpu":
+            tokens = _power_of_two(free / 2 / original.footprint.token_bytes(dtype, window), _MOST_TOKENS)
+            logits = _power_of_two(free / 2 / _LOGIT_BYTES, _MOST_LOGITS)
+        if not is_streamed(model):
+            return cls(tokens, logits)
+        width = model.get_output_embeddings().in_features
+        waiting = _WAITING_COPIES * max(tokens, FIRST_WINDOWS * window) * width * dtype.itemsize
+        return cls(tokens, logits, max(1, int(free / 2 / waiting)))
+
+
+def _power_of_two(size: float, most: int) -> int:
+    return 1 << max(0, int(min(size, most)).bit_length() - 1) if size >= 1 else 1
 
 
 @dataclass
@@ -33,7 +71,8 @@ class Baseline:
 
     windows: Tensor
     scores: Scores
-    head: nn.Module
+    tokens: Tensor
+    """The windows again. This and the tensors below are on the device if it has room for them."""
     hidden: Tensor
     """[windows, window − 1, width]."""
     log_partition: Tensor
@@ -43,19 +82,29 @@ class Baseline:
 
     @property
     def nbytes(self) -> int:
-        return self.hidden.nbytes * (1 if self.mean_row is None else 2) + self.head.weight.nbytes  # type: ignore[operator,return-value]
+        return self.hidden.nbytes * (1 if self.mean_row is None else 2)
 
 
-def _batches(windows: Tensor) -> Iterator[slice]:
-    """The first is small, so that a collapsed model costs little. They depend on the protocol alone."""
-    yield slice(0, _FIRST_WINDOWS)
-    step = max(1, _BATCH_TOKENS // windows.shape[1])
-    for start in range(_FIRST_WINDOWS, len(windows), step):
-        yield slice(start, start + step)
+def _hidden_states(split: SplitModel, windows: Tensor, batching: Batching) -> Iterator[tuple[slice, Tensor]]:
+    """Each batch of windows, and what the head is given for it. The first is small, so a collapse costs little."""
+    count, step = len(windows), max(1, batching.tokens // windows.shape[1])
+    starts = [0, *range(FIRST_WINDOWS, count, step), count]
+    batches = [slice(*ends) for ends in pairwise(starts)]
+    for first in range(0, len(batches), batching.passes):
+        together = batches[first : first + batching.passes]
+        done, more = together[0].start, together[-1].stop - together[0].start
+
+        def advanced(share: float, done: int = done, more: int = more) -> None:
+            advance(done + int(share * more), count)
+
+        advanced(0)
+        found = split.hidden([windows[batch] for batch in together], advanced)
+        for batch in together:
+            yield batch, found.pop(0)
 
 
-def _chunks(model: SplitModel, positions: int) -> Iterator[slice]:
-    step = max(1, _CHUNK_LOGITS // model.vocabulary)
+def _chunks(model: SplitModel, positions: int, batching: Batching) -> Iterator[slice]:
+    step = max(1, batching.logits // model.vocabulary)
     return (slice(start, start + step) for start in range(0, positions, step))
 
 
@@ -68,61 +117,79 @@ def _reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.inference_mode()
-def run_baseline(model: Any, windows: Tensor) -> Baseline:
+def run_baseline(
+    model: Any, windows: Tensor, batching: Batching | None = None, keep_on: torch.device | str = "cpu"
+) -> Baseline:
     """Scores the unquantized model, and keeps what its quantized copies are compared with."""
-    split = SplitModel(model)
-    parts = []
-    for batch in _batches(windows):
-        hidden = split.hidden(windows[batch])
-        targets = windows[batch, 1:].flatten().to(split.device)
+    split, tokens, batching = SplitModel(model), windows.to(keep_on), batching or Batching()
+    kept: list[Tensor] = []
+    for batch, hidden in _hidden_states(split, tokens, batching):
+        targets = tokens[batch, 1:].flatten().to(split.device)
         exact = split.linear and hidden.dtype == torch.float32 and type(split.head) is nn.Linear
-        for chunk in _chunks(split, len(hidden)):
+        parts = []
+        for chunk in _chunks(split, len(hidden), batching):
             logits = split.logits(hidden[chunk])
             found = [*_reduce(logits, targets[chunk]), hidden[chunk]]
             if exact:
                 # Subnormal numbers are too small to count, and make a CPU's product many times slower.
                 weights = torch.threshold_(logits, 1e-20, 0.0)
                 found.append(weights @ split.head.weight / weights.sum(dim=-1, keepdim=True))  # type: ignore[operator]
-            parts.append([part.cpu() for part in found])
-    nll, top1, log_partition, kept, *mean_row = (
-        torch.cat(column).unflatten(0, (len(windows), -1)) for column in zip(*parts, strict=True)
-    )
-    scores = Scores(nll, top1, torch.zeros_like(log_partition))
-    head = shallow_copy(split.head).cpu()
-    return Baseline(windows, scores, head, kept, log_partition, mean_row[0] if mean_row else None)
+            parts.append(found)
+        columns = [
+            torch.cat(column).unflatten(0, (-1, windows.shape[1] - 1)) for column in zip(*parts, strict=True)
+        ]
+        kept = kept or [part.new_empty(len(windows), *part.shape[1:], device=keep_on) for part in columns]
+        for whole, part in zip(kept, columns, strict=True):
+            whole[batch] = part
+    nll, top1, log_partition, states, *mean_row = kept
+    scores = Scores(nll.cpu(), top1.cpu(), torch.zeros(nll.shape, dtype=torch.float64))
+    return Baseline(windows, scores, tokens, states, log_partition, mean_row[0] if mean_row else None)
 
 
 @torch.inference_mode()
-def score(model: Any, baseline: Baseline, stop_early: bool = True) -> Scores:
+def score(
+    model: Any,
+    baseline: Baseline,
+    base_head: nn.Module,
+    batching: Batching | None = None,
+    stop_early: bool = True,
+) -> Scores:
     """Scores a copy of the baseline's model on the same windows, or on the first if it has collapsed."""
-    split = SplitModel(model)
+    split, batching = SplitModel(model), batching or Batching()
+    same_head = type(split.head) is nn.Linear and split.head.weight.dtype == baseline.hidden.dtype
+    base_product = split.product if same_head else float32_head(base_head)
     parts = []
-    for batch in _batches(baseline.windows):
-        parts.append(_score_batch(split, baseline, batch))
+    for batch, hidden in _hidden_states(split, baseline.tokens, batching):
+        parts.append(_score_batch(split, hidden, baseline, base_product, batch, batching))
         scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
         if stop_early and _surely_collapsed(scores, baseline):
             break
     return scores
 
 
-def _score_batch(split: SplitModel, baseline: Baseline, batch: slice) -> list[Tensor]:
+def _score_batch(
+    split: SplitModel,
+    hidden: Tensor,
+    baseline: Baseline,
+    base_product: Callable[[Tensor], Tensor],
+    batch: slice,
+    batching: Batching,
+) -> list[Tensor]:
     def fetch(kept: Tensor) -> Tensor:
         return kept[batch].flatten(0, 1).to(split.device)
 
-    hidden = split.hidden(baseline.windows[batch])
-    targets, base_hidden = fetch(baseline.windows[:, 1:]), fetch(baseline.hidden)
-    same_head = type(split.head) is nn.Linear and hidden.dtype == base_hidden.dtype
-    mean_row = fetch(baseline.mean_row) if same_head and baseline.mean_row is not None else None
-    base_head = split.head if same_head else shallow_copy(baseline.head).to(split.device)
-    base_partition = fetch(baseline.log_partition)
+    targets, base_hidden = fetch(baseline.tokens[:, 1:]), fetch(baseline.hidden)
+    mean_row = None
+    if base_product is split.product and baseline.mean_row is not None:
+        mean_row, base_partition = fetch(baseline.mean_row), fetch(baseline.log_partition)
 
     parts = []
-    for chunk in _chunks(split, len(hidden)):
+    for chunk in _chunks(split, len(hidden), batching):
         logits = split.logits(hidden[chunk])
         if mean_row is None:
-            log_p = split.finish(base_head(base_hidden[chunk])).log_softmax(dim=-1)
-            gap = log_p - logits.log_softmax(dim=-1)
-            kl = gap.mul_(log_p.exp()).masked_fill_(log_p == -math.inf, 0).sum(dim=-1).double()
+            log_p = split.finish(base_product(base_hidden[chunk])).log_softmax(dim=-1)
+            gap = logits.log_softmax(dim=-1).sub_(log_p).masked_fill_(log_p == -math.inf, 0)
+            kl = -gap.mul_(log_p.exp_()).sum(dim=-1).double()
         nll, top1, partition = _reduce(logits, targets[chunk])
         if mean_row is not None:
             # With logits z = W·h + b on both sides, KL = pᵀ(z − z') − lse(z) + lse(z'), and
@@ -132,6 +199,16 @@ def _score_batch(split: SplitModel, baseline: Baseline, batch: slice) -> list[Te
         parts.append((nll, top1, kl))
     shape = (-1, baseline.windows.shape[1] - 1)
     return [torch.cat(column).view(shape).cpu() for column in zip(*parts, strict=True)]
+
+
+def noise(reference: Original, original: Original, dtype: torch.dtype, windows: Tensor) -> float:
+    """The KL between the unquantized model in float32 and in `dtype`, on the first windows."""
+    first, exact = windows[:FIRST_WINDOWS], reference.copy(dtype=torch.float32)
+    baseline = run_baseline(exact, first, Batching.fitting(reference, exact, first.shape[1]))
+    del exact
+    model, head = original.copy(dtype=dtype), reference.model.get_output_embeddings()  # type: ignore[operator]
+    scores = score(model, baseline, head, Batching.fitting(original, model, first.shape[1]), stop_early=False)
+    return window_means(scores.kl).mean().item()
 
 
 def _loss_gaps(scores: Scores, baseline: Baseline) -> Tensor:

@@ -1,6 +1,5 @@
 """The probe: a prompt and cached decoding steps at batch 1, timed, with the memory that they take."""
 
-import gc
 import inspect
 import time
 from collections.abc import Callable
@@ -12,7 +11,8 @@ from torch import Tensor
 
 from quant.errors import UnsupportedError
 from quant.measurement import Measurement
-from quant.metrics.memory import cuda_peaks, held_bytes, reset_cuda_peaks
+from quant.metrics.memory import watch_peaks
+from quant.models.streaming import device_of
 
 PROMPT_TOKENS, STEPS = 128, 32
 _WARM_UP_STEPS = 3
@@ -24,6 +24,10 @@ def probe_lengths(limit: int | None) -> tuple[int, int]:
     total = min(PROMPT_TOKENS + STEPS, limit or PROMPT_TOKENS + STEPS)
     steps = max(1, total * STEPS // (PROMPT_TOKENS + STEPS))
     return total - steps, steps
+
+
+class _NoGraphError(Exception):
+    """A CUDA graph cannot hold this model's decoding step, for the reason given."""
 
 
 class Decoder:
@@ -57,6 +61,8 @@ class GraphDecoder(Decoder):
     def __init__(self, model: Any, prompt: Tensor, steps: int) -> None:
         from transformers import StaticCache
 
+        if any(hasattr(module, "experts") for module in model.modules()):
+            raise _NoGraphError("the host chooses which of its experts run")
         super().__init__(model, prompt)
         self.cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + steps)
         accepted = inspect.signature(model.forward).parameters
@@ -77,7 +83,16 @@ class GraphDecoder(Decoder):
         if self.warm and self.graph is None:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                self.step()
+                # This stops a wait for the GPU before it is made. Made, it would spoil the CUDA context.
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    self.step()
+                except RuntimeError as error:
+                    if "synchronizing" not in str(error):
+                        raise
+                    raise _NoGraphError("its decoding step waits for the GPU") from None
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
             self.graph = graph
         self.warm = True
 
@@ -90,13 +105,18 @@ class GraphDecoder(Decoder):
         self.position.add_(1)
 
 
+def synchronize(device: torch.device) -> None:
+    """Waits until the device has done what it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def timed(action: Callable[[], object], device: torch.device) -> float:
     """Milliseconds until the device has finished the action."""
-    wait = torch.get_device_module(device).synchronize
-    wait()
+    synchronize(device)
     start = time.perf_counter()
     action()
-    wait()
+    synchronize(device)
     return (time.perf_counter() - start) * 1000
 
 
@@ -115,18 +135,27 @@ def probe(
     audio: Tensor | None = None,
     cuda_graphs: bool = False,
 ) -> None:
-    """Fills in a row's time and memory. Nothing but this model may be on the device."""
-    device = next(model.parameters()).device
-    if device.type == "cuda":
-        gc.collect()
-        reset_cuda_peaks(device)
-    length, steps = probe_lengths(limit)
-    prompt = tokens.flatten().repeat(length // tokens.numel() + 1)[None, :length].to(device)
+    """Fills in a row's time and memory. A model that a CUDA graph cannot hold is timed without one."""
     if cuda_graphs and audio is not None:
         raise UnsupportedError("speech models cannot be timed under CUDA graphs")
+    device = device_of(model)
+    peaks = watch_peaks(model, device)
+    length, steps = probe_lengths(limit)
+    prompt = tokens.flatten().repeat(length // tokens.numel() + 1)[None, :length].to(device)
     audio = None if audio is None else audio.to(device, model.dtype)
-    decoder = GraphDecoder(model, prompt, steps) if cuda_graphs else Decoder(model, prompt, audio)
+    into.cuda_graphs = cuda_graphs
+    if cuda_graphs:
+        try:
+            _time_steps(into, GraphDecoder(model, prompt, steps), steps, device)
+        except _NoGraphError as cause:
+            into.cuda_graphs = False
+            into.note(f"The model was timed without a CUDA graph, because {cause}.")
+    if not into.cuda_graphs:
+        _time_steps(into, Decoder(model, prompt, audio), steps, device)
+    into.peak_mem_alloc_mb, into.peak_mem_reserv_mb = (peak / 1e6 for peak in peaks())
 
+
+def _time_steps(into: Measurement, decoder: Decoder, steps: int, device: torch.device) -> None:
     for count in (min(steps, _WARM_UP_STEPS), steps):
         into.prefill_ms = timed(decoder.prefill, device)
         decoder.prepare_steps()
@@ -134,5 +163,3 @@ def probe(
     low, median, high = np.percentile(times[:, 0], [25, 50, 75]).tolist()
     into.yardstick_ms = float(np.median(times[:, 1]))
     into.time_ms, into.time_ms_iqr = median, high - low
-    allocated, reserved = cuda_peaks(device) if device.type == "cuda" else (held_bytes(model),) * 2
-    into.peak_mem_alloc_mb, into.peak_mem_reserv_mb = allocated / 1e6, reserved / 1e6

@@ -1,19 +1,24 @@
 """How many bytes a model holds."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 
-def held_bytes(*modules: nn.Module) -> int:
-    """The bytes of every tensor that the modules keep, registered or not. Tied tensors count once."""
+def held_bytes(*modules: nn.Module, on_host: bool = True) -> int:
+    """The bytes of every tensor that the modules keep, registered or not. Tied tensors count once.
+
+    Without `on_host`, those in host memory are left out.
+    """
     sizes = {
-        (plain.device, plain.data_ptr()): plain.numel() * plain.element_size()
+        (plain.untyped_storage(), plain.storage_offset()): plain.numel() * plain.element_size()
         for root in modules
         for module in root.modules()
         for tensor in _tensors(vars(module))
         for plain in _plain(tensor)
+        if on_host or not plain.is_cpu
     }
     return sum(sizes.values())
 
@@ -35,15 +40,21 @@ def _plain(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def reset_cuda_peaks(device: torch.device) -> None:
-    """Leaves the allocator with live tensors only, and starts its peaks afresh."""
+def watch_peaks(model: nn.Module, device: torch.device) -> Callable[[], tuple[int, int]]:
+    """Returns a function that gives the most bytes allocated and reserved from now on for this model.
+
+    What the worker keeps on the GPU for later trials is taken off. On the CPU both are the model's tensors.
+    """
+    if device.type != "cuda":
+        return lambda: (held_bytes(model),) * 2
+    gc.collect()
     torch.cuda.synchronize(device)
     # cuBLAS keeps a workspace for each stream that it ever ran on, so earlier trials would be counted.
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-
-
-def cuda_peaks(device: torch.device) -> tuple[int, int]:
-    """The most bytes allocated and reserved since `reset_cuda_peaks`."""
-    return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    kept = torch.cuda.memory_allocated(device) - held_bytes(model, on_host=False)
+    return lambda: (
+        torch.cuda.max_memory_allocated(device) - kept,
+        torch.cuda.max_memory_reserved(device) - kept,
+    )

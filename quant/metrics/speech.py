@@ -13,6 +13,8 @@ from quant.data import Clip
 from quant.data.audio import samples
 from quant.errors import InputError
 from quant.measurement import Measurement
+from quant.metrics.head import float32_logits
+from quant.progress import advance
 
 COLLAPSE_WER, COLLAPSE_GAP = 0.9, 0.5
 _FIRST_CLIPS = 4
@@ -98,7 +100,11 @@ def transcribe(model: Any, processor: Any, clip: Clip, language: str) -> str:
             raise _BrokenError("the output is not finite")
 
     encoder, head = model.get_encoder(), model.get_output_embeddings()
-    with encoder.register_forward_pre_hook(count_pass), head.register_forward_hook(check_finite):
+    with (
+        encoder.register_forward_pre_hook(count_pass),
+        head.register_forward_hook(check_finite),
+        float32_logits(model),
+    ):
         tokens = model.generate(
             inputs["input_features"].to(model.device, model.dtype),
             attention_mask=inputs["attention_mask"].to(model.device),
@@ -119,6 +125,7 @@ def score(
     """Transcribes every clip, or the first ones if the model has collapsed."""
     found = Transcription()
     for clip in clips:
+        advance(len(found.words), len(clips))
         try:
             heard = transcribe(model, processor, clip, language)
         except _BrokenError as error:

@@ -69,7 +69,8 @@ class Problem:
         c = self.middle if knee is None else knee
         ends = torch.stack([self.middle - self.radius, self.middle + self.radius]) - c
         far = ends.abs().amax(dim=0)
-        lo, hi = self.curve.forward(torch.where(far > 0, ends / far, ends.new_tensor([[-1], [1]])) * reach)
+        whole = torch.arange(-1, 2, 2, device=ends.device)[:, None]
+        lo, hi = self.curve.forward(torch.where(far > 0, ends / far, whole) * reach)
         return self.table(torch.stack([c, far / reach, lo, hi]))
 
     def grid(self, table: Table) -> Grid:

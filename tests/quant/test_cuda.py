@@ -52,6 +52,17 @@ def test_allocated_memory_is_the_quantized_models_alone(wide_dir, text_file):
     assert (again.peak_mem_alloc_mb, again.perplexity) == (first.peak_mem_alloc_mb, first.perplexity)
 
 
+@pytest.mark.parametrize("method", [{"method": "gptq", "bits": 4}, {"method": "woq", "target_bits": 6}])
+def test_a_streamed_trial_agrees_with_a_resident_one(
+    wide_dir, text_file, calibration_file, method, tmp_path, monkeypatch
+):
+    resident = run(Session("cuda"), wide_dir, text_file, calibration_file, **method)
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
+    streamed = run(Session("cuda", device_bytes=300e6), wide_dir, text_file, calibration_file, **method)
+    assert (resident.streamed, streamed.streamed, streamed.time_ms) == (False, True, None), streamed.error
+    assert streamed.kl_divergence == pytest.approx(resident.kl_divergence, rel=0.1)
+
+
 def test_running_out_of_memory_is_a_failed_row(wide_dir, llama_dir, text_file):
     session = Session("cuda")
     torch.cuda.empty_cache()

@@ -3,9 +3,11 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quant.config import DatasetConfig, ModelConfig
 from quant.data import Clip, load_data
@@ -48,6 +50,30 @@ def test_language(session, wikitext, model, bits, perplexity, accuracy, kl):
     assert row.accuracy == pytest.approx(accuracy, abs=2e-3 if bits else 2e-4)
     assert row.kl_divergence == pytest.approx(kl, rel=0.02)
     assert row.bits_per_weight <= (bits or 32) + 0.1
+
+
+def in_dtype(session, model, wikitext, dtype, tokens):
+    trial, data, _ = tiny_trial(model, wikitext, eval={"window": 512, "max_tokens": tokens})
+    return session.run(trial.model_copy(update={"dtype": dtype}), data)
+
+
+def test_pythia_in_float16_has_its_float32_perplexity(session, wikitext):
+    row = in_dtype(session, "EleutherAI/pythia-70m", wikitext, "float16", 1024)
+    assert row.perplexity == pytest.approx(54.549, rel=0.01)
+    assert 0.001 < row.kl_noise < 0.05
+
+
+@slow
+@torch.no_grad()
+def test_distilgpt2_in_bfloat16_is_a_plain_loop_with_float32_logits(session, wikitext):
+    model = AutoModelForCausalLM.from_pretrained(DISTIL, dtype=torch.bfloat16)
+    text = "\n\n".join(pd.read_parquet(wikitext).text)[:20000]
+    ids = torch.tensor(AutoTokenizer.from_pretrained(DISTIL)(text).input_ids[:1024]).view(2, 512)
+    logits = model.transformer(ids).last_hidden_state[:, :-1].float() @ model.lm_head.weight.float().T
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).exp().item()
+    assert in_dtype(session, DISTIL, wikitext, "bfloat16", 1024).perplexity == pytest.approx(
+        expected, rel=0.002
+    )
 
 
 @slow

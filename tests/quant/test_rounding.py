@@ -1,7 +1,14 @@
 import pytest
 import torch
 
+from quant.levels import Levels
 from quant.rounding import Feedback, output_error
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.25, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def own(tables):
+    return Levels(tables, torch.ones(tables.shape[:2]), torch.zeros(tables.shape[:2]))
 
 
 def problem(rows=6, columns=150):
@@ -33,15 +40,35 @@ def test_rounding_is_the_textbook_algorithm_on_uneven_levels_in_groups(scaled):
     levels = (2 * torch.randn(6, 3, 16, generator=generator)).sort().values
     scale = torch.rand(1, 150, generator=generator) + 0.5 if scaled else None
     expected = textbook(weight, hessian, lambda j: levels[:, j // 64] * (scale[0, j] if scaled else 1))
-    assert torch.equal(Feedback(hessian).round(weight, levels, 64, scale), expected)
+    assert torch.equal(Feedback.factor(hessian).round(weight, own(levels), 64, scale), expected)
+
+
+def signed_levels(rows=6, codebook=E2M1):
+    scale, offset = torch.randn(2, rows, 3, generator=torch.Generator().manual_seed(2))
+    return Levels(codebook, scale, 0.2 * offset)
+
+
+@pytest.mark.parametrize("codebook", [E2M1, torch.arange(-3.0, 4)])
+def test_a_codebook_in_any_order_takes_scales_of_either_sign_and_offsets(codebook):
+    (weight, hessian), levels = problem(), signed_levels(codebook=codebook)
+    tables = levels.scale[..., None] * codebook + levels.offset[..., None]
+    expected = textbook(weight, hessian, lambda j: tables[:, j // 64])
+    assert torch.equal(Feedback.factor(hessian).round(weight, levels, 64), expected)
+
+
+def test_the_factor_solves_with_the_damped_hessian():
+    matrix, hessian = problem()
+    damped = hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(150)
+    expected = matrix.double() @ damped.inverse()
+    torch.testing.assert_close(Feedback.factor(hessian).solve(matrix), expected.float(), rtol=1e-3, atol=1e-4)
 
 
 def test_it_lowers_output_error_and_is_plain_rounding_without_data():
     weight, hessian = problem()
     levels = torch.linspace(-4, 4, 16)
     nearest = (weight[..., None] - levels).abs().argmin(dim=-1)
-    tables = levels.expand(6, 1, 16)
-    spread = Feedback(hessian).round(weight, tables, 150).long()
+    tables = Levels(levels, torch.ones(6, 1), torch.zeros(6, 1))
+    spread = Feedback.factor(hessian).round(weight, tables, 150).long()
     errors = [output_error(levels[codes] - weight, hessian).sum() for codes in (spread, nearest)]
     assert errors[0] < 0.5 * errors[1]
-    assert torch.equal(Feedback(0 * hessian).round(weight, tables, 150).long(), nearest)
+    assert torch.equal(Feedback.factor(0 * hessian).round(weight, tables, 150).long(), nearest)

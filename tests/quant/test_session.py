@@ -1,9 +1,12 @@
 import dataclasses
+import gc
 import json
 import logging
 import math
 import os
 import shutil
+import time
+import types
 
 import pytest
 import torch
@@ -13,11 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from quant import pipeline, subject, workbench
 from quant.config import LayerSelection
 from quant.errors import DeviceError, InputError
+from quant.methods import comb
 from quant.methods.woq import Woq
+from quant.rounding import Feedback
 from quant.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
-TIMES = ("yardstick_ms", "time_ms", "time_ms_iqr", "prefill_ms", "quantize_s", "eval_s")
+PHASES = ("load_s", "baseline_s", "calibration_s", "quantize_s", "eval_s", "probe_s")
+TIMES = ("yardstick_ms", "time_ms", "time_ms_iqr", "prefill_ms", *PHASES)
 COMB = {"method": "comb", "function": "asinh", "params": "rnd_nlr", "bits": 3}
 GPTQ = {"method": "gptq", "bits": 4}
 
@@ -71,7 +77,7 @@ def test_a_trial_scores_the_same_alone_after_others_and_with_siblings(
     alone = untimed(Session("cpu").run(*ours))
     session = Session("cpu")
     session.run(*tiny_trial(gpt2_dir, text_file, method="woq", bits=2))
-    fits = count_calls(monkeypatch, workbench, "fit_together")
+    fits = count_calls(monkeypatch, comb, "_bundles")
     other = tiny_trial(llama_dir, text_file, **COMB | {"function": "erf", "bits": 5})
     session.run(*other, siblings=[ours[0]])
     assert untimed(session.run(*ours)) == alone
@@ -83,6 +89,7 @@ def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, m
     folder = tiny_model(tmp_path / "llama", seed=7)
     shared_work = [(workbench, "load_weights"), (subject, "cut_windows"), (subject.language, "run_baseline")]
     calls = [count_calls(monkeypatch, *work) for work in [*shared_work, (pipeline.statistics, "hessians")]]
+    factored = count_calls(monkeypatch, Feedback, "factor")
     session = Session("cpu")
     trials = [
         tiny_trial(folder, text_file, calibration_file, method=name, bits=4)
@@ -92,6 +99,103 @@ def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, m
     assert [len(found) for found in calls] == [1, 2, 1, 1]
     assert untimed(Session("cpu").run(*trials[0])) == first  # another worker of this node
     assert len(calls[-1]) == 1
+    assert len(factored) == 2 * 4  # two blocks, each with four distinct inputs
+
+
+def test_a_cache_too_small_for_the_baseline_still_keeps_it(llama_dir, text_file, monkeypatch):
+    baselines, session = (
+        count_calls(monkeypatch, subject.language, "run_baseline"),
+        Session("cpu", cache_bytes=1),
+    )
+    sibling = tiny_trial(llama_dir, text_file, **COMB | {"bits": 4})
+    for trial in (tiny_trial(llama_dir, text_file, **COMB), sibling, tiny_trial(llama_dir, text_file)):
+        assert session.run(*trial, siblings=[sibling[0]]).status == "ok"
+    assert len(baselines) == 1
+
+
+def test_statistics_that_the_disk_has_no_room_for_give_the_same_row(
+    llama_dir, text_file, calibration_file, tmp_path, monkeypatch
+):
+    trial = tiny_trial(llama_dir, text_file, calibration_file, **GPTQ)
+    expected = untimed(Session("cpu").run(*trial))
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10**6))
+    assert untimed(Session("cpu").run(*trial)) == expected
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("method", [GPTQ, {"method": "woq", "target_bits": 4.5, "sequential": True}])
+@pytest.mark.parametrize("device_bytes", [None, 1])
+def test_no_copy_of_the_model_waits_for_the_garbage_collector(
+    tmp_path, text_file, calibration_file, monkeypatch, method, device_bytes
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
+    trial, session = (
+        tiny_trial(tiny_model(tmp_path / "m"), text_file, calibration_file, **method),
+        Session("cpu", device_bytes=device_bytes),
+    )
+
+    def blocks():
+        return sum(type(found).__name__ == "LlamaMLP" for found in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = blocks()
+        assert session.run(*trial).status == "ok"
+        assert blocks() - before == 2  # the original's
+    finally:
+        gc.enable()
+
+
+def test_a_trial_tells_its_phases_and_their_seconds(
+    llama_dir, text_file, calibration_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
+    session, seen = Session("cpu"), []
+    trial = tiny_trial(llama_dir, text_file, calibration_file, **GPTQ)
+    real = Woq.quantize
+    monkeypatch.setattr(Woq, "quantize", lambda *args: seen.append(session.progress) or real(*args))
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.append(session.progress)):
+        start = time.perf_counter()
+        row = session.run(*trial)
+        taken = time.perf_counter() - start
+    assert list(dict.fromkeys(step.phase for step in seen)) == [
+        "baseline",
+        "calibration",
+        "quantize",
+        "eval",
+        "probe",
+    ]
+    assert [step[1:] for step in seen if step.phase == "quantize"] == [(done, 14) for done in range(14)]
+    assert {step[1:] for step in seen if step.phase == "eval"} == {(0, 4), (2, 4)}
+    assert 0 < row.calibration_s < row.quantize_s
+    assert 0 < sum(getattr(row, name) for name in PHASES) - row.calibration_s <= taken
+    assert session.progress is None
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_kl_noise_is_the_kl_between_float32_and_the_trials_type(tmp_path, text_file, stored):
+    folder = tiny_model(tmp_path / "llama")
+    AutoModelForCausalLM.from_pretrained(folder, dtype=stored).save_pretrained(tmp_path / "cast")
+    shutil.copytree(tmp_path / "cast", folder, dirs_exist_ok=True)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(text_file.read_text())["input_ids"][:128]).view(
+        2, 64
+    )
+    models = (AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    log_p, log_q = (
+        (m.model(ids).last_hidden_state[:, :-1].double() @ m.lm_head.weight.double().T).log_softmax(-1)
+        for m in models
+    )
+    expected = (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()
+
+    session, (trial, data, _) = Session("cpu"), tiny_trial(folder, text_file, method="woq", bits=8)
+    assert session.run(trial, data).kl_noise == 0
+    assert session.run(trial.model_copy(update={"dtype": "bfloat16"}), data).kl_noise == pytest.approx(
+        expected, rel=0.02
+    )
+    narrowed = session.run(*tiny_trial(folder, text_file, method="ao_woq", bits=4))
+    assert (narrowed.kl_noise, narrowed.logits_dtype) == (pytest.approx(expected, rel=0.02), "float32")
 
 
 def test_target_bits_and_auto_choose_per_layer(llama_dir, text_file, calibration_file):

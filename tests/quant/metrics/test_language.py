@@ -17,9 +17,15 @@ def build(arch="llama", **config):
     return AutoModelForCausalLM.from_config(tiny_config(arch, **config)).eval()
 
 
+def logits(model):
+    if model.dtype == torch.float32:
+        return model(WINDOWS).logits
+    return model.model(WINDOWS).last_hidden_state.double() @ model.lm_head.weight.double().T
+
+
 def measure(model, base):
     row, baseline = Measurement(), language.run_baseline(base, WINDOWS)
-    language.record(row, language.score(model, baseline), baseline)
+    language.record(row, language.score(model, baseline, base.lm_head), baseline)
     return row
 
 
@@ -31,13 +37,14 @@ def measure(model, base):
         ("gemma2", torch.float32, None),  # logits capped behind the head
         ("llama", torch.float32, {"include": ["*", "lm_head"]}),
         ("llama", torch.bfloat16, None),
+        ("llama", torch.float16, {"include": ["*", "lm_head"]}),
     ],
 )
 def test_scores_equal_a_plain_loop_over_full_logits(arch, dtype, layers):
     base = build(arch).to(dtype)
     model = quantize(base, "woq", bits=4, layers=layers)
     with torch.no_grad():
-        log_p, log_q = (m(WINDOWS).logits[:, :-1].double().log_softmax(dim=-1) for m in (base, model))
+        log_p, log_q = (logits(m)[:, :-1].double().log_softmax(dim=-1) for m in (base, model))
     targets = WINDOWS[:, 1:]
     base_loss, loss = (-x.gather(-1, targets[..., None]).mean(dim=(1, 2)) for x in (log_p, log_q))
     close = 1e-5 if dtype == torch.float32 else 1e-3
@@ -57,6 +64,15 @@ def test_scores_equal_a_plain_loop_over_full_logits(arch, dtype, layers):
     left_out = [(loss.sum() - loss) / 6, (base_loss.sum() - base_loss) / 6]
     jackknife = ((left_out[0].exp() - left_out[1].exp()).var(correction=0) * 6).sqrt()
     assert row.perplexity_delta_stderr == pytest.approx(jackknife.item(), rel=0.05)
+
+
+@pytest.mark.parametrize("arch", ["phi", "gemma2"])
+def test_logits_are_never_rounded_to_16_bits(arch):
+    """Near 1000, bfloat16 has steps of 4. Adding a constant to all logits, or capping them, must lose nothing."""
+    model = build(arch, final_logit_softcapping=1e6).bfloat16()
+    before = measure(model, model).perplexity
+    model.lm_head.bias = torch.nn.Parameter(torch.full((256,), 1000.0).bfloat16())
+    assert measure(model, model).perplexity == pytest.approx(before, rel=1e-4)
 
 
 def test_uniform_logits_give_the_vocabulary_size():

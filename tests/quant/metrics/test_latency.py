@@ -2,7 +2,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from quant.metrics.latency import Decoder, GraphDecoder, probe_lengths
+from quant.measurement import Measurement
+from quant.metrics.latency import Decoder, GraphDecoder, probe, probe_lengths
 from tests.tiny import tiny_config
 
 
@@ -32,3 +33,10 @@ def test_steps_are_cached_greedy_decoding(static):
             tokens.append(decoder.token.item())
         assert tokens == expected[0, 10:].tolist()
     assert lengths == [10, 1, 1, 1, 1, 1] * 2
+
+
+def test_a_mixture_of_experts_is_timed_without_a_graph_and_says_so():
+    model = AutoModelForCausalLM.from_config(tiny_config("mixtral")).eval()
+    probe(row := Measurement(), model, torch.arange(3, 13), 16, cuda_graphs=True)
+    assert (row.cuda_graphs, row.time_ms > 0) == (False, True)
+    assert "without a CUDA graph, because the host chooses which of its experts run" in row.notes

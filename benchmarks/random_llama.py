@@ -1,0 +1,91 @@
+"""A Llama with random weights, a tokenizer and text for it, made without a network."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
+from quant.data import Data, TextData
+from quant.sources import resolve_model
+from quant.trial import Trial, make_trial
+
+
+def _shapes(hidden: int, intermediate: int, blocks: int, heads: int, vocabulary: int) -> dict[str, int]:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": blocks,
+        "num_attention_heads": heads,
+        "num_key_value_heads": min(heads, 8),
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 8192,
+    }
+
+
+SHAPES = {
+    "8B": _shapes(4096, 14336, 32, 32, 128256),
+    "70B": _shapes(8192, 28672, 80, 64, 128256),
+    "tiny": _shapes(128, 256, 2, 2, 512),
+}
+# Each method's settings, and the most bare forward passes that a warm trial of it may take.
+TARGETS: dict[str, tuple[dict[str, Any], float]] = {
+    "woq": ({"method": "woq", "bits": 4}, 2),
+    "ao_woq": ({"method": "ao_woq", "bits": 4}, 2),
+    "comb": ({"method": "comb", "function": "asinh", "bits": 4}, 3),
+    "gptq": ({"method": "gptq", "bits": 4, "group_size": 128}, 10),
+}
+_WORDS = 500
+
+
+def build(shapes: dict[str, int], device: str) -> Any:
+    """The model in bfloat16."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**shapes), dtype=torch.bfloat16
+        )
+    return model.eval().requires_grad_(False)
+
+
+class RandomLlama:
+    """Trials on the model whose weights and config.json are in `folder`, to which a tokenizer is added."""
+
+    def __init__(self, folder: Path, tokens: int, window: int, device: Any) -> None:
+        words = [f"w{number}" for number in range(_WORDS)]
+        tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="w0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        draw = random.Random(0)
+        self.data, self.calibration = (
+            TextData(" ".join(draw.choices(words, k=n))) for n in (tokens, 16 * window)
+        )
+        self.model = resolve_model(ModelConfig(name="random", path=str(folder), dtype="bfloat16"))
+        self.window, self.device = window, device
+        self.windows = torch.tensor(tokenizer.encode(self.data.text).ids[: tokens // window * window]).view(
+            -1, window
+        )
+
+    def trial(self, settings: dict[str, Any], max_tokens: int | None = None) -> tuple[Trial, Data, Data]:
+        """The arguments of `Session.run`."""
+        trial = make_trial(
+            self.model,
+            DatasetConfig(name="random", path="random"),
+            self.data.fingerprint,
+            MethodConfig(**settings),
+            device=self.device,
+            eval=EvalConfig(window=self.window, max_tokens=max_tokens),
+            calibration=CalibrationConfig(),
+            calibration_fingerprint=self.calibration.fingerprint,
+        )
+        return trial, self.data, self.calibration
+
+
+@torch.inference_mode()
+def bare_pass(model: Any, windows: torch.Tensor) -> None:
+    """transformers' own forward pass, logits included, at a batch that keeps a GPU busy."""
+    for batch in windows.split(4):
+        model(batch, use_cache=False)

@@ -1,0 +1,1 @@
+"""Finding, fetching and loading a model; its layers and blocks, and swapping them."""

@@ -1,0 +1,106 @@
+"""An unquantized model on a device of some size, and the copies that are made of it."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from quant.layers import Layer
+from quant.metrics.memory import held_bytes
+from quant.models.footprint import Footprint
+from quant.models.streaming import find_blocks, is_streamed, stream
+from quant.stored import StoredWeight
+from quant.swap import install, place, shallow_copy, stored_weights
+
+_MOST_STORED_BYTES = 9 / 8  # of one quantized weight
+# The least that must be free beside a model to run it: that many tokens' activations, and as much for logits.
+_LEAST_TOKENS = 2048
+_AMPLE_BYTES = 12e9  # for the largest batches that a GPU gains from
+
+
+class Original:
+    """A model's weights, uploaded once if they fit beside a quantized copy.
+
+    Otherwise only what lies outside its blocks stays on the device, and its copies are streamed as need be.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        held_dtype: torch.dtype,
+        dtype: torch.dtype,
+        device: torch.device,
+        device_bytes: float = math.inf,
+    ) -> None:
+        self.held_dtype, self.dtype, self.device = held_dtype, dtype, device
+        self.footprint = sizes = Footprint.of(model)
+        weights, widened = sizes.outside + sizes.blocks, dtype.itemsize * (dtype != held_dtype)
+        self._working_bytes = max(sizes.quantizing_bytes, self._running_bytes(dtype))
+        copy_bytes = weights * widened + sizes.blocks * _MOST_STORED_BYTES
+        self.resident = weights * held_dtype.itemsize + copy_bytes + self._working_bytes <= device_bytes
+        left = device_bytes - (weights if self.resident else sizes.outside) * held_dtype.itemsize
+        wanted = copy_bytes + max(self._working_bytes, _AMPLE_BYTES)
+        self.trial_bytes = min(left, wanted) if self.resident and device.type != "cpu" else left
+        """What a trial may use of the device, beside the weights that are held here."""
+        self.spare_bytes = left - self.trial_bytes if left < math.inf else 0
+        """What is left of the device for caches."""
+        model = shallow_copy(model)
+        self.model = place(model, device, held_dtype, held_dtype, () if self.resident else find_blocks(model))
+        self._norms: dict[Layer, float] = {}
+
+    @property
+    def stored_bytes(self) -> float:
+        """The quantized weights that can stay on the device while more are made."""
+        if self.resident:
+            return math.inf
+        block = self.footprint.largest_block * self.dtype.itemsize
+        return self.trial_bytes - self._working_bytes - 2 * block
+
+    def weight(self, layer: Layer) -> Tensor:
+        """A layer's matrix in float32 on the device."""
+        return layer.matrix(self.model).to(self.device).float().contiguous()
+
+    def squared_norm(self, layer: Layer, weight: Tensor) -> float:
+        """That of `weight(layer)`, which is read from the device only the first time."""
+        if layer not in self._norms:
+            self._norms[layer] = torch.linalg.vector_norm(weight, dim=1).double().square().sum().item()
+        return self._norms[layer]
+
+    def copy(
+        self, weights: Mapping[Layer, StoredWeight] | None = None, dtype: torch.dtype | None = None
+    ) -> nn.Module:
+        """A model with these weights in place of their layers. It is streamed if it does not fit the device.
+
+        Without `weights` it serves for one pass beside other work, and so is streamed unless the original is resident.
+        """
+        dtype = dtype or self.dtype
+        model = shallow_copy(self.model)
+        install(model, weights or {})
+        placed = partial(place, device=self.device, dtype=dtype, source=self.held_dtype)
+        fits = self._free_bytes(model, dtype, streamed=False) >= self._running_bytes(dtype)
+        if fits and (self.resident or weights is not None):
+            return placed(model)
+        stream(model, placed)
+        return placed(model, except_for=find_blocks(model))
+
+    def free_bytes(self, model: nn.Module) -> float:
+        """What is left of the device beside one of the copies, and beside the caches when they are full."""
+        return self._free_bytes(model, next(model.parameters()).dtype, is_streamed(model))
+
+    def _free_bytes(self, model: nn.Module, dtype: torch.dtype, streamed: bool) -> float:
+        if self.trial_bytes == math.inf:
+            return math.inf
+        cast = dtype.itemsize * (dtype != self.held_dtype)
+        used = cast * self.footprint.outside + held_bytes(*stored_weights(model), on_host=not streamed)
+        if streamed:
+            used += self.footprint.largest_block * (cast + self.held_dtype.itemsize)
+        else:
+            plain = sum(weight.numel() for block in find_blocks(model) for weight in block.parameters())
+            used += plain * (cast if self.resident else dtype.itemsize)
+        return self.trial_bytes - used
+
+    def _running_bytes(self, dtype: torch.dtype) -> int:
+        restored = self.footprint.largest_matrix * dtype.itemsize
+        return restored + 2 * _LEAST_TOKENS * self.footprint.token_bytes(dtype, 2048)

@@ -1,0 +1,71 @@
+"""The phases of a running trial: which one it is in, how far, and the seconds of each. Imports no torch."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+from quant.measurement import Phase, Progress
+
+T = TypeVar("T")
+
+
+class Timeline:
+    """Follows one job. A phase's seconds leave out those of the phases inside it."""
+
+    def __init__(self, synchronize: Callable[[], object] = lambda: None) -> None:
+        self.seconds: dict[Phase, float] = defaultdict(float)
+        self.progress: Progress | None = None
+        self._synchronize, self._since = synchronize, time.perf_counter()
+
+    def switch(self, progress: Progress | None) -> None:
+        """Ends the current phase, once the device has done its work, and goes on with another."""
+        self._synchronize()
+        now = time.perf_counter()
+        if self.progress is not None:
+            self.seconds[self.progress.phase] += now - self._since
+        self.progress, self._since = progress, now
+
+
+_current: ContextVar[Timeline | None] = ContextVar("timeline", default=None)
+
+
+@contextlib.contextmanager
+def recording(timeline: Timeline) -> Iterator[None]:
+    """Makes `phase` and `advance` report to this timeline. Elsewhere they do nothing."""
+    token = _current.set(timeline)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
+def phase(name: Phase, done: int = 0, total: int = 0) -> Iterator[None]:
+    """Counts the work inside as this phase's, and then returns to the phase around it."""
+    if (timeline := _current.get()) is None:
+        yield
+        return
+    outer = timeline.progress
+    timeline.switch(Progress(name, done, total))
+    yield
+    timeline.switch(outer)
+
+
+def advance(done: int, total: int) -> None:
+    """Says how far the current phase is."""
+    if (timeline := _current.get()) is not None and timeline.progress is not None:
+        timeline.progress = Progress(timeline.progress.phase, done, total)
+
+
+def in_phase(name: Phase, items: Iterable[T]) -> Iterator[T]:
+    """Counts the making of each item as this phase's, and its use as the caller's."""
+    remaining = iter(items)
+
+    def following() -> T | None:
+        with phase(name):
+            return next(remaining, None)
+
+    return iter(following, None)

@@ -1,0 +1,74 @@
+"""What a trial at Llama-3's shapes asks of a GPU, counted on meta tensors and held to the speed targets."""
+
+import dataclasses
+
+import pytest
+
+pytest.importorskip("triton")
+
+from benchmarks import counter, gpu
+from benchmarks.costs import DEVICE_BYTES, counted_worker
+from benchmarks.counter import Costs
+from benchmarks.random_llama import SHAPES, TARGETS
+
+BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 20
+
+
+@pytest.fixture(scope="module")
+def costs():
+    """Those of warm trials on all 32 blocks, which are alike, from models with one block and with two."""
+    found = []
+    for blocks in (1, 2):
+        with counted_worker(SHAPES["8B"] | {"num_hidden_layers": blocks}) as worker:
+            counted = {"bare": worker.bare_pass(), "cold": worker.run({"method": "base"})[1]}
+            counted["first gptq"] = worker.run(TARGETS["gptq"][0])[1]
+            worker.run(TARGETS["ao_woq"][0])  # the first to use torchao's layout learns it
+            found.append(counted | {name: worker.run(settings)[1] for name, (settings, _) in TARGETS.items()})
+    pairs = {
+        name: zip(*(dataclasses.astuple(each[name]) for each in found), strict=True) for name in found[0]
+    }
+    return {name: Costs(*(a + (BLOCKS - 1) * (b - a) for a, b in pair)) for name, pair in pairs.items()}
+
+
+def test_the_estimate_of_a_bare_pass_is_near_what_a_gpu_measures(costs):
+    assert costs["bare"].seconds == pytest.approx(9.3, rel=0.2)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_warm_trial_is_within_its_target(costs, name):
+    bare, trial, passes = costs["bare"], costs[name], TARGETS[name][1]
+    assert trial.seconds <= passes * bare.seconds
+    # Besides the one pass that any trial makes, no kind of cost may take over half of the time that is allowed.
+    allowed_s = (passes - 1) * bare.seconds / 2
+    assert trial.operations * counter.LAUNCH_S + trial.launches * counter.TRITON_LAUNCH_S <= allowed_s
+    assert (trial.bytes_moved - bare.bytes_moved) / counter.BYTES_PER_S <= allowed_s
+    assert trial.host_reads <= 2 * LAYERS
+    assert trial.bytes_uploaded < 10**6
+
+
+def test_a_layer_is_one_launch_a_pass_and_gptq_one_for_64_columns(costs):
+    probe_passes = 2 + 3 + 32
+    assert costs["woq"].launches == LAYERS * (1 + BATCHES + probe_passes)
+    assert costs["gptq"].launches == costs["woq"].launches + COLUMNS / 64
+
+
+def test_a_cold_worker_uploads_the_weights_once(costs):
+    assert costs["cold"].bytes_uploaded == pytest.approx(2 * 8.03e9, rel=0.01)
+    assert costs["first gptq"].bytes_uploaded < 10**7
+
+
+def test_70_billion_weights_go_through_80_gb():
+    with counted_worker(SHAPES["70B"], tokens=10 * 2048) as worker:
+        base, cold = worker.run({"method": "base"})
+        small, warm = worker.run(TARGETS["woq"][0])
+    assert (base.streamed, base.time_ms, round(base.model_size_mb / 1000)) == (True, None, 141)
+    assert small.streamed and small.time_ms > 0
+    assert warm.bytes_uploaded == pytest.approx(137e9, rel=0.01)
+    assert max(cold.peak_bytes, warm.peak_bytes) <= DEVICE_BYTES
+
+
+def test_the_gpu_benchmark_runs_on_a_tiny_model(capsys, monkeypatch):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", "")  # the benchmark sets its own, and this puts ours back
+    assert gpu.main(["--tiny"])
+    printed = capsys.readouterr().out
+    assert all(f"\n{name} " in printed for name in [*TARGETS, "torchao int4"])
