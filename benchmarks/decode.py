@@ -6,12 +6,17 @@
     python -m benchmarks.decode model    # CPU, SmolLM2-135M: the sweep's own probe
     python -m benchmarks.decode quality  # CPU, SmolLM2-135M: perplexity and memory against the plain path
     python -m benchmarks.decode gpu      # CUDA, Llama-3-8B's shapes with random weights, under CUDA graphs
+    python -m benchmarks.decode code     # no GPU: the machine code of the 4-bit product, for A100 and H100
 
-The contenders take turns for several rounds, so that a noisy moment does not favour one. The exit status
+On the CPU the contenders take turns for several rounds, so that a noisy moment does not favour one. The exit status
 is 1 if a target is missed.
 """
 
 import argparse
+import functools
+import importlib.util
+import itertools
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -25,12 +30,16 @@ from torch import nn
 from quant import quantize
 from quant.config import DatasetConfig
 from quant.data import load_data
+from quant.grid import Grid
 from quant.hardware import cpu_name
 from quant.kernels import FUSED_TOKENS
 from quant.loading import silence_libraries
 from quant.measurement import Measurement
 from quant.metrics.latency import probe, timed
 from quant.metrics.memory import held_bytes
+from quant.modules import QuantizedLinear
+from quant.packed import PackedWeight
+from quant.packing import encode_scale
 from quant.swap import stored_weights
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -48,14 +57,23 @@ OURS: dict[str, dict[str, Any]] = {
     "woq, group 64": {"method": "woq", "group_size": 64, "symmetric": False},
     "comb asinh": {"method": "comb", "function": "asinh", "params": "ones_naive"},
 }
-RIVAL = {"torchao int4": {"method": "ao_woq"}}
+RIVAL: dict[str, dict[str, Any]] = {"torchao int4": {"method": "ao_woq"}}
+# What the 4-bit product on a GPU depends on: the group size, the zero points, the curve and the column scales.
+FORMS: dict[str, dict[str, Any]] = {
+    "per row": {},
+    "per row, asymmetric": {"zero": True},
+    "group 64": {"group_size": 64},
+    "group 64, asymmetric": {"group_size": 64, "zero": True},
+    "group 128, asymmetric, column scales": {"group_size": 128, "zero": True, "column_scale": True},
+    "asinh per row": {"function": "asinh"},
+    "asinh per row, column scales": {"function": "asinh", "column_scale": True},
+    "asinh, group 64": {"function": "asinh", "group_size": 64},
+}
 LAYER_COPIES = 8  # together larger than the processor's cache, as a model's layers are
 
 
-def contenders(model: nn.Module, kernel: Any = "auto") -> dict[str, Any]:
-    made = {
-        name: quantize(model, bits=4, kernel=kernel, **settings) for name, settings in (OURS | RIVAL).items()
-    }
+def contenders(model: nn.Module) -> dict[str, Any]:
+    made = {name: quantize(model, bits=4, **settings) for name, settings in (OURS | RIVAL).items()}
     return {"unquantized": model, **made}
 
 
@@ -84,7 +102,7 @@ def large_layers() -> nn.ModuleList:
 
 def layer_ms(layers: nn.ModuleList) -> float:
     x = torch.randn(1, 4096, dtype=getattr(layers[0], "like", torch.empty(0)).dtype)
-    return statistics.median(timed(lambda one=one: one(x), x.device) for one in layers)
+    return statistics.median(timed(functools.partial(one, x), x.device) for one in layers)
 
 
 def layer() -> bool:
@@ -138,25 +156,104 @@ def quality() -> bool:
     return met
 
 
+def random_weight(
+    rows: int,
+    columns: int,
+    device: torch.device,
+    group_size: int | None = None,
+    zero: bool = False,
+    function: str | None = None,
+    column_scale: bool = False,
+) -> PackedWeight:
+    """Random 4-bit codes in one of `FORMS`. Nothing is fitted, since a fit does not change a product's time."""
+    shape = (rows, -(-columns // (group_size or columns)))
+    codes = torch.randint(256, (rows, -(-columns // 8) * 4), dtype=torch.uint8, device=device)
+    scale = encode_scale(torch.full(shape, 0.004, device=device))
+    zeros = torch.full(shape, 7, dtype=torch.uint8, device=device) if zero else None
+    form = torch.tensor([0, -2, 2], dtype=torch.float16, device=device).view(torch.int16).repeat(*shape, 1)
+    scales = encode_scale(torch.ones(columns, device=device)) if column_scale else None
+    return PackedWeight(
+        codes, Grid(4, scale, zeros, function, form if function else None), columns, group_size, scales
+    )
+
+
+def decoding_ms(base: Any, rounds: int = 3) -> dict[str, float]:
+    """The median step of a model of `nn.Linear` layers: unquantized, with torchao's int4, and in each of `FORMS`.
+
+    On CUDA the steps are replayed from graphs. `base` is left as it is, and one quantized copy is held beside it.
+    """
+    device = next(base.parameters()).device
+
+    def median_ms(model: Any) -> float:
+        return statistics.median(step_ms(model, cuda_graphs=device.type == "cuda") for _ in range(rounds))
+
+    copy = quantize(base, bits=4, **RIVAL["torchao int4"])
+    times = {"unquantized": median_ms(base), "torchao int4": median_ms(copy)}
+    layers = [module for module in copy.modules() if isinstance(module, QuantizedLinear)]
+    for name, form in FORMS.items():
+        for one in layers:
+            one.stored = random_weight(one.out_features, one.in_features, device, **form)
+        times[name] = median_ms(copy)
+    return times
+
+
+def report_decoding(times: dict[str, float]) -> bool:
+    """Prints what `decoding_ms` gave, and returns whether no form is slower than torchao's int4."""
+    met = {name: times[name] <= times["torchao int4"] for name in FORMS}
+    verdicts = {name: f"≤ torchao int4: {'met' if good else 'MISSED'}" for name, good in met.items()}
+    table = [[name, ms, ms / times["unquantized"], verdicts.get(name, "")] for name, ms in times.items()]
+    print(tabulate(table, ["", "ms", "ratio", "target"], floatfmt=".2f"))
+    return all(met.values())
+
+
 def gpu() -> bool:
-    """Needs about 45 GB on the GPU."""
+    """Needs about 35 GB on the GPU."""
     if not torch.cuda.is_available():
         sys.exit("this part needs a CUDA device")
     print(torch.cuda.get_device_name())
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**LLAMA_3_8B)
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    return race(
-        contenders(base, "triton"), lambda model: step_ms(model, cuda_graphs=True), rounds=3, target=0.5
-    )
+    return report_decoding(decoding_ms(base))
+
+
+def code() -> bool:
+    """Both kernels' innermost loops, for Llama-3-8B's widest layer. The target is that no register spills."""
+    if not importlib.util.find_spec("triton"):
+        sys.exit("this part needs Triton")
+    from quant.kernels.gpu import four_bit_call, general_call
+    from quant.kernels.gpu.assembly import assemble
+
+    rows, columns, table, met = 4096, 14336, [], True
+    x, out = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in (columns, rows))
+    for capability, (name, form) in itertools.product((80, 90), FORMS.items()):
+        weight = random_weight(rows, columns, x.device, **form)
+        for call in (general_call(weight, 0, rows, x, None, out), four_bit_call(weight, x, None, out)):
+            assert call is not None
+            found, weights = assemble(call, capability), call.step // (32 * call.warps)
+            loads = [one for one in found.loop if one.startswith("LDG")]
+            bits = sorted({int(re.search(r"\d+|$", one)[0] or 32) for one in loads})  # type: ignore[index]
+            counts = len(found.loop), found.count("LDS", "STS", "SHFL"), found.count("BAR")
+            table.append(
+                [
+                    *(f"sm_{capability}", name, call.kernel.__name__),
+                    *(counts[0] / weights, counts[1] / weights, 256 * counts[2] / weights),
+                    *(found.registers, found.spilled_bytes, " ".join(map(str, bits))),
+                ]
+            )
+            met &= not found.spilled_bytes
+    per_weight = ["instructions\na weight", "shared or shuffled\na weight", "barriers for\n256 weights"]
+    print(tabulate(table, ["", "", "", *per_weight, "registers", "spilled", "loads' bits"], floatfmt=".2f"))
+    return met
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (layer, widths, model, quality, gpu)}
+    parts = {part.__name__: part for part in (layer, widths, model, quality, gpu, code)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts, nargs="?")
     asked = parser.parse_args().part
-    names = [asked] if asked else [name for name in parts if name != "gpu" or torch.cuda.is_available()]
+    possible = {"gpu": torch.cuda.is_available(), "code": importlib.util.find_spec("triton") is not None}
+    names = [asked] if asked else [name for name in parts if possible.get(name, True)]
     silence_libraries()
     torch.manual_seed(0)
     print(f"{cpu_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import subprocess
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -61,7 +62,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         )
     try:
         triton.runtime.driver.active.get_current_target()  # builds Triton's own extension with a C compiler
-    except Exception as error:
+    except (RuntimeError, OSError, ImportError, AssertionError, subprocess.SubprocessError) as error:
         return f"Triton cannot start, which is usually for lack of a C compiler or Python's headers: {error}"
     return None
 

@@ -50,7 +50,7 @@ class AoWoq(Method):
             )
 
     def _int4_group_size(self, layers: Sequence[Layer]) -> int:
-        on_cuda = self.device.type == "cuda"
+        on_cuda = self.device.type != "cpu"
         if on_cuda and torch.cuda.get_device_capability(self.device) < (8, 0):
             raise UnsupportedError("torchao's 4-bit kernel needs a GPU of compute capability 8.0 or later")
         if self.group_size is None:
@@ -71,7 +71,7 @@ class AoWoq(Method):
             config = Int8WeightOnlyConfig(granularity=PerGroup(size) if self.group_size else PerRow())
             return Int8Weight.holding(ao_tensor(matrix, config), matrix.shape, 8, size)
         settings = {"group_size": size, "int4_choose_qparams_algorithm": self.algorithm}
-        if self.device.type == "cuda":  # the one format that needs no library besides torch
+        if self.device.type != "cpu":  # the one format that needs no library besides torch
             config = Int4WeightOnlyConfig(int4_packing_format=Int4PackingFormat.TILE_PACKED_TO_4D, **settings)
         else:
             config = PrototypeInt4WeightOnlyConfig(**settings)

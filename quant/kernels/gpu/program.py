@@ -1,4 +1,4 @@
-"""The Triton kernel. A tile is [rows, words, 8]: a word is 8 codes, which always lie in one group."""
+"""The kernel for every width. A tile is [rows, words, 8]: a word is 8 codes, which always lie in one group."""
 
 import triton
 import triton.language as tl
@@ -11,9 +11,14 @@ _MAGIC, _MAGIC_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
 
 @triton.jit
-def _scales(pointers: tl.tensor) -> tl.tensor:
+def decode_scales(stored: tl.tensor) -> tl.tensor:
     """`quant.packing.decode_scale`."""
-    return ((tl.load(pointers).to(tl.int32) & 0xFFFF) << 14).to(tl.float32, bitcast=True) * _SCALE_BIAS
+    return ((stored.to(tl.int32) & 0xFFFF) << 14).to(tl.float32, bitcast=True) * _SCALE_BIAS
+
+
+@triton.jit
+def _scales(pointers: tl.tensor) -> tl.tensor:
+    return decode_scales(tl.load(pointers))
 
 
 @triton.jit

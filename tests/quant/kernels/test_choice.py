@@ -33,6 +33,22 @@ def test_restoring_is_one_allocation_and_one_launch(dtype):
     assert weight.kernel == "triton-restore"
 
 
+@pytest.mark.parametrize(
+    "bits, settings, kernel",
+    [
+        (4, {"group_size": 64, "zero": True}, "four_bit_kernel"),
+        (4, {"function": "asinh", "group_size": 32}, "four_bit_kernel"),
+        (4, {"function": "asinh", "group_size": 16}, "packed_kernel"),
+        (3, {}, "packed_kernel"),
+    ],
+)
+def test_decoding_is_one_allocation_and_one_launch(bits, settings, kernel):
+    weight, x = random_weight(24, 128, bits, **settings).to("meta"), torch.empty(4, 128, device="meta")
+    with device_work() as work:
+        weight(x)
+    assert (work, weight.kernel) == (["new_empty", kernel], "triton")
+
+
 def test_without_triton_auto_is_plain_and_triton_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     weight, x = random_weight(4, 8, 4).to("meta"), torch.empty(8, device="meta")

@@ -1,21 +1,15 @@
-"""The same checks run under Triton's interpreter, and on a GPU where there is one."""
-
-import os
-import subprocess
-import sys
+"""The Triton kernels for every width, and for torchao's 4-bit weights."""
 
 import pytest
 import torch
 
 from quant import kernels
 from quant.errors import DeviceError
+from quant.packing import pack
+from tests.quant.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
 from tests.quant.kernels.weights import FUNCTIONS, LAYOUTS, assert_matches_plain, random_weight
 
 triton = pytest.importorskip("triton")
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu"] if INTERPRETING else [pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 
 
 def triton_weight(device, *args, **settings):
@@ -26,13 +20,7 @@ def triton_weight(device, *args, **settings):
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
 def test_the_checks_pass_under_the_interpreter():
-    """Triton chooses between compiling and interpreting when it is imported, hence a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "plain_path"]
-    done = subprocess.run(
-        command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert f"{len(FUNCTIONS) + 16} passed" in done.stdout
+    assert passed_under_the_interpreter(__file__, "plain_path") == len(FUNCTIONS) + 17
 
 
 @on_each_device
@@ -69,28 +57,40 @@ def test_16_bit_inputs_match_the_plain_path(device, dtype):
 )
 def test_it_compiles_for_a100_and_h100(capability, fused, settings, monkeypatch, tmp_path):
     """The interpreter accepts code that the compiler does not. Compiling needs no GPU."""
-    from triton.backends.compiler import GPUTarget
-
-    from quant.kernels import gpu
-
-    class Driver:
-        def get_current_device(self):
-            return f"sm_{capability}"
-
-        def get_current_stream(self, device):
-            return 0
-
-        def get_current_target(self):
-            return GPUTarget("cuda", capability, 32)
+    from quant.kernels.gpu import assembly, general_call
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
     x, out = torch.zeros(1100, dtype=torch.bfloat16), torch.zeros(5, dtype=torch.bfloat16)
-    arguments = gpu.arguments(
-        random_weight(5, 1100, **settings), 0, 5, *((x, out) if fused else (None, None)), out
-    )
-    compiled = gpu.packed_kernel.warmup(*arguments, grid=(1,))
-    assert compiled.asm["cubin"].startswith(b"\x7fELF")
+    call = general_call(random_weight(5, 1100, **settings), 0, 5, *((x, out) if fused else (None, None)), out)
+    assert any(name.startswith("STG") for name in assembly.assemble(call, capability).instructions)
+
+
+@on_each_device
+def test_torchaos_int4_matches_the_plain_path(device):
+    from quant.kernels.gpu.shuffled import shuffled_call
+    from quant.methods.ao_weights import Int4Weight, _int4_places
+
+    torch.manual_seed(0)
+    codes, numbers = torch.randint(16, (114, 1088), dtype=torch.uint8), torch.randn(17, 114, 2).bfloat16()
+    parts = {"codes": pack(codes, 4).to(device), "scale_and_zero": numbers.to(device)}
+    stored = Int4Weight.from_portable(114, 1088, 4, 64, **parts)
+    places = _int4_places(64, 64 * len(stored.scale_and_zero), stored.qdata.device)
+    out = torch.empty(114, 1088, device=device)
+    shuffled_call(stored.qdata, places, stored.scale_and_zero, 64, out).run(out.device)
+    scale, zero = numbers.float().repeat_interleave(64, dim=0).permute(2, 1, 0)
+    assert torch.equal(out.cpu(), (codes.float() - 8) * scale + zero)
+
+
+@pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize("capability", [80, 90])
+def test_restoring_torchaos_int4_compiles(capability, monkeypatch, tmp_path):
+    from quant.kernels.gpu.assembly import assemble
+    from quant.kernels.gpu.shuffled import shuffled_call
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    places, numbers = torch.empty(16, 1024, dtype=torch.int32), torch.empty(16, 16, 2, dtype=torch.bfloat16)
+    call = shuffled_call(places, places, numbers, 64, numbers.new_empty(16, 576))
+    assert assemble(call, capability).count("STG.E.128") == 1
 
 
 @pytest.mark.skipif(INTERPRETING, reason="the interpreter runs on the CPU")

@@ -12,11 +12,15 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 from quant import quantize
 from quant.config import DatasetConfig, EvalConfig, MethodConfig, ModelConfig
 from quant.data import load_data
-from quant.errors import UnsupportedError
+from quant.errors import DeviceError, UnsupportedError
+from quant.methods import ao_weights
+from quant.methods.ao_weights import INT4_FUSED_TOKENS, Int4Weight
 from quant.metrics.memory import held_bytes
+from quant.packing import pack, unpack
 from quant.session import Session
 from quant.sources import resolve_model
 from quant.trial import make_trial
+from tests.quant.kernels.counting import device_work
 from tests.tiny import tiny_trial
 
 
@@ -59,6 +63,72 @@ def test_int4_restores_to_the_nearest_of_16_levels_between_each_groups_ends():
     assert (
         (stored.restore().view_as(groups) - groups).abs() <= 0.7 * step
     ).all()  # half, and bfloat16's rounding
+
+
+def times_the_identity(stored, numbers):
+    """The matrix that torch's own kernel multiplies by, with these scales and zeros."""
+    shape = stored.rows, stored.columns, 4, stored.group_size
+    tensor = Int4Weight(*shape, qdata=stored.qdata, scale_and_zero=numbers.contiguous()).wrap(torch.bfloat16)
+    return nn.functional.linear(
+        torch.eye(stored.columns, dtype=torch.bfloat16, device=numbers.device), tensor
+    ).T
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("columns, rows", [(32, 1), (96, 40), (128, 64), (64, 150), (1152, 229)])
+def test_int4_codes_are_those_that_torchs_kernel_reads(device, columns, rows):
+    stored = quantize(layers(columns, rows).to(device), "ao_woq", bits=4, group_size=32)[0].stored
+    numbers, parts = stored.scale_and_zero, stored.portable()
+    codes = times_the_identity(stored, numbers.new_tensor([1, 0]).expand_as(numbers)) + 8
+    assert torch.equal(unpack(parts["codes"], 4, columns), codes.to(torch.uint8))
+    assert torch.equal(Int4Weight.from_portable(rows, columns, 4, 32, **parts).restore(), stored.restore())
+    theirs = times_the_identity(stored, numbers)
+    torch.testing.assert_close(stored.restore_as(torch.bfloat16), theirs, rtol=2**-7, atol=0)
+
+
+@pytest.mark.gpu
+def test_int4_gives_long_and_short_inputs_the_same_product():
+    layer = quantize(layers(1152, 229).cuda(), "ao_woq", bits=4)[0]
+    x = torch.randn(2, INT4_FUSED_TOKENS, 1152, dtype=torch.bfloat16, device="cuda")
+    torch.testing.assert_close(layer(x), torch.stack([layer(part) for part in x]), rtol=0.02, atol=0.01)
+
+
+def test_an_int4_layout_that_mixes_bands_is_refused(monkeypatch):
+    packed = ao_weights._int4_packed
+    monkeypatch.setattr(ao_weights, "_int4_packed", lambda codes: packed(codes.flip(0)))
+    with pytest.raises(DeviceError, match="cannot be read back"):
+        ao_weights._int4_places.__wrapped__(64, 32, torch.device("cpu"))
+
+
+def test_off_the_cpu_int4_is_restored_in_one_launch_for_long_inputs():
+    pytest.importorskip("triton")
+    codes = pack(torch.empty(1000, 4160, dtype=torch.uint8, device="meta"), 4)
+    numbers = torch.empty(65, 1000, 2, dtype=torch.bfloat16, device="meta")
+    stored = Int4Weight.from_portable(1000, 4160, 4, 64, codes=codes, scale_and_zero=numbers)
+    x = numbers.new_empty(INT4_FUSED_TOKENS + 1, 4160)
+    assert stored.portable()["codes"].shape == codes.shape  # learns the layout
+    with device_work() as work:
+        assert stored(x).shape == (len(x), 1000)
+        assert stored.restore().shape == (1000, 4160)
+    assert work == ["new_empty", "shuffled_kernel", "mm", "new_empty", "shuffled_kernel"]
+
+
+def test_int4_that_was_moved_to_another_device_is_refused():
+    stored = quantize(layers(64, 16), "ao_woq", bits=4)[0].stored.to("meta")
+    for use in (stored.restore, stored.portable, lambda: stored(torch.empty(1, 64, device="meta"))):
+        with pytest.raises(DeviceError, match="instead of moving it"):
+            use()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_int8_does_not_overflow_float16_off_the_cpu(device):
+    class OffTheCpu(torch.Tensor):
+        is_cpu = False
+
+    stored = quantize(layers(64, 16).half().to(device), "ao_woq", bits=8)[0].stored
+    x = torch.full((1, 64), 2000, dtype=torch.float16, device=device)
+    out = stored(x.as_subclass(OffTheCpu)).as_subclass(torch.Tensor)
+    torch.testing.assert_close(out.float(), x.float() @ stored.restore().T, rtol=2e-3, atol=2)
 
 
 @pytest.mark.parametrize("widths, size", [((256, 128, 16), 128), ((256, 192, 16), 64), ((96, 256, 16), 32)])
