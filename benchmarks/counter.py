@@ -96,6 +96,10 @@ class Counter(TorchDispatchMode):
         if func.is_view or not (inputs or ("device" in kwargs and target == "meta")):
             return func(*args, **kwargs)
         if name in ("_local_scalar_dense", "equal") or (name == "copy_" and args[0].is_cpu):
+            if (
+                name == "copy_" and args[0].ndim <= 2
+            ):  # scores are looked at, and hidden states only come back
+                args[0].fill_(1)
             return self._read(name, inputs[-1], args[0])
         if target == "cpu":
             host = torch.ones((), dtype=kwargs.get("dtype") or args[0].dtype).expand(args[0].shape)
@@ -127,6 +131,8 @@ class Counter(TorchDispatchMode):
         """Many meta kernels are slow Python, so the layout of a result is worked out once for like arguments."""
         if func._schema.is_mutable:
             return kwargs.get("out", args[0])
+        if func.overloadpacket.__name__ == "_weight_int4pack_mm":  # its meta kernel insists on CUDA
+            return args[0].new_empty(len(args[0]), args[3].shape[1])
         key = repr([func, *map(_layout, tree_leaves((args, kwargs)))])
         if func.overloadpacket.__name__ != "_unsafe_view" and key in self._layouts:
             size, stride, dtype = self._layouts[key]

@@ -30,8 +30,6 @@ class MethodInfo:
     """Its own defaults for those fields."""
     calibrated: bool = False
     """Whether it needs calibration data whatever its settings."""
-    rounds_by_gptq: bool = False
-    """Whether it uses GPTQ rounding whatever its settings."""
     bfloat16_bits: tuple[int, ...] = ()
     """The widths at which it computes in bfloat16, whatever the model's dtype."""
     plugin: bool = False
@@ -53,7 +51,7 @@ BUILT_IN = {
     "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED, bfloat16_bits=(4,)),
     "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),
     "fp8": MethodInfo("quant.methods.fp8:Fp8", bits=(8,)),
-    "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True, rounds_by_gptq=True),
+    "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
     "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
 }
 

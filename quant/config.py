@@ -191,11 +191,6 @@ class MethodConfig(Frozen):
         )
 
     @property
-    def rounds_by_gptq(self) -> bool:
-        """Whether it rounds with the factors of the layers' Hessians."""
-        return self.rounding == "gptq" or method_info(self.method).rounds_by_gptq
-
-    @property
     def random(self) -> bool:
         """Whether its result may depend on the seed."""
         drawn = self.params is not None and parse_recipe(self.params).random

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from quant.stored import StoredWeight
-
-
-def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast that saturates: the outermost level of a row near float16's largest value lies past it."""
-    limit = torch.finfo(dtype).max
-    return (matrix.clamp(-limit, limit) if dtype == torch.float16 else matrix).to(dtype)
+from quant.stored import StoredWeight, narrowed
 
 
 class _StandIn(nn.Module):
@@ -28,7 +22,7 @@ class _StandIn(nn.Module):
 
     def laid_out(self, stored: StoredWeight) -> Tensor:
         """A restored matrix, in the type and layout of the one that it replaced."""
-        matrix = narrowed(stored.restore(), self.like.dtype)
+        matrix = stored.restore_as(self.like.dtype)
         return matrix.T if self.transposed else matrix
 
 

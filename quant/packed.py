@@ -6,9 +6,8 @@ from torch import Tensor
 from quant import kernels
 from quant.config import Kernel
 from quant.grid import Grid, grouped
-from quant.modules import narrowed
 from quant.packing import decode_scale, unpack
-from quant.stored import StoredWeight
+from quant.stored import StoredWeight, narrowed
 
 _RESTORE_CHUNK = 1 << 22  # weights at a time, which bounds the temporaries
 

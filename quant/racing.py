@@ -1,6 +1,7 @@
 """Quick looks at a trial on validation text, for a search to drop the losers by."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,7 +84,10 @@ def screen(bench: Workbench, trials: Sequence[Trial], validation: Data, reserved
             energy = (rows.square() * power).sum(dim=1).clamp(min=1e-30)
             for place in places:
                 job = Job(alike[0], rows, trials[place].method.bits or 0)
-                error = ((methods[place].quantize(job).restore() - rows).square() * power).sum(dim=1)
+                stored: Any = methods[place].quantize(
+                    job
+                )  # a kernel for each function would take long to compile
+                error = ((stored.restore_plain() - rows).square() * power).sum(dim=1)
                 signs[place] = (signs[place] or 0.0) + (error / energy).sum().item() / (
                     len(layers) * _SCREEN_ROWS
                 )

@@ -2,7 +2,14 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
+
+
+def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast that saturates: the outermost level of a row near float16's largest value lies past it."""
+    limit = torch.finfo(dtype).max
+    return (matrix.clamp(-limit, limit) if dtype == torch.float16 else matrix).to(dtype)
 
 
 class StoredWeight(nn.Module, ABC):
@@ -22,6 +29,10 @@ class StoredWeight(nn.Module, ABC):
     @abstractmethod
     def restore(self) -> Tensor:
         """The matrix that this stands for, in any floating-point type."""
+
+    def restore_as(self, dtype: torch.dtype) -> Tensor:
+        """The matrix in this type, saturating at its largest value."""
+        return narrowed(self.restore(), dtype)
 
     def restore_rows(self, index: Tensor) -> Tensor:
         """Some rows of it."""

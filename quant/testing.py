@@ -25,8 +25,7 @@ from quant.errors import InputError, UnsupportedError, suggest
 from quant.layers import Layer, find_layers
 from quant.methods.contract import Job, method_class
 from quant.metrics.memory import held_bytes
-from quant.modules import narrowed
-from quant.stored import StoredWeight
+from quant.stored import StoredWeight, narrowed
 from quant.swap import stored_weights
 
 __all__ = ["CHECKS", "check_method"]

@@ -11,7 +11,7 @@ from benchmarks.costs import DEVICE_BYTES, counted_worker
 from benchmarks.counter import Costs
 from benchmarks.random_llama import SHAPES, TARGETS
 
-BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 20
+BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 19
 
 
 @pytest.fixture(scope="module")

@@ -11,14 +11,14 @@ _NODES_NAMED = 3
 
 
 def statistics_bytes(trial: Trial) -> int:
-    """The float32 Hessians that a trial keeps on disk, with their factors; 0 where it keeps none."""
+    """The float32 Hessians that a trial keeps on disk, each in one square with its factor; 0 where it keeps none."""
     shape, method = trial.model.shape, trial.method
     # Sequential statistics depend on the trial's own codes, so no other trial could use them.
     if shape is None or not method.calibrated or method.sequential:
         return 0
     # Attention has two distinct inputs, and so has the MLP or each of its experts.
     block = 2 * shape.hidden**2 + shape.experts * (shape.hidden**2 + shape.intermediate**2)
-    return 4 * shape.blocks * block * (2 if method.rounds_by_gptq else 1)
+    return 4 * shape.blocks * block
 
 
 def check_disk(nodes: Sequence[Node], trials: Sequence[Trial]) -> list[str]:

@@ -63,7 +63,8 @@ class Calibration:
             yield from gather()
             return
         key, cache = f"{self.key}-{name}", self.on_device or Cache(0)
-        kept, size = [], 0
+        kept: list[tuple[list[Layer], Tensor]] = []
+        size = 0
         for entry in cache.pop(key) or in_phase(
             "calibration", shelved(key, layers, device, gather, most_bytes)
         ):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quant.errors import DeviceError
-from quant.modules import narrowed
+from quant.stored import narrowed
 
 if TYPE_CHECKING:
     from quant.packed import PackedWeight

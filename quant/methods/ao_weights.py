@@ -13,9 +13,8 @@ from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import SubclassTens
 
 from quant.errors import DeviceError
 from quant.kernels import triton_obstacle
-from quant.modules import narrowed
 from quant.packing import pack, unpack
-from quant.stored import StoredWeight
+from quant.stored import StoredWeight, narrowed
 
 INT4_ROW_MULTIPLE = 16  # of the CPU kernel; CUDA's is 8
 _CUDA_COLUMN_MULTIPLE = 1024

@@ -24,7 +24,7 @@ def float32_head(head: nn.Module) -> Callable[[Tensor], Tensor]:
     """The head's function, with a product that is never rounded to 16 bits.
 
     Logits lie far from 0 in many models, where 16 bits cannot tell likely tokens apart. In bfloat16, that
-    rounding alone takes pythia-70m from a perplexity of 69 to 353.
+    rounding alone takes pythia-70m from a perplexity of 70 to over 300.
     """
     if type(head).forward not in (nn.Linear.forward, QuantizedLinear.forward):
         widened = shallow_copy(head).float()

@@ -45,7 +45,7 @@ class _Pager:
         self._at_rest: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     def __call__(self, block: nn.Module, args: object) -> None:
-        previous = self._block and self._block()
+        previous = self._block() if self._block else None
         if previous is block:
             return
         for slots, tensors in self._at_rest:

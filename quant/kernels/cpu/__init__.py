@@ -12,7 +12,7 @@ from quant.kernels.cpu.decoders import Format
 from quant.kernels.cpu.program import build
 from quant.kernels.cpu.rows import team
 from quant.kernels.operands import operands
-from quant.modules import narrowed
+from quant.stored import narrowed
 
 if TYPE_CHECKING:
     from quant.packed import PackedWeight

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quant.kernels.gpu import launch
+from quant.kernels.gpu import Call
 
 _BLOCK_ROWS = 32
 
@@ -65,18 +65,17 @@ def rounding_kernel(
         waiting += shares[:, None] * error[None, :]
 
 
-def arguments(columns: Any, start: int, targets: Tensor) -> list[Any]:
-    """The kernel's arguments, in order."""
+def rounding_call(columns: Any, start: int, targets: Tensor) -> Call:
+    """Rounds the columns from `start` on, whose `targets` already hold the errors of all earlier blocks."""
     codes = columns.codebook.shape[-1]
-    return [
+    arguments = [
         *(targets, start, len(targets), *columns, *columns.weight.shape),
         *(codes, (codes - 1).bit_length(), columns.codebook.ndim > 1),
         columns.column_scale is not None and columns.column_scale.shape[1] > 1,
         *(triton.next_power_of_2(len(targets)), _BLOCK_ROWS),
     ]
+    return Call(rounding_kernel, (triton.cdiv(targets.shape[1], _BLOCK_ROWS),), arguments, 1, _BLOCK_ROWS)
 
 
 def round_block(columns: Any, start: int, targets: Tensor) -> None:
-    """Rounds the columns from `start` on, whose `targets` already hold the errors of all earlier blocks."""
-    grid = (triton.cdiv(targets.shape[1], _BLOCK_ROWS),)
-    launch.launch(rounding_kernel, grid, targets.device, *arguments(columns, start, targets), num_warps=1)
+    rounding_call(columns, start, targets).run(targets.device)

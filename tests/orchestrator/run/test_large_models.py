@@ -76,7 +76,7 @@ def test_sizes_come_from_the_configuration(sweep, llama, billions, parameters, h
     llama(billions, methods=[{"method": "woq", "bits": 4, **each} for each in settings])
     trials = [trial for trial in trials_of(sweep) if trial.method.bits]
     assert trials[0].model.parameters == pytest.approx(parameters, rel=1e-4)
-    expected = [0, hessians, 2 * hessians, 0, 2 * hessians]
+    expected = [0, hessians, hessians, 0, hessians]
     assert [statistics_bytes(trial) / GB for trial in trials] == pytest.approx(expected, rel=0.01)
 
 
@@ -119,10 +119,10 @@ def test_weights_that_the_disk_cannot_take_are_refused_until_they_are_there(swee
 
 
 def test_statistics_without_room_tight_memory_and_a_short_timeout_are_warnings(llama, plan):
-    llama(70, disk=500, memory=128, methods=[{"method": "gptq", "bits": 4}])
+    llama(70, disk=400, memory=128, methods=[{"method": "gptq", "bits": 4}])
     memory, disk, timeout = plan()["warnings"]
     assert "which has 128.0 GB, so each pass will read the weights from disk again" in memory
-    assert "take 655.0 GB" in disk and "room for 358.9 GB after the downloads" in disk
+    assert "take 327.5 GB" in disk and "room for 258.9 GB after the downloads" in disk
     assert "llama notes gptq fixed 4-bit may take" in timeout and "resources.timeout is 2 h" in timeout
     llama(70, resources={"timeout": "12h"})
     assert plan()["warnings"] == []

@@ -1,18 +1,15 @@
 """The GPTQ kernel against the textbook algorithm: under Triton's interpreter, and on a GPU where there is one."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import pytest
 import torch
 
 from quant import rounding
+from tests.quant.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
 from tests.quant.test_rounding import E2M1, own, problem, signed_levels, textbook
 
 triton = pytest.importorskip("triton")
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 KINDS = ["shared", "seven codes", "own", "column scales", "column scales by row"]
 
 
@@ -27,14 +24,10 @@ def case(kind):
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
 def test_the_check_passes_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "textbook"]
-    done = subprocess.run(
-        command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert f"{len(KINDS)} passed" in done.stdout, done.stdout[-5000:]
+    assert passed_under_the_interpreter(__file__, "textbook") == len(KINDS)
 
 
-@pytest.mark.parametrize("device", ["cpu"] if INTERPRETING else [pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
     from quant.kernels.gpu.rounding import round_block
@@ -49,3 +42,25 @@ def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
     feedback = rounding.Feedback.factor(hessian.to(device))
     found = feedback.round(weight.to(device), there, 64, None if scale is None else scale.to(device))
     assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize(
+    ("capability", "kind"), [(80, "own"), (90, "shared"), (90, "column scales"), (80, KINDS[-1])]
+)
+def test_it_compiles_for_a100_and_h100(capability, kind, monkeypatch, tmp_path):
+    from quant.kernels.gpu.assembly import assemble
+    from quant.kernels.gpu.rounding import rounding_call
+
+    calls = []
+
+    def note(columns, *block):
+        columns.codes.zero_()
+        calls.append(rounding_call(columns, *block))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(rounding, "_block_rounder", lambda columns: partial(note, columns))
+    (weight, hessian), (levels, scale) = problem(), case(kind)
+    rounding.Feedback.factor(hessian).round(weight, levels, 64, scale)
+    assert len(calls) == 3  # for 150 columns
+    assert assemble(calls[0], capability).spilled_bytes == 0
