@@ -18,10 +18,10 @@ from tabulate import tabulate
 
 from benchmarks.counter import Costs, Counter
 from benchmarks.random_llama import SHAPES, TARGETS, RandomLlama, bare_pass, build
-from quant import workbench
-from quant.calibration import shelf
-from quant.measurement import Measurement
-from quant.session import Session
+from quant.algorithms.calibration import disk_cache as shelf
+from quant.config.measurement import Measurement
+from quant.runtime import loaded_model as workbench
+from quant.runtime.session import Session
 
 TOKENS, WINDOW = 300_000, 2048
 DEVICE_BYTES = 0.92 * 84.4e9  # what a session uses of an idle H100

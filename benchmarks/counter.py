@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quant.kernels.gpu import launch
+from quant.formats.kernels.gpu import launch
 
 # What an H100 sustains, which is well under its data sheet. With these, a bare pass comes to what one measures.
 FLOPS_16_BIT, FLOPS_32_BIT, FLOPS_FACTORING = 600e12, 40e12, 10e12

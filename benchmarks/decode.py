@@ -29,18 +29,18 @@ from torch import nn
 
 from quant import quantize
 from quant.config import DatasetConfig
+from quant.config.hardware import cpu_name
+from quant.config.measurement import Measurement
 from quant.data import load_data
-from quant.grid import Grid
-from quant.hardware import cpu_name
-from quant.kernels import FUSED_TOKENS
-from quant.loading import silence_libraries
-from quant.measurement import Measurement
+from quant.formats.grid import Grid
+from quant.formats.kernels import FUSED_TOKENS
+from quant.formats.packed import PackedWeight
 from quant.metrics.latency import probe, timed
 from quant.metrics.memory import held_bytes
-from quant.modules import QuantizedLinear
-from quant.packed import PackedWeight
+from quant.models.loading import silence_libraries
+from quant.models.modules import QuantizedLinear
+from quant.models.swap import stored_weights
 from quant.packing import encode_scale
-from quant.swap import stored_weights
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_3_8B = {
@@ -221,8 +221,8 @@ def code() -> bool:
     """Both kernels' innermost loops, for Llama-3-8B's widest layer. The target is that no register spills."""
     if not importlib.util.find_spec("triton"):
         sys.exit("this part needs Triton")
-    from quant.kernels.gpu import four_bit_call, general_call
-    from quant.kernels.gpu.assembly import assemble
+    from quant.formats.kernels.gpu import four_bit_call, general_call
+    from quant.formats.kernels.gpu.assembly import assemble
 
     rows, columns, table, met = 4096, 14336, [], True
     x, out = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in (columns, rows))

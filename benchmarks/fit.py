@@ -6,11 +6,11 @@ import torch
 
 from benchmarks.real import Case, parser
 from quant.cache import Cache
-from quant.measurement import Measurement
+from quant.config.functions import POOL
+from quant.config.measurement import Measurement
 from quant.metrics.latency import timed
-from quant.nonlinear.pool import POOL
-from quant.session import Session
-from quant.workbench import Workbench
+from quant.runtime.loaded_model import Workbench
+from quant.runtime.session import Session
 
 
 def main() -> None:

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.decode import decoding_ms, report_decoding
 from benchmarks.random_llama import SHAPES, TARGETS, RandomLlama, bare_pass, build
-from quant.loading import silence_libraries
-from quant.measurement import Measurement
+from quant.config.measurement import Measurement
 from quant.metrics.latency import timed
-from quant.session import Session
+from quant.models.loading import silence_libraries
+from quant.runtime.session import Session
 
 _PHASES = ("calibration_s", "quantize_s", "eval_s", "probe_s")
 

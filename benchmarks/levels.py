@@ -8,10 +8,10 @@ from torch import nn
 
 from benchmarks.real import Case, parser
 from quant import quantize
-from quant.layers import find_layers
-from quant.loading import load_weights
-from quant.nonlinear.pool import POOL
-from quant.sources import fetch_model
+from quant.config.functions import POOL
+from quant.models.layers import find_layers
+from quant.models.loading import load_weights
+from quant.models.sources import fetch_model
 
 
 def main() -> None:

@@ -15,9 +15,9 @@ from tabulate import tabulate
 
 from benchmarks.real import Case, parser
 from quant.cache import Cache
-from quant.measurement import Measurement
-from quant.session import Session
-from quant.workbench import Workbench
+from quant.config.measurement import Measurement
+from quant.runtime.loaded_model import Workbench
+from quant.runtime.session import Session
 
 # Chosen on WikiText-2's validation text with SmolLM2-135M, and not changed for any other model or text.
 OURS = {"method": "comb", "function": "asinh", "weighted": True, "rounding": "gptq", "column_scales": True}

@@ -9,9 +9,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
+from quant.config.trial import Trial, make_trial
 from quant.data import Data, TextData
-from quant.sources import resolve_model
-from quant.trial import Trial, make_trial
+from quant.models.sources import resolve_model
 
 
 def _shapes(hidden: int, intermediate: int, blocks: int, heads: int, vocabulary: int) -> dict[str, int]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
+from quant.config.trial import Trial, make_trial
 from quant.data import Data, load_calibration, load_data
-from quant.sources import resolve_model
-from quant.trial import Trial, make_trial
+from quant.models.sources import resolve_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from quant.config.hardware import cpu_name
+from quant.config.measurement import Measurement
+from quant.config.trial import Trial
 from quant.data import Data
-from quant.hardware import cpu_name
-from quant.measurement import Measurement
-from quant.trial import Trial
 
 
 def write_model(folder: Path, seconds: float = 0.0, weight: float = 0.0) -> Path:

@@ -4,10 +4,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.real import Case, parser
+from quant.data.windows import cut_windows
 from quant.metrics.latency import timed
-from quant.session import Session
-from quant.sources import fetch_model
-from quant.windows import cut_windows
+from quant.models.sources import fetch_model
+from quant.runtime.session import Session
 
 TARGET = 1.5
 

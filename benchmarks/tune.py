@@ -34,7 +34,7 @@ def objective(config: dict[str, int], trials: list[Any], data: Any, home: str) -
     """One Tune trial. The session lasts as long as its process: one trial, unless actors are reused."""
     os.environ["HOME"] = home
     from benchmarks.tune import _sessions
-    from quant.session import Session
+    from quant.runtime.session import Session
 
     trial = trials[config["index"]]
     if trial.device not in _sessions:

@@ -11,8 +11,8 @@ import psutil
 from orchestrator.run import RunOptions, execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_rows
-from quant.measurement import Measurement
-from quant.session import Session
+from quant.config.measurement import Measurement
+from quant.runtime.session import Session
 from tests.tiny import tiny_model, write_text
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store import read_rows
-from quant.trial import Trial
+from quant.config.trial import Trial
 
 # Quantizing and the probes take about as long as scoring this many tokens.
 _FIXED_TOKENS = 4096

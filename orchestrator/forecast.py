@@ -18,8 +18,8 @@ from orchestrator.search.race import OUT_OF_TIME
 from orchestrator.spec import Resources, SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.stored import HARDWARE_COLUMNS, Stored, hardware_of
+from quant.config.trial import Trial
 from quant.errors import DeviceError
-from quant.trial import Trial
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quant.trial import Trial
+from quant.config.trial import Trial
 
 Call = Literal["check", "run", "screen", "race"]
 Fault = Literal["input", "node", "error", "crash", "timeout", "memory", "unwanted"]

@@ -9,8 +9,8 @@ from orchestrator.manifest import Manifest, RowRef
 from orchestrator.rows import Row, build_row, naming_columns
 from orchestrator.store import RunWriter
 from orchestrator.stored import Stored, read_whole
-from quant.measurement import Measurement
-from quant.trial import Trial
+from quant.config.measurement import Measurement
+from quant.config.trial import Trial
 
 
 class Ledger:

@@ -7,10 +7,10 @@ from typing import Literal
 
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
+from quant.config.trial import ResolvedModel, Trial, make_trial
 from quant.data import Data, load_calibration, load_data
 from quant.errors import InputError
-from quant.sources import resolve_model
-from quant.trial import ResolvedModel, Trial, make_trial
+from quant.models.sources import resolve_model
 
 Device = Literal["cpu", "cuda"]
 

@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from orchestrator.jobs import Hardware, Outcome
-from quant.measurement import Measurement
-from quant.trial import Trial
+from quant.config.measurement import Measurement
+from quant.config.trial import Trial
 
 Row = dict[str, Any]
 

@@ -31,9 +31,9 @@ from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
 from orchestrator.stored import Stored
 from orchestrator.text import count
+from quant.config.hardware import library_versions
+from quant.config.trial import Trial
 from quant.errors import InputError
-from quant.hardware import library_versions
-from quant.trial import Trial
 
 if TYPE_CHECKING:
     import pandas as pd

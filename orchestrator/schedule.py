@@ -14,7 +14,7 @@ from orchestrator.ledger import Ledger
 from orchestrator.monitor import Monitor
 from orchestrator.options import RunOptions
 from orchestrator.plan import Plan, raise_together
-from quant.trial import Trial
+from quant.config.trial import Trial
 
 _OWN_TO_EACH_SIBLING = {"function", "params", "bits"}
 

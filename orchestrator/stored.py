@@ -13,7 +13,7 @@ from orchestrator.jobs import Hardware
 from orchestrator.rows import Row
 from orchestrator.store import read_rows
 from orchestrator.store.logits import ROUNDED_LOGITS
-from quant.trial import Trial
+from quant.config.trial import Trial
 
 HARDWARE_COLUMNS = [field.name for field in fields(Hardware)]
 _COLUMNS = [

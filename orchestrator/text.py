@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quant.trial import Trial
+from quant.config.trial import Trial
 
 
 def describe(trial: Trial) -> str:

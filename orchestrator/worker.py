@@ -18,15 +18,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.jobs import Call, Hardware, Outcome, WorkerInfo
 from orchestrator.redact import redact
+from quant.config.hardware import library_versions
+from quant.config.measurement import Progress
+from quant.config.trial import Trial
 from quant.errors import InputError, QuantsweepError
-from quant.hardware import library_versions
-from quant.measurement import Progress
-from quant.trial import Trial
 
 if TYPE_CHECKING:
     from orchestrator.plan import Corpus
 
-SESSION = "quant.session:Session"
+SESSION = "quant.runtime.session:Session"
 MAX_LOG_CHARACTERS = 100_000
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -125,7 +125,7 @@ class Worker:
 
     def _fetch(self, trial: Trial, weights: bool) -> str | None:
         """Why this node cannot get the trial's model, if it cannot. Another node may."""
-        from quant.sources import fetch_model
+        from quant.models.sources import fetch_model
 
         if (key := (trial.model.path, trial.model.fingerprint, weights)) not in self._fetched:
             try:

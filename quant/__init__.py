@@ -4,12 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quant.apply import quantize
     from quant.export import load_quantized, save_quantized
+    from quant.runtime.apply import quantize
 
 __all__ = ["load_quantized", "quantize", "save_quantized"]
 
-_HOMES = {"quantize": "quant.apply", "load_quantized": "quant.export", "save_quantized": "quant.export"}
+_HOMES = {
+    "quantize": "quant.runtime.apply",
+    "load_quantized": "quant.export",
+    "save_quantized": "quant.export",
+}
 
 
 def __getattr__(name: str) -> Any:

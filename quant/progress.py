@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
-from quant.measurement import Phase, Progress
+from quant.config.measurement import Phase, Progress
 
 T = TypeVar("T")
 

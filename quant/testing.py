@@ -19,14 +19,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from quant.apply import quantize
 from quant.config import MethodConfig
 from quant.errors import InputError, UnsupportedError, suggest
-from quant.layers import Layer, find_layers
 from quant.methods.contract import Job, method_class
 from quant.metrics.memory import held_bytes
+from quant.models.layers import Layer, find_layers
+from quant.models.swap import stored_weights
+from quant.runtime.apply import quantize
 from quant.stored import StoredWeight, narrowed
-from quant.swap import stored_weights
 
 __all__ = ["CHECKS", "check_method"]
 

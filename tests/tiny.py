@@ -115,9 +115,9 @@ def _tiny_whisper(folder, overrides):
 def tiny_trial(model_dir, data_path, calibration_path=None, device="cpu", eval=None, layers=None, **method):
     """A trial, its data and its calibration data."""
     from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
+    from quant.config.trial import make_trial
     from quant.data import load_calibration, load_data
-    from quant.sources import resolve_model
-    from quant.trial import make_trial
+    from quant.models.sources import resolve_model
 
     settings = EvalConfig(**({"window": 64, "max_tokens": 256} if eval is None else dict(eval)))
     dataset = DatasetConfig(name=Path(data_path).stem, path=str(data_path))

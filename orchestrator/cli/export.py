@@ -11,8 +11,8 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Results
 from quant.errors import InputError
 
 if TYPE_CHECKING:
+    from quant.config.trial import Trial
     from quant.data import Data
-    from quant.trial import Trial
 
 _SAME_SETTING = ("model_fingerprint", "dataset_fingerprint", "protocol", "dtype", "device_name")
 
@@ -50,7 +50,7 @@ def export(
     """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
     from orchestrator.store.logits import has_rounded_logits
     from orchestrator.text import describe_row
-    from quant.trial import Trial
+    from quant.config.trial import Trial
 
     row = _measured_row(results, trial_id)
     trial = Trial.model_validate_json(row["settings"])
@@ -64,10 +64,10 @@ def export(
         )
     print(f"Quantizing {describe_row(row)}", file=sys.stderr)
 
-    from quant.loading import silence_libraries
+    from quant.models.loading import silence_libraries
 
     silence_libraries()
-    from quant.export.again import export_trial
+    from quant.export.trial import export_trial
 
     folder, where = folder.expanduser(), device.value if device else trial.device
     if warning := export_trial(trial, row, _base_row(results, row), calibration, folder, format.value, where):
@@ -121,9 +121,9 @@ def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
 
 def _check_unchanged(trial: "Trial") -> None:
     """A Hub model needs no check: it is fetched at the commit that was measured."""
-    from quant.catalog import method_info
     from quant.config import ModelConfig
-    from quant.sources import resolve_model
+    from quant.config.catalog import method_info
+    from quant.models.sources import resolve_model
 
     model = trial.model
     if Path(model.path).is_absolute():

@@ -12,7 +12,7 @@ def register(app: typer.Typer) -> None:
 
 def functions(json: Json = False) -> None:
     """List the functions of the `comb` method, with their ids."""
-    from quant.nonlinear.pool import MAX_NESTING, POOL
+    from quant.config.functions import MAX_NESTING, POOL
 
     if json:
         print_json([{**function._asdict(), "method": f"comb_{function.id}"} for function in POOL])

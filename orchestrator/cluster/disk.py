@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from orchestrator.cluster.machine import Node, Storage
 from orchestrator.text import gigabytes
+from quant.config.trial import Trial
 from quant.errors import DeviceError
-from quant.trial import Trial
 
 _NODES_NAMED = 3
 

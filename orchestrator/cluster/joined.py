@@ -12,8 +12,8 @@ from typing import Any
 
 from orchestrator.cluster.embedded import environment, silenced_ray
 from orchestrator.cluster.machine import Machine, Node, this_machine
+from quant.config.trial import ResolvedModel
 from quant.errors import DeviceError, InputError
-from quant.trial import ResolvedModel
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
 _CONNECT_SECONDS = 5

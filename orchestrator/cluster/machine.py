@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from orchestrator.jobs import Hardware
+from quant.config.hardware import cache_dir, cpu_name, library_versions
+from quant.config.trial import ResolvedModel
 from quant.errors import DeviceError
-from quant.hardware import cache_dir, cpu_name, library_versions
-from quant.sources import bytes_to_download, hub_cache
-from quant.trial import ResolvedModel
+from quant.models.sources import bytes_to_download, hub_cache
 
 _CGROUP = Path("/sys/fs/cgroup")
 

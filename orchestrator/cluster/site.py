@@ -16,10 +16,10 @@ from orchestrator.options import RunOptions
 from orchestrator.plan import Plan
 from orchestrator.text import count
 from orchestrator.worker import WorkerSetup
-from quant.catalog import method_info
+from quant.config.catalog import method_info
+from quant.config.hardware import library_versions
+from quant.config.trial import Trial
 from quant.errors import DeviceError, InputError
-from quant.hardware import library_versions
-from quant.trial import Trial
 
 _FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE")
 

@@ -9,8 +9,8 @@ from orchestrator.plan import Device
 from orchestrator.spec import Resources
 from orchestrator.text import gigabytes
 from quant.config import DTYPE_BITS
+from quant.config.trial import Trial
 from quant.errors import DeviceError
-from quant.trial import Trial
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 2.5e9}  # an idle worker, with torch loaded
 _USABLE = 0.85

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from orchestrator.cluster.disk import statistics_bytes
 from orchestrator.cluster.sizing import is_streamed, scored_tokens, weight_bytes
 from orchestrator.text import describe, duration, gigabytes
-from quant.sources import bytes_to_download
-from quant.trial import Trial
+from quant.config.trial import Trial
+from quant.models.sources import bytes_to_download
 
 # A modest node, since these only decide whether to warn. Rates are for one second.
 _OPERATIONS = {"float32": 1.5e13, "bfloat16": 1e14, "float16": 1e14}

@@ -11,7 +11,7 @@ from orchestrator.dispatch.queue import JobQueue
 from orchestrator.interrupts import Interrupts
 from orchestrator.jobs import Job, Outcome, WorkerInfo
 from orchestrator.plan import Plan
-from quant.measurement import Progress
+from quant.config.measurement import Progress
 
 PROGRESS_SECONDS = 1.0
 """How often a worker is asked how far it is. A job that ends sooner is never asked."""

@@ -17,7 +17,7 @@ from orchestrator.jobs import Hardware, Job, Outcome
 from orchestrator.options import RunOptions
 from orchestrator.plan import Plan
 from orchestrator.text import count, describe_progress, duration
-from quant.hardware import library_versions
+from quant.config.hardware import library_versions
 
 _POLL_SECONDS = 0.25
 _CHECK_SECONDS = 900.0  # a check imports a model's code and tokenizes, however short the trials are

@@ -13,7 +13,7 @@ from orchestrator.query.tables import by_dataset
 from orchestrator.store import RunWriter, read_rows
 from orchestrator.store.files import locked
 from orchestrator.store.reader import Row
-from quant.trial import canonical_json, digest
+from quant.config.trial import canonical_json, digest
 
 
 @dataclass(frozen=True)

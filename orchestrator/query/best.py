@@ -195,7 +195,7 @@ def spec_entry(row: Row) -> str | None:
     """YAML that runs this trial again. An imported row has none: its settings are unknown."""
     if row["imported_from"] or not row["settings"]:
         return None
-    from quant.trial import Trial
+    from quant.config.trial import Trial
 
     try:
         trial = Trial.model_validate_json(row["settings"])

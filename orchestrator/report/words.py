@@ -10,7 +10,7 @@ from orchestrator.query.labels import number, protocol_words, trial_name
 from orchestrator.query.tables import Table
 from orchestrator.store.reader import Row
 from orchestrator.text import count, printable
-from quant.nonlinear import pool
+from quant.config import functions as pool
 
 
 def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:

@@ -15,8 +15,8 @@ from orchestrator.search.journal import Journal
 from orchestrator.search.race import OUT_OF_TIME, Drop, Race
 from orchestrator.spec import Search
 from orchestrator.text import count, describe
-from quant.catalog import method_info
-from quant.trial import Trial, digest
+from quant.config.catalog import method_info
+from quant.config.trial import Trial, digest
 
 # Raise it when `Session.screen` or `Session.race` changes what it returns.
 SCORES_VERSION = 2

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from orchestrator.spec.document import Bare
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
-from quant.catalog import BUILT_IN
 from quant.config import MethodConfig
-from quant.nonlinear.pool import POOL
+from quant.config.catalog import BUILT_IN
+from quant.config.functions import POOL
 
 _ANY_CASE = ("function", "params", "rounding")
 

@@ -9,11 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.spec.grid import as_list
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
-from quant.catalog import ALL_BITS, BUILT_IN, method_info
 from quant.config import MethodConfig
+from quant.config import functions as pool
+from quant.config.catalog import ALL_BITS, BUILT_IN, method_info
+from quant.config.recipe import RECIPES
 from quant.errors import InputError, suggest
-from quant.nonlinear import pool
-from quant.nonlinear.recipe import RECIPES
 
 FIELDS = ("model", "dataset", *(name for name in MethodConfig.model_fields if name != "options"))
 

@@ -20,7 +20,7 @@ Labelled = TypeVar("Labelled", ModelConfig, DatasetConfig)
 
 def check_model(entry: Any, info: ValidationInfo) -> ModelConfig:
     """A model from its entry."""
-    from quant.sources import MODEL_PRESETS
+    from quant.models.sources import MODEL_PRESETS
 
     return _check(ModelConfig, entry, MODEL_PRESETS, info)
 

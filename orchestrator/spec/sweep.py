@@ -37,8 +37,8 @@ from quant.config import (
     MethodConfig,
     ModelConfig,
 )
+from quant.config.trial import canonical_json
 from quant.errors import InputError
-from quant.trial import canonical_json
 
 MAX_TRIALS = 100_000
 

@@ -99,7 +99,7 @@ SCHEMA = pa.schema(
         ("quantsweep_version", _TEXT),
         ("evidence", _TEXT),  # JSON: what a search knew when it dropped this trial
         # Bulky.
-        ("settings", _TEXT),  # JSON of `quant.trial.Trial`
+        ("settings", _TEXT),  # JSON of `quant.config.trial.Trial`
         ("window_nll", pa.list_(_REAL)),
         ("window_kl", pa.list_(_REAL)),
         ("clip_errors", pa.list_(pa.int32())),

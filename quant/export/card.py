@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quant.config.trial import Trial
 from quant.export.parts import stand_ins
 from quant.metrics.memory import held_bytes
-from quant.trial import Trial
 
 Row = Mapping[str, Any]
 

@@ -10,9 +10,9 @@ from quant.config import MethodConfig
 from quant.errors import InputError
 from quant.export.hf import plain_copy
 from quant.export.parts import StandIn, stand_ins, unquantized
-from quant.methods.ao_weights import Int8Weight
-from quant.modules import QuantizedLinear
-from quant.packed import PackedWeight
+from quant.formats.packed import PackedWeight
+from quant.formats.torchao import Int8Weight
+from quant.models.modules import QuantizedLinear
 from quant.packing import decode_scale, pack, unpack
 
 _NOT_UNIFORM = {"comb", "awq", "hqq", "nf4", "fp8"}

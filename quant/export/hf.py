@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from quant.export.parts import fill, stand_ins, stored_in, unquantized, without_weights
-from quant.modules import QuantizedExperts
+from quant.models.modules import QuantizedExperts
 
 
 def write_hf(model: Any, folder: Path) -> None:

@@ -16,9 +16,9 @@ from quant.errors import DeviceError, InputError, suggest
 from quant.export.manifest import TENSORS, Manifest, read_manifest
 from quant.export.packed import put_together
 from quant.export.parts import fill, stand_ins, unquantized, without_weights
-from quant.layers import Layer
+from quant.models.layers import Layer
+from quant.models.swap import install
 from quant.stored import StoredWeight
-from quant.swap import install
 
 
 def load_quantized(

@@ -9,15 +9,15 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from quant.config import Kernel
+from quant.config.functions import parts as function_parts
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION, MANIFEST, TENSORS, Manifest, SavedLayer, SavedWeight
 from quant.export.parts import stand_ins, stored_in, unquantized
-from quant.grid import Grid
-from quant.kernels.operands import operands
-from quant.methods.ao_weights import AoWeight, Fp8Weight, Int4Weight, Int8Weight, Nf4Weight
-from quant.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
-from quant.nonlinear.pool import parts as function_parts
-from quant.packed import PackedWeight
+from quant.formats.grid import Grid
+from quant.formats.kernels.operands import operands
+from quant.formats.packed import PackedWeight
+from quant.formats.torchao import AoWeight, Fp8Weight, Int4Weight, Int8Weight, Nf4Weight
+from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
 
 _TORCHAO: dict[str, type[AoWeight]] = {

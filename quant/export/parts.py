@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from quant.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
+from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
 
 StandIn = QuantizedLinear | QuantizedEmbedding | QuantizedExperts

@@ -10,9 +10,9 @@ from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig, Per
 from torchao.quantization.quantize_.workflows import Int4ChooseQParamsAlgorithm, Int4PackingFormat
 
 from quant.errors import UnsupportedError
-from quant.layers import Layer
-from quant.methods.ao_weights import INT4_ROW_MULTIPLE, Int4Weight, Int8Weight
+from quant.formats.torchao import INT4_ROW_MULTIPLE, Int4Weight, Int8Weight
 from quant.methods.contract import Job, Method
+from quant.models.layers import Layer
 from quant.stored import StoredWeight
 
 _INT4_GROUP_SIZES = (128, 64, 32)  # in order of preference

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from quant.layers import Layer
 from quant.methods.woq import Woq
+from quant.models.layers import Layer
 
 _POWERS = 10
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quant.grid import Grid, grouped
-from quant.layers import Layer
+from quant.algorithms.fitting.curve import fit
+from quant.algorithms.fitting.curve_problem import Problem
+from quant.algorithms.fitting.sums import batch_rows, summed_batches
+from quant.config.functions import AUTO, POOL
+from quant.config.recipe import parse_recipe
+from quant.formats.curves import curve
+from quant.formats.grid import Grid, grouped
+from quant.methods.codebook import Gridded, clipped
 from quant.methods.contract import Job
-from quant.methods.gridded import Gridded, clipped
-from quant.nonlinear.curves import curve
-from quant.nonlinear.fit import fit
-from quant.nonlinear.pool import AUTO, POOL
-from quant.nonlinear.recipe import parse_recipe
-from quant.nonlinear.table import Problem
-from quant.sums import batch_rows, summed_batches
+from quant.models.layers import Layer
 
 _AUTO_FIRST = "asinh"  # column scales are chosen under it
 

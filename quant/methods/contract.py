@@ -9,10 +9,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from quant.catalog import ALL_BITS, method_info
+from quant.algorithms.gptq import Feedback
 from quant.config import Kernel, MethodConfig
-from quant.layers import Layer
-from quant.rounding import Feedback
+from quant.config.catalog import ALL_BITS, method_info
+from quant.models.layers import Layer
 from quant.stored import StoredWeight
 
 
@@ -33,7 +33,7 @@ class Job:
 class Method(ABC):
     """One is made for each trial. `prepare` is called once, then `quantize` for each layer.
 
-    The four class attributes describe a plug-in. Built-in methods are described in `quant.catalog`,
+    The four class attributes describe a plug-in. Built-in methods are described in `quant.config.catalog`,
     which a plan reads without importing torch.
     """
 

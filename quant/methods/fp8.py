@@ -2,7 +2,7 @@
 
 from torchao.quantization import Float8WeightOnlyConfig
 
-from quant.methods.ao_weights import Fp8Weight
+from quant.formats.torchao import Fp8Weight
 from quant.methods.ao_woq import ao_tensor
 from quant.methods.contract import Job, Method
 from quant.stored import StoredWeight

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from quant.layers import Layer
 from quant.methods.woq import Woq
+from quant.models.layers import Layer
 
 
 class Gptq(Woq):

@@ -7,9 +7,9 @@ import torch
 from torchao.quantization import NF4Tensor
 
 from quant.errors import UnsupportedError
-from quant.layers import Layer
-from quant.methods.ao_weights import Nf4Weight
+from quant.formats.torchao import Nf4Weight
 from quant.methods.contract import Job, Method
+from quant.models.layers import Layer
 from quant.stored import StoredWeight
 
 _BLOCK = 64

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from quant import uniform
-from quant.grid import Grid
+from quant.algorithms.fitting import ranges as uniform
+from quant.formats.grid import Grid
+from quant.methods.codebook import Gridded
 from quant.methods.contract import Job
-from quant.methods.gridded import Gridded
 
 
 class Woq(Gridded):

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from quant.measurement import Measurement
-from quant.metrics.head import SplitModel, float32_head
+from quant.config.measurement import Measurement
+from quant.models.head import SplitModel, float32_head
 from quant.models.original import Original
 from quant.models.streaming import is_streamed
 from quant.progress import advance

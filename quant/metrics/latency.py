@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quant.config.measurement import Measurement
 from quant.errors import UnsupportedError
-from quant.measurement import Measurement
 from quant.metrics.memory import watch_peaks
 from quant.models.streaming import device_of
 

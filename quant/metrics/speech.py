@@ -9,11 +9,11 @@ import jiwer
 import torch
 from torch import Tensor, nn
 
+from quant.config.measurement import Measurement
 from quant.data import Clip
 from quant.data.audio import samples
 from quant.errors import InputError
-from quant.measurement import Measurement
-from quant.metrics.head import float32_logits
+from quant.models.head import float32_logits
 from quant.progress import advance
 
 COLLAPSE_WER, COLLAPSE_GAP = 0.9, 0.5

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quant.layers import Layer
 from quant.metrics.memory import held_bytes
 from quant.models.footprint import Footprint
+from quant.models.layers import Layer
 from quant.models.streaming import find_blocks, is_streamed, stream
+from quant.models.swap import install, place, shallow_copy, stored_weights
 from quant.stored import StoredWeight
-from quant.swap import install, place, shallow_copy, stored_weights
 
 _MOST_STORED_BYTES = 9 / 8  # of one quantized weight
 # The least that must be free beside a model to run it: that many tokens' activations, and as much for logits.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from quant.modules import QuantizedExperts
+from quant.models.modules import QuantizedExperts
 
 
 def find_blocks(module: nn.Module, listed: bool = False) -> Iterator[nn.Module]:

@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 import orchestrator
+from quant.config.functions import BY_NAME
+from quant.config.hardware import cpu_name
+from quant.config.measurement import Measurement, Progress
 from quant.errors import DeviceError, InputError
-from quant.hardware import cpu_name
-from quant.measurement import Measurement, Progress
-from quant.nonlinear.pool import BY_NAME
 
 SESSION = f"{__name__}:ScriptedSession"
 

@@ -10,8 +10,8 @@ from scipy.optimize import brentq
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quant.metrics.memory import held_bytes
-from quant.pipeline import Original
-from quant.session import Session
+from quant.runtime.pipeline import Original
+from quant.runtime.session import Session
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from orchestrator.cluster.disk import statistics_bytes
 from orchestrator.cluster.sizing import mapped_bytes, worker_bytes
 from orchestrator.plan import make_plan
 from orchestrator.spec import SweepSpec
-from quant import sources
 from quant.errors import DeviceError
+from quant.models import sources
 
 GB = 10**9
 LLAMA = {

@@ -10,8 +10,8 @@ from orchestrator.forecast import forecast
 from orchestrator.search import searcher
 from orchestrator.search.race import Race
 from orchestrator.spec import Search
-from quant.catalog import MethodInfo
-from quant.trial import digest
+from quant.config.catalog import MethodInfo
+from quant.config.trial import digest
 
 ALL = [{"method": "comb", "function": "all", "bits": 4}]
 

@@ -10,7 +10,7 @@ from orchestrator.cli.export import _base_row
 from orchestrator.nightly import night
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.store.logits import ROUNDED_LOGITS, has_rounded_logits
-from quant.trial import Trial, make_trial
+from quant.config.trial import Trial, make_trial
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.rows import row, store_run
 from tests.orchestrator.sweeps import Sweep

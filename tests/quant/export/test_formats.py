@@ -16,7 +16,7 @@ from quant import load_quantized, quantize, save_quantized
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION
 from quant.metrics.memory import held_bytes
-from quant.swap import stored_weights
+from quant.models.swap import stored_weights
 from tests.tiny import tiny_config
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -11,16 +11,16 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 from quant import quantize
 from quant.config import DatasetConfig, EvalConfig, MethodConfig, ModelConfig
+from quant.config.trial import make_trial
 from quant.data import load_data
 from quant.errors import DeviceError, UnsupportedError
-from quant.methods import ao_weights
-from quant.methods.ao_weights import INT4_FUSED_TOKENS, Int4Weight
+from quant.formats import torchao as ao_weights
+from quant.formats.torchao import INT4_FUSED_TOKENS, Int4Weight
 from quant.metrics.memory import held_bytes
+from quant.models.sources import resolve_model
 from quant.packing import pack, unpack
-from quant.session import Session
-from quant.sources import resolve_model
-from quant.trial import make_trial
-from tests.quant.kernels.counting import device_work
+from quant.runtime.session import Session
+from tests.quant.formats.kernels.counting import device_work
 from tests.tiny import tiny_trial
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from quant import quantize
-from quant.measurement import Measurement
+from quant.config.measurement import Measurement
 from quant.metrics import language
 from tests.tiny import tiny_config
 

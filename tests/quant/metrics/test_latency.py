@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from quant.measurement import Measurement
+from quant.config.measurement import Measurement
 from quant.metrics.latency import Decoder, GraphDecoder, probe, probe_lengths
 from tests.tiny import tiny_config
 

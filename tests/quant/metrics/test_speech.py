@@ -6,9 +6,9 @@ import pytest
 import soundfile
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
+from quant.config.measurement import Measurement
 from quant.data import Clip
 from quant.errors import InputError
-from quant.measurement import Measurement
 from quant.metrics import speech
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from quant.config import LayerSelection
 from quant.metrics import language
 from quant.models.streaming import stream
-from quant.session import Session
+from quant.runtime.session import Session
 from tests.tiny import tiny_config, tiny_model, tiny_trial, write_audio
 
 OF_THE_DEVICE = {

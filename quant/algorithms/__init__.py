@@ -1,0 +1,1 @@
+"""How codes are chosen: fitting, calibration, GPTQ rounding and mixed widths."""

@@ -1,0 +1,86 @@
+"""Calibration data, and the statistics that all trials on it share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant.algorithms.calibration import statistics
+from quant.algorithms.calibration.disk_cache import Entries, shelved
+from quant.algorithms.calibration.sensitivity import sensitivities
+from quant.algorithms.calibration.stream import Batches
+from quant.algorithms.gptq import Feedback
+from quant.cache import Cache
+from quant.models.layers import Layer
+from quant.models.original import Original
+from quant.progress import in_phase
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The model's inputs on calibration data."""
+
+    batches: Batches
+    key: str | None = None
+    """Names the model, layers and data, so that statistics are shared through the node's disk."""
+    on_device: Cache | None = None
+    """Keeps the statistics for this worker's next trial, if the device has room."""
+
+    def hessians(
+        self, original: Original, layers: Sequence[Layer]
+    ) -> Iterator[tuple[list[Layer], Tensor, Feedback]]:
+        """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor."""
+
+        def gather() -> Entries:
+            found = statistics.hessians(original.copy(), layers, self.batches)
+            return ((group, _packed(hessian, Feedback.factor(hessian))) for group, hessian in found)
+
+        size = sum(4 * layer.columns * (layer.columns + 1) for layer in layers)
+        for group, packed in self._shared("factored", layers, original.device, gather, size):
+            yield group, *_unpacked(packed)
+
+    def sensitivities(self, original: Original, layers: Sequence[Layer], seed: int) -> dict[Layer, Tensor]:
+        """The Fisher information of each layer's outputs."""
+        found = self._shared(
+            f"sensitivities{seed}",
+            layers,
+            original.device,
+            lambda: sensitivities(original.copy(), layers, self.batches, seed),
+            sum(4 * layer.rows for layer in layers),
+        )
+        return {group[0]: value for group, value in found}
+
+    def _shared(
+        self,
+        name: str,
+        layers: Sequence[Layer],
+        device: torch.device,
+        gather: Callable[[], Entries],
+        most_bytes: int,
+    ) -> Entries:
+        if self.key is None:
+            yield from gather()
+            return
+        key, cache = f"{self.key}-{name}", self.on_device or Cache(0)
+        kept: list[tuple[list[Layer], Tensor]] = []
+        size = 0
+        for entry in cache.pop(key) or in_phase(
+            "calibration", shelved(key, layers, device, gather, most_bytes)
+        ):
+            size += entry[1].nbytes
+            kept = [*kept, entry] if size <= cache.room else []
+            cache.make_room(size if kept else 0)
+            yield entry
+        cache.offer(key, kept, size)
+
+
+def _packed(hessian: Tensor, feedback: Feedback) -> Tensor:
+    """A Hessian is symmetric and its factor triangular, so one square holds both. A last row holds the costs."""
+    return torch.cat([hessian.triu().add_(feedback.carry.tril(-1)), feedback.cost[None]])
+
+
+def _unpacked(packed: Tensor) -> tuple[Tensor, Feedback]:
+    square = packed[:-1]
+    order = square.diagonal().argsort(descending=True, stable=True)
+    return square.triu().add_(square.triu(1).T), Feedback(order, square, packed[-1])

@@ -1,0 +1,201 @@
+"""The Hessian of each layer, E[x·xᵀ] over its inputs, gathered block by block."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from quant.algorithms.calibration.stream import Batches, Stream
+from quant.algorithms.gptq import Feedback
+from quant.models.head import multiplies_into_float32
+from quant.models.layers import Layer
+from quant.models.streaming import Lockstep
+
+# The share of the drift's correction that is applied. It is a regression on few tokens, and overfits in full.
+CORRECTION = 0.25
+
+Hessians = Iterator[tuple[list[Layer], Tensor]]
+"""Layers with the same input, and its Hessian."""
+
+
+class _StopError(Exception):
+    """Ends the rehearsal of a block that has given what was wanted of it."""
+
+
+class _Moment:
+    """The running mean of a·bᵀ over tokens."""
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self.total, self.count = torch.zeros(columns, columns, device=device), 0
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        a, b = a.flatten(0, -2), b.flatten(0, -2)
+        if a.dtype == b.dtype and multiplies_into_float32(a):
+            self.total += torch.mm(a.T, b, out_dtype=torch.float32)
+        else:
+            self.total.addmm_(a.T.float(), b.float())
+        self.count += len(a)
+
+    def mean(self) -> Tensor:
+        return self.total.div_(max(1, self.count))
+
+
+class _Sharing:
+    """Learns, as layers are called, which of them are given the very same tensor."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Layer, list[Layer]] = {}
+        """Under the first layer of each, in the order in which they run."""
+        self._known: set[Layer] = set()
+        self._latest: tuple[Layer, Tensor] | None = None
+
+    def leads(self, layer: Layer, x: Tensor) -> bool:
+        """Notes a call, and tells whether the layer is the first of its group."""
+        if layer not in self._known:
+            self._known.add(layer)
+            if self._latest is None or x is not self._latest[1] or layer.kind == "experts":
+                self._latest = layer, x
+            self.groups.setdefault(self._latest[0], []).append(layer)
+        return layer in self.groups
+
+
+def _unseen(layers: Sequence[Layer], seen: set[Layer], device: torch.device) -> Hessians:
+    """Embeddings, and layers that the data never reaches: all their columns count alike."""
+    for layer in layers:
+        if layer not in seen:
+            yield [layer], torch.eye(layer.columns, device=device).mul_(layer.kind != "experts")
+
+
+def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> Hessians:
+    """Those of the unquantized model. Only one block's are held at a time."""
+    stream = Stream(model, layers, batches)
+    seen: set[Layer] = set()
+    with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
+        for passes, members in blocks:
+            groups, moments = _gather(stream, passes, members)
+            for first, group in groups.items():
+                seen.update(group)
+                yield group, moments.pop(first).mean()
+    yield from _unseen(layers, seen, stream.device)
+
+
+def _gather(
+    stream: Stream, passes: Lockstep, members: list[Layer]
+) -> tuple[dict[Layer, list[Layer]], dict[Layer, _Moment]]:
+    sharing = _Sharing()
+    moments: dict[Layer, _Moment] = {}
+
+    def see(layer: Layer, x: Tensor) -> None:
+        if sharing.leads(layer, x):
+            if layer not in moments:
+                moments[layer] = _Moment(layer.columns, stream.device)
+            moments[layer].add(x, x)
+
+    with stream.watching(members, see):
+        passes.advance()
+    return sharing.groups, moments
+
+
+Quantize = Callable[[Layer, Tensor, Tensor, Feedback], Tensor]
+
+
+def quantize_in_sequence(
+    model: nn.Module, layers: Sequence[Layer], batches: Batches, quantize: Quantize
+) -> None:
+    """Calls `quantize(layer, target, hessian, feedback)`, which gives the restored matrix, as the layers run.
+
+    A layer's input x̃ has passed through the layers quantized before it, and has drifted from the original x.
+    Its target moves towards the matrix that maps x̃ closest to the original output: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
+    """
+    original, quantized = Stream(model, layers, batches), Stream(model, layers, batches)
+    device = original.device
+    seen: set[Layer] = set()
+    with contextlib.closing(original.blocks()) as plain, contextlib.closing(quantized.blocks()) as changed:  # type: ignore[type-var]
+        for (before, members), (after, _) in zip(plain, changed, strict=True):
+            stages, inputs = _stages(original, before, members)
+            for stage in stages:
+                for group, hessian, drift in _drifted(quantized, after, stage, inputs):
+                    feedback = Feedback.factor(hessian)
+                    correction = CORRECTION * feedback.solve(drift)
+                    for layer in group:
+                        weight = quantized.weights[layer].restore().float()
+                        quantized.replace(
+                            layer, quantize(layer, weight + weight @ correction, hessian, feedback)
+                        )
+                    seen.update(group)
+            after.advance()
+            for layer in members:
+                quantized.weights[layer].matrix = layer.matrix(model)  # frees the restored copy
+    for (layer,), hessian in _unseen(layers, seen, device):
+        quantize(layer, layer.matrix(model).to(device).float(), hessian, Feedback.factor(hessian))
+
+
+def _stages(
+    stream: Stream, passes: Lockstep, members: list[Layer]
+) -> tuple[list[list[list[Layer]]], dict[Layer, list[Tensor]]]:
+    """Runs a block, and gives its groups of layers stage by stage, with each group's inputs in host memory.
+
+    A stage is one group, or the experts of one tensor. Two streams send different tokens to an expert, so an
+    expert's drift is not defined, and its inputs are not kept.
+    """
+    sharing = _Sharing()
+    inputs: dict[Layer, list[Tensor]] = defaultdict(list)
+
+    def see(layer: Layer, x: Tensor) -> None:
+        if sharing.leads(layer, x) and layer.kind != "experts":
+            inputs[layer].append(x.to("cpu", copy=True))
+
+    with stream.watching(members, see):
+        passes.advance()
+    stages = {
+        first.path: [[one] for one in members if one.path == first.path]
+        if first.kind == "experts"
+        else [group]
+        for first, group in sharing.groups.items()
+    }
+    return list(stages.values()), inputs
+
+
+def _drifted(
+    stream: Stream, passes: Lockstep, stage: list[list[Layer]], inputs: dict[Layer, list[Tensor]]
+) -> Iterator[tuple[list[Layer], Tensor, Tensor]]:
+    """Each group of a stage, with its Hessian and its drift behind the layers that are quantized so far."""
+    moments = {group[0]: [_Moment(group[0].columns, stream.device) for _ in range(2)] for group in stage}
+    originals = inputs.pop(stage[0][0], [])
+    one_each = len(originals) == len(passes.waiting)  # else it is an expert, or is called more than once
+
+    def see(layer: Layer, x: Tensor) -> None:
+        hessian, drift = moments[layer]
+        hessian.add(x, x)
+        if one_each:
+            if (before := originals.pop(0)).shape == x.shape:
+                drift.add(before.to(x.device).float() - x.float(), x)
+            raise _StopError
+
+    with stream.watching(moments, see):
+        for call in passes.waiting:
+            with contextlib.suppress(_StopError):
+                call.rehearse()
+    for group in stage:
+        hessian, drift = moments.pop(group[0])
+        yield group, hessian.mean(), drift.mean()
+
+
+def input_powers(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> dict[Layer, Tensor]:
+    """Each column's share of a token's squared input, summed over the tokens of a single pass.
+
+    Tokens count alike. A few, such as the first, have inputs hundreds of times the others', and would be all
+    that a plain sum sees.
+    """
+    stream = Stream(model, layers, batches)
+    powers = {layer: torch.full((layer.columns,), 1e-12, device=stream.device) for layer in layers}
+
+    def add(layer: Layer, x: Tensor) -> None:
+        powers[layer] += nn.functional.normalize(x.flatten(0, -2).float(), dim=1).square().sum(dim=0)
+
+    for passes, members in stream.blocks():
+        with stream.watching(members, add):
+            passes.advance()
+    return powers

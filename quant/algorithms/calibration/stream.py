@@ -1,0 +1,78 @@
+"""Running calibration data through a model one block at a time, with its layers' inputs in view."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from quant.models.layers import Layer
+from quant.models.streaming import Lockstep, device_of, find_blocks
+from quant.models.swap import install, shallow_copy
+from quant.progress import advance
+from quant.stored import DenseWeight, StoredWeight
+
+Batches = Sequence[Mapping[str, Tensor]]
+See = Callable[[Layer, Tensor], None]
+
+
+class Stream:
+    """A copy of a model whose layers can be watched and replaced."""
+
+    def __init__(self, model: nn.Module, layers: Sequence[Layer], batches: Batches) -> None:
+        self.model: Any = shallow_copy(model)
+        self.batches, self.device = batches, device_of(model)
+        self.layers = [layer for layer in layers if layer.kind != "embedding"]
+        self.weights: dict[Layer, StoredWeight] = {
+            layer: DenseWeight(layer.matrix(model)) for layer in self.layers
+        }
+        self._dtype = next(model.parameters()).dtype
+        install(self.model, self.weights)
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Any:
+        inputs = {
+            key: x.to(self.device, self._dtype if x.is_floating_point() else None) for key, x in batch.items()
+        }
+        return self.model(**inputs, use_cache=False)
+
+    def blocks(self) -> Iterator[tuple[Lockstep, list[Layer]]]:
+        """Stops all batches in front of each block that has layers, and gives those layers.
+
+        The caller takes the batches through the block with `advance`. A layer outside the blocks, such as the
+        head, is a block of its own.
+        """
+        blocks = set(find_blocks(self.model))
+        members: dict[nn.Module, list[Layer]] = {}
+        for layer in self.layers:
+            names = layer.path.split(".")
+            lineage = [self.model.get_submodule(".".join(names[: n + 1])) for n in range(len(names))]
+            alone = lineage[-2] if layer.kind == "experts" and len(lineage) > 1 else lineage[-1]
+            members.setdefault(next((module for module in lineage if module in blocks), alone), []).append(
+                layer
+            )
+        # The passes stop at the head too, so that no logits are made only to be thrown away.
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        stops, count = {*blocks, *members, *([] if head is None else [head])}, len(members)
+        with Lockstep(stops, [partial(self.forward, batch) for batch in self.batches]) as passes:
+            passes.advance()
+            while members and passes.waiting:
+                advance(count - len(members), count)
+                if (block := passes.waiting[0].module) in members:
+                    yield passes, members.pop(block)
+                else:
+                    passes.advance()
+
+    def replace(self, layer: Layer, matrix: Tensor) -> None:
+        """From now on the layer multiplies by this matrix."""
+        self.weights[layer].matrix = matrix.to(self._dtype)
+
+    def watching(self, layers: Iterable[Layer], see: See) -> contextlib.ExitStack:
+        """Within this, `see` is shown each of these layers' input."""
+        hooks = contextlib.ExitStack()
+        for layer in layers:
+            hook = self.weights[layer].register_forward_pre_hook(
+                lambda _, args, layer=layer: see(layer, args[0])
+            )
+            hooks.enter_context(hook)
+        return hooks

@@ -1,0 +1,1 @@
+"""Choosing the scale and the other parameters of each group."""

@@ -1,0 +1,115 @@
+"""Fitting a row's four numbers by a recipe: a start, a refinement and a training."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quant.algorithms.fitting.curve_problem import Problem, Table
+from quant.config.recipe import Recipe
+
+SEARCH_POINTS, SEARCH_ROUNDS = 3, 2
+NLR_STEPS = 4
+TRAINING_STEPS, LEARNING_RATE = 24, 0.1
+
+
+def fit(problem: Problem, recipe: Recipe, generator: torch.Generator) -> Table:
+    """The best table that the recipe meets on its way."""
+    table = start(problem, recipe.start, generator)
+    if recipe.refine:
+        table = least_squares(problem, table)
+    if recipe.schedule:
+        table = train(problem, table, recipe.schedule)
+    return table
+
+
+def start(problem: Problem, kind: str, generator: torch.Generator) -> Table:
+    """Covers each row, with a = 1, a drawn at random, or the best a of a search."""
+    ones = torch.ones_like(problem.middle)
+    if kind == "search":
+        return _search(problem, ones)
+    if kind == "ones" or problem.curve.scale_free:
+        return problem.covering(ones)
+    # Drawn on the CPU, so that a seed means the same on every device.
+    draw = torch.rand if kind == "rnd" else torch.randn
+    return problem.covering(draw(len(ones), generator=generator).abs().to(ones.device))
+
+
+def _search(problem: Problem, ones: Tensor) -> Table:
+    """Tries reaches evenly spaced in log a, then on both sides of the best, ever nearer.
+
+    The curve's knee goes on the row's mean, where its weights crowd; an outlier would drag the middle away.
+    """
+    curve, knee = problem.curve, problem.sums.mean
+    if curve.scale_free:
+        return problem.covering(ones, knee).where_better(problem.covering(ones))
+    low, high = math.log(curve.min_reach), math.log(curve.max_reach)
+    gap = (high - low) / SEARCH_POINTS
+    at = ones * (low + gap / 2)
+    best = problem.covering(at.exp(), knee)
+    rounds = [[gap * point for point in range(1, SEARCH_POINTS)]]
+    rounds += [[-gap / 3**depth, gap / 3**depth] for depth in range(1, SEARCH_ROUNDS + 1)]
+    for moves in rounds:
+        centre = at
+        for move in moves:
+            tried = problem.covering((centre + move).exp(), knee)
+            at, best = torch.where(tried.error < best.error, centre + move, at), best.where_better(tried)
+    return best
+
+
+def _jacobian(problem: Problem, table: Table) -> Tensor:
+    """[rows, 4, levels]: how the levels move with c, m, lo and hi."""
+    _, m, lo, hi = table.numbers
+    # A secant towards the inside of the range: the slope itself is infinite at some functions' knees and ends.
+    nudge = (hi - lo) * 2.0**-7
+    inward = 1 - 2 * problem.steps  # never 0, since the count of levels is even
+    slope = (problem.shape(lo + nudge, hi - nudge) - table.shape).div_(inward).mul_((m / nudge)[:, None])
+    upper = slope * problem.steps
+    return torch.stack([torch.ones_like(slope), table.shape, slope - upper, upper], dim=1)
+
+
+def least_squares(problem: Problem, table: Table) -> Table:
+    """Levenberg-Marquardt on all four numbers, with the weights assigned to levels afresh after each step."""
+    damping = torch.full_like(problem.middle, 1e-3)
+    for _ in range(NLR_STEPS):
+        jacobian = _jacobian(problem, table)
+        normal = (jacobian * table.mass[:, None]) @ jacobian.mT
+        normal.diagonal(dim1=1, dim2=2).mul_(1 + damping[:, None]).add_(1e-30)
+        gradient = torch.linalg.vecdot(jacobian, table.pull[:, None])
+        tried = problem.table(table.numbers + _solve(normal.permute(1, 2, 0), gradient.T))
+        damping = torch.where(tried.error < table.error, damping / 4, damping * 16)
+        table = table.where_better(tried)
+    return table
+
+
+def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Gauss-Jordan on positive definite [n, n, rows] and [n, rows]: far quicker than LAPACK, row by row."""
+    system = torch.cat([matrix, vector[:, None]], dim=1).contiguous()
+    for pivot in range(len(system)):
+        row = system[pivot] / system[pivot, pivot]
+        system = system - system[:, pivot, None] * row
+        system[pivot] = row
+    return system[:, -1]
+
+
+def learning_rate(schedule: str, progress: float) -> float:
+    """The rate when a share `progress` of the training is done."""
+    decay = {"constant": 1.0, "lin": 1 - progress, "cos": (1 + math.cos(math.pi * progress)) / 2}
+    return LEARNING_RATE * decay[schedule]
+
+
+def train(problem: Problem, table: Table, schedule: str) -> Table:
+    """Gradient descent (Adam) on the reconstruction error. A rate of 1 moves the levels by about one step."""
+    _, m, lo, hi = table.numbers
+    units = torch.stack([2 * problem.radius, 2 * m, hi - lo, hi - lo]) / 2**problem.bits
+    numbers, best = table.numbers.clone(), table
+    momentum, energy = torch.zeros_like(numbers), torch.zeros_like(numbers)
+    for step in range(1, TRAINING_STEPS + 1):
+        downhill = torch.linalg.vecdot(_jacobian(problem, table), table.pull[:, None]).T.nan_to_num(0, 0, 0)
+        momentum.lerp_(downhill, 0.2)
+        energy.lerp_(downhill.square(), 0.01)
+        direction = (momentum / (1 - 0.8**step)) / ((energy / (1 - 0.99**step)).sqrt() + 1e-20)
+        numbers += learning_rate(schedule, (step - 1) / TRAINING_STEPS) * units * direction
+        table = problem.table(numbers)
+        best = best.where_better(table)
+    return best

@@ -1,0 +1,80 @@
+"""One try at the four numbers of each row, with the error that it has as stored."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quant.algorithms.fitting.sums import RowSums
+from quant.formats.curves import Curve
+from quant.formats.grid import Grid
+from quant.packing import decode_scale, encode_scale
+
+_OFFSET_LIMIT = 2.0**14  # of c / m, which is kept in float16
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of levels for each row, in the units of the rows' sums."""
+
+    numbers: Tensor
+    """[4, rows]: c, m, lo and hi, rounded as they will be stored."""
+    shape: Tensor
+    """[rows, levels]: f⁻¹ at each code, so that the levels are c + m · shape."""
+    mass: Tensor
+    pull: Tensor
+    error: Tensor
+
+    def where_better(self, other: "Table") -> "Table":
+        """Row by row, the table with the lower error. So no step of a fit can make it worse."""
+        better = other.error < self.error
+        wide = better[:, None].float()  # much quicker than `where`, and exact for 0 and 1
+        return Table(
+            torch.where(better, other.numbers, self.numbers),
+            self.shape.lerp(other.shape, wide),
+            self.mass.lerp(other.mass, wide),
+            self.pull.lerp(other.pull, wide),
+            torch.minimum(other.error, self.error),
+        )
+
+
+class Problem:
+    """Some rows, a function and a width."""
+
+    def __init__(self, sums: RowSums, curve: Curve, bits: int) -> None:
+        self.sums, self.curve, self.bits = sums, curve, bits
+        self.steps = torch.arange(2**bits, device=sums.unit.device) / (2**bits - 1)
+        self.middle = (sums.low + sums.high) / 2
+        # A constant row gets a sliver of range, so that its levels still increase.
+        self.radius = torch.maximum((sums.high - sums.low) / 2, self.middle.abs() * 2.0**-10)
+
+    def shape(self, lo: Tensor, hi: Tensor) -> Tensor:
+        return self.curve.inverse(torch.addcmul(lo[:, None], (hi - lo)[:, None], self.steps))
+
+    def table(self, numbers: Tensor) -> Table:
+        """Rounds numbers to what can be stored, inside the function's domain, and measures them."""
+        c, m, lo, hi = numbers.nan_to_num(0, 0, 0).clamp(-(2.0**20), 2.0**20)
+        top, unit = self.curve.top, self.sums.unit
+        lo, hi = (end.clamp(-top, top).half().float() for end in (lo, hi))
+        m = decode_scale(encode_scale(torch.maximum(m, c.abs() / _OFFSET_LIMIT) * unit)) / unit
+        c = (c / m).nan_to_num_(0).clamp_(-2 * _OFFSET_LIMIT, 2 * _OFFSET_LIMIT).half() * m
+        shape = self.shape(lo, hi)
+        cells = self.sums.cells(torch.addcmul(c[:, None], m[:, None], shape))
+        error = cells.error.masked_fill_(hi <= lo, torch.inf)
+        return Table(torch.stack([c, m, lo, hi]), shape, cells.mass, cells.pull, error)
+
+    def covering(self, reach: Tensor, knee: Tensor | None = None) -> Table:
+        """Spans the row, whose farther end reaches `reach` into the curve. c is `knee`, or the row's middle."""
+        reach = reach.clamp(self.curve.min_reach, self.curve.max_reach)
+        c = self.middle if knee is None else knee
+        ends = torch.stack([self.middle - self.radius, self.middle + self.radius]) - c
+        far = ends.abs().amax(dim=0)
+        whole = torch.arange(-1, 2, 2, device=ends.device)[:, None]
+        lo, hi = self.curve.forward(torch.where(far > 0, ends / far, whole) * reach)
+        return self.table(torch.stack([c, far / reach, lo, hi]))
+
+    def grid(self, table: Table) -> Grid:
+        """The table as it is stored, with one entry for each row."""
+        c, m, lo, hi = table.numbers
+        form = torch.stack([(c / m).nan_to_num(0), lo, hi], dim=-1).half().view(torch.int16)
+        return Grid(self.bits, encode_scale(m * self.sums.unit), None, self.curve.name, form)

@@ -1,0 +1,93 @@
+"""Rows sorted once, with prefix sums, so that the error of any table of levels costs O(levels · log width)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quant.formats.kernels.cpu.split import compiled_split
+
+
+class Cells(NamedTuple):
+    """What falls to each level of a table when every weight goes to the nearest."""
+
+    mass: Tensor
+    """[rows, levels]: how many weights, each counted by its importance."""
+    pull: Tensor
+    """[rows, levels]: the sum of (weight − level) over them."""
+    error: Tensor
+    """[rows]: the squared error, in float64."""
+
+
+class RowSums:
+    """Rows [n, width], each divided by a power of two, `unit`, that brings it within ±1."""
+
+    def __init__(self, rows: Tensor, importance: Tensor | None = None) -> None:
+        self.unit = torch.exp2(torch.frexp(rows.abs().amax(dim=1)).exponent.clamp(min=-100).float())
+        self.sorted, order = _sort(rows / self.unit[:, None], with_order=importance is not None)
+        self.low, self.high = self.sorted[:, 0].clone(), self.sorted[:, -1].clone()
+        # float64: at 8 bits an error is a hundred-thousandth of the sums whose difference it is.
+        values = moments = self.sorted.double()
+        self._mass = None
+        if importance is not None:
+            weights = importance.gather(1, order).double()  # type: ignore[arg-type]
+            self._mass, moments = _prefix(weights), values * weights
+        self._moment = _prefix(moments)
+        self._square = torch.einsum("ij,ij->i", moments, values)
+        self.mean = self.sorted.mean(dim=1)
+
+    def cells(self, levels: Tensor) -> Cells:
+        """For increasing levels [n, count], in the rows' own units."""
+        split = compiled_split if levels.is_cpu else plain_split
+        mass, moment = split(self.sorted, levels, self._mass, self._moment)
+        exact = levels.double()
+        pull = torch.addcmul(moment, mass, exact, value=-1)
+        error = self._square - torch.linalg.vecdot(exact, moment.add_(pull))
+        return Cells(mass.float(), pull.float(), error.nan_to_num_(torch.inf, torch.inf, torch.inf))
+
+
+def plain_split(
+    rows: Tensor, levels: Tensor, masses: Tensor | None, moments: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each level's share of two prefix sums over sorted rows, in float64. Without `masses`, a weight counts 1."""
+    edges = pad((levels[:, 1:] + levels[:, :-1]).mul_(0.5), (1, 1), value=torch.inf)
+    ranks = torch.searchsorted(rows, edges)
+    ranks[:, 0] = 0
+    return (ranks if masses is None else masses.gather(1, ranks)).diff().double(), moments.gather(
+        1, ranks
+    ).diff()
+
+
+def _sort(rows: Tensor, with_order: bool) -> tuple[Tensor, Tensor | None]:
+    if rows.device.type != "cpu":
+        return rows.sort(dim=1, stable=True)
+    # numpy's vectorized sort is many times faster than torch's on the CPU.
+    if not with_order:
+        return torch.from_numpy(np.sort(rows.numpy(), axis=1)).contiguous(), None
+    order = torch.from_numpy(np.argsort(rows.numpy(), axis=1))
+    return rows.gather(1, order), order
+
+
+def _prefix(values: Tensor) -> Tensor:
+    sums = values.new_empty(len(values), values.shape[1] + 1)
+    sums[:, 0] = 0
+    torch.cumsum(values, dim=1, out=sums[:, 1:])
+    return sums
+
+
+def batch_rows(width: int, device: torch.device) -> int:
+    """How many rows are fitted at once. It depends on no setting, so a fit is the same alone or with others."""
+    return max(1, (1 << (21 if device.type == "cpu" else 25)) // max(width, 512))
+
+
+def summed_batches(groups: Tensor, importance: Tensor | None) -> Iterator[RowSums]:
+    """The sums of [rows, groups, size], a batch at a time. `importance` is [1, groups, size]."""
+    rows = groups.flatten(0, 1)
+    step = batch_rows(rows.shape[1], rows.device)
+    for start in range(0, len(rows), step):
+        batch = rows[start : start + step]
+        places = torch.arange(start, start + len(batch), device=rows.device) % groups.shape[1]
+        yield RowSums(batch, None if importance is None else importance[0, places])

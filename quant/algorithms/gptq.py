@@ -1,0 +1,152 @@
+"""GPTQ rounding, which spreads each column's error over the columns still to come, onto any levels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from quant.formats import kernels
+from quant.formats.levels import Levels
+
+DAMPING = 0.01
+BLOCK = 64
+
+
+def damped_diagonal(hessian: Tensor) -> Tensor:
+    """The diagonal that makes a Hessian positive definite. A layer that saw no input gets ones."""
+    mean = hessian.diagonal().mean()
+    return hessian.diagonal() + torch.where(mean > 0, DAMPING * mean, 1.0)
+
+
+def output_error(difference: Tensor, hessian: Tensor) -> Tensor:
+    """For each row of a change in the weights, the mean squared change in that output."""
+    return torch.linalg.vecdot(difference @ hessian, difference)
+
+
+class Columns(NamedTuple):
+    """A matrix that is being rounded. Its columns lie along the first axis, in the order of rounding."""
+
+    weight: Tensor
+    """[columns, rows], like `errors` and `codes`, which are filled in."""
+    errors: Tensor
+    codes: Tensor
+    carry: Tensor
+    groups: Tensor
+    """[columns]: the group of each."""
+    codebook: Tensor
+    """[codes] or [groups, rows, codes], ascending."""
+    scale: Tensor
+    """[groups, rows], like `offset`."""
+    offset: Tensor
+    column_scale: Tensor | None
+    """[columns, rows or 1]."""
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A Hessian, factored for rounding in order of falling activation.
+
+    With H = R·Rᵀ and R upper triangular, the output error is ‖Δ·R‖², and column j of Δ·R involves only the
+    columns up to j. Rounding each column so as to cancel that term is GPTQ, without inverting H.
+    """
+
+    order: Tensor
+    carry: Tensor
+    """carry[j, i] is how much of column i's error is added to column j. Only i < j is ever used."""
+    cost: Tensor
+    """What a unit of squared error costs in each column, once later columns have made up for it."""
+
+    @classmethod
+    def factor(cls, hessian: Tensor) -> Self:
+        """Damps a Hessian and takes its Cholesky factor."""
+        if not hessian.isfinite().all():
+            raise FloatingPointError("a layer's inputs on the calibration data are not finite")
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        backwards = order.flip(0)
+        matrix = hessian[backwards][:, backwards]
+        matrix.diagonal().copy_(damped_diagonal(hessian)[backwards])
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        if failed:  # float32 is not always enough for a wide layer with a few huge inputs
+            lower = torch.linalg.cholesky(matrix.double()).float()
+        del matrix
+        upper = lower.flip(0, 1)
+        del lower
+        diagonal = upper.diagonal().clone()
+        return cls(order, upper.div_(diagonal).T.contiguous(), diagonal.square()[order.argsort()])
+
+    def solve(self, matrix: Tensor) -> Tensor:
+        """matrix · H⁻¹, for the damped H."""
+        options = {"left": False, "unitriangular": True}
+        half = torch.linalg.solve_triangular(self.carry, matrix[:, self.order], upper=False, **options)
+        whole = torch.linalg.solve_triangular(
+            self.carry.T, half / self.cost[self.order], upper=True, **options
+        )
+        return whole[:, self.order.argsort()]
+
+    def round(
+        self, weight: Tensor, levels: Levels, group_size: int, column_scale: Tensor | None = None
+    ) -> Tensor:
+        """The uint8 codes of `weight` on these levels, each multiplied by `column_scale` [rows or 1, columns]."""
+        shared = levels.codebook.ndim == 1
+        codebook, names = levels.codebook.sort() if shared else (levels.codebook.transpose(0, 1), None)
+        original = weight.T[self.order].contiguous()
+        columns = Columns(
+            original,
+            torch.empty_like(original),
+            torch.empty_like(original, dtype=torch.uint8),
+            self.carry.contiguous(),
+            self.order // group_size,
+            codebook.contiguous(),
+            levels.scale.T.contiguous(),
+            levels.offset.T.contiguous(),
+            None if column_scale is None else column_scale.T[self.order].contiguous(),
+        )
+        round_block = _block_rounder(columns)
+        for start in range(0, len(original), BLOCK):
+            block = slice(start, start + BLOCK)
+            round_block(
+                start, torch.addmm(original[block], self.carry[block, :start], columns.errors[:start])
+            )
+        codes = columns.codes[self.order.argsort()].T.contiguous()
+        return codes if names is None else names.to(torch.uint8)[codes.int()]
+
+
+def _block_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
+    if columns.weight.is_cpu or kernels.triton_obstacle(columns.weight.device):
+        return _plain_rounder(columns)
+    from quant.formats.kernels.gpu.rounding import round_block
+
+    return partial(round_block, columns)
+
+
+def _plain_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
+    """Rounds a block with torch's own operations. The Triton kernel is checked against it."""
+    weight, errors, codes, carry, _, codebook, scale, offset, column_scale = columns
+    groups = columns.groups.tolist()
+    # In float64 a weight just past the midpoint of two levels is never taken for a tie.
+    edges = ((codebook[..., 1:] + codebook[..., :-1]) / 2).double()
+    wide_scale, wide_offset = scale.double(), offset.double()
+
+    def round_block(start: int, targets: Tensor) -> None:
+        for column, target in enumerate(targets, start):
+            group = groups[column]
+            target = torch.addmv(target, errors[start:column].T, carry[column, start:column])
+            if column_scale is not None:
+                target /= column_scale[column]
+            place = torch.sub(target, wide_offset[group]).div_(wide_scale[group])
+            if codebook.ndim == 1:
+                code = torch.bucketize(place, edges)
+                entry = codebook[code]
+            else:
+                code = torch.searchsorted(edges[group], place[:, None])[:, 0]
+                entry = codebook[group].gather(1, code[:, None])[:, 0]
+            value = torch.addcmul(offset[group], scale[group], entry)
+            if column_scale is not None:
+                value *= column_scale[column]
+            torch.sub(weight[column], value, out=errors[column])
+            codes[column] = code
+
+    return round_block

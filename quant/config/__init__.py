@@ -1,0 +1,31 @@
+"""Settings, the catalog of methods, a trial and a measurement. Nothing here imports torch."""
+
+from quant.config.settings import (
+    DTYPE_BITS,
+    CalibrationConfig,
+    DatasetConfig,
+    DataSource,
+    Dtype,
+    EvalConfig,
+    Frozen,
+    Kernel,
+    Kind,
+    LayerSelection,
+    MethodConfig,
+    ModelConfig,
+)
+
+__all__ = [
+    "DTYPE_BITS",
+    "CalibrationConfig",
+    "DataSource",
+    "DatasetConfig",
+    "Dtype",
+    "EvalConfig",
+    "Frozen",
+    "Kernel",
+    "Kind",
+    "LayerSelection",
+    "MethodConfig",
+    "ModelConfig",
+]

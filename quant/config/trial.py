@@ -1,0 +1,190 @@
+"""One trial with nothing left to default, and the two hashes that name it. Imports no torch."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from quant.config.catalog import method_info
+from quant.config.settings import (
+    DTYPE_BITS,
+    CalibrationConfig,
+    DatasetConfig,
+    Dtype,
+    EvalConfig,
+    Frozen,
+    Kind,
+    LayerSelection,
+    MethodConfig,
+    ModelConfig,
+)
+from quant.errors import InputError
+
+DEFAULT_WINDOW = 2048
+# Raise it when a change alters what a measurement means: stored rows are then measured again.
+PROTOCOL_VERSION = 1
+
+
+def canonical_json(value: Any) -> str:
+    """JSON with one spelling for each value."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of JSON data."""
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:16]
+
+
+class ModelShape(Frozen):
+    """The sizes that config.json gives. They serve estimates of memory and disk, and never an id."""
+
+    blocks: int
+    hidden: int
+    intermediate: int
+    """The width of a block's MLP, or of each of its experts."""
+    experts: int = 1
+
+
+class ResolvedModel(ModelConfig):
+    """A model pinned to its content. For a Hub model `revision` is the commit."""
+
+    fingerprint: str
+    kind: Kind
+    max_positions: int | None = None
+    parameters: int | None = None
+    """How many numbers the checkpoint holds, where that is known without loading it."""
+    checkpoint_dtype: Dtype | None = None
+    """The one floating-point type of the checkpoint, where it has only one."""
+    config_dtype: Dtype | None = None
+    """The type that config.json names. Unlike `checkpoint_dtype`, it is the same before a download."""
+    shape: ModelShape | None = None
+
+
+class Trial(Frozen):
+    """Everything that decides a row. Its JSON is the row's `settings` column. Build it with `make_trial`."""
+
+    model: ResolvedModel
+    dataset: DatasetConfig
+    dataset_fingerprint: str
+    calibration: CalibrationConfig | None = None
+    calibration_fingerprint: str | None = None
+    method: MethodConfig
+    method_version: str
+    implementation: str
+    """The method's class, as `module:Class`: a worker may have a plug-in's code but not its entry point."""
+    layers: LayerSelection = LayerSelection()
+    eval: EvalConfig
+    dtype: Dtype
+    device: Literal["cpu", "cuda"]
+    seed: int = 0
+    logits_dtype: Literal["float32"] | None = None
+    """Set where the model computes in 16 bits, so that the id differs from that of format 1's rounded logits."""
+
+    @property
+    def protocol(self) -> str:
+        """The `protocol` column: rows with the same protocol, dataset and dtype can be compared."""
+        return canonical_json(self.eval.changed())
+
+    @property
+    def trial_id(self) -> str:
+        """The hash of what is measured, whatever it is called."""
+        calibration = self.calibration and [self.calibration_fingerprint, self.calibration.windows]
+        content = [self.model.fingerprint, self.dataset_fingerprint, calibration]
+        logits = [self.logits_dtype] if self.logits_dtype else []
+        return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *logits])
+
+    def trial_key(self, device_name: str) -> str:
+        """The hash that follows this trial while the checkpoint, the data or the libraries change."""
+        labels = [self.model.name, self.dataset.name, self.calibration_label, self.params_label]
+        return digest([labels, self._settings(), device_name])
+
+    def _settings(self) -> list[Any]:
+        return [self.method.changed(), self.layers.changed(), self.eval.changed(), self.dtype]
+
+    @property
+    def calibration_label(self) -> str | None:
+        """The `calibration` column: the data's name and how many windows of it are used."""
+        if self.calibration is None:
+            return None
+        source = self.calibration
+        name = (source.path or self.dataset.name).rstrip("/").rpartition("/")[2]
+        return ":".join(filter(None, [name, source.config, source.split, source.column, str(source.windows)]))
+
+    @property
+    def params_label(self) -> str:
+        """The `params` column."""
+        layers = self.layers.changed()
+        return (
+            self.method.params_label
+            + (f"_l{digest(layers)[:6]}" if layers else "")
+            + (f"_s{self.seed}" if self.seed and self.method.random else "")
+        )
+
+    @property
+    def nominal_bits(self) -> int | None:
+        """The `bits` column, or None where only the measurement can tell (`target_bits`)."""
+        return DTYPE_BITS[self.dtype] if self.method.method == "base" else self.method.bits
+
+
+def make_trial(
+    model: ResolvedModel,
+    dataset: DatasetConfig,
+    dataset_fingerprint: str,
+    method: MethodConfig,
+    *,
+    device: Literal["cpu", "cuda"],
+    eval: EvalConfig | None = None,
+    layers: LayerSelection | None = None,
+    calibration: CalibrationConfig | None = None,
+    calibration_fingerprint: str | None = None,
+    seed: int = 0,
+) -> Trial:
+    """Fills in defaults and drops settings that do not apply, so that equal work gets equal ids."""
+    if method.calibrated and calibration_fingerprint is None:
+        raise InputError(f"{method.label} {method.params_label} needs calibration data")
+    dtype = model.dtype or default_dtype(model, device)
+    in_16_bits = DTYPE_BITS[dtype] == 16 or method.bits in method_info(method.method).bfloat16_bits
+    return Trial(
+        model=model,
+        dataset=dataset,
+        dataset_fingerprint=dataset_fingerprint,
+        calibration=(calibration or CalibrationConfig()) if method.calibrated else None,
+        calibration_fingerprint=calibration_fingerprint if method.calibrated else None,
+        method=method,
+        method_version=method_info(method.method).version,
+        implementation=method_info(method.method).implementation,
+        layers=layers if layers and method.method != "base" else LayerSelection(),
+        eval=resolve_eval(eval or EvalConfig(), model, device),
+        dtype=dtype,
+        device=device,
+        seed=seed,
+        logits_dtype="float32" if in_16_bits else None,
+    )
+
+
+def default_dtype(model: ResolvedModel, device: str) -> Dtype:
+    """Float32 on the CPU. On CUDA it is the 16-bit type that config.json names, or else bfloat16."""
+    if device != "cuda":
+        return "float32"
+    return "float16" if model.config_dtype == "float16" else "bfloat16"
+
+
+def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str) -> EvalConfig:
+    """The protocol as it applies to one model on one device."""
+    if device != "cuda" and (settings.cuda_graphs or settings.kernel == "triton"):
+        asked = "cuda_graphs" if settings.cuda_graphs else "kernel: triton"
+        raise InputError(f"eval.{asked} needs a CUDA device, and this sweep runs on the CPU")
+    if model.kind == "speech":
+        return settings.model_copy(update={"window": None, "max_tokens": None, "bos": "default"})
+    limit = model.max_positions
+    window = settings.window or min(DEFAULT_WINDOW, limit or DEFAULT_WINDOW)
+    if limit is not None and window > limit:
+        raise InputError(f"eval.window is {window}, but {model.name} takes at most {limit} tokens")
+    if settings.max_tokens is not None and settings.max_tokens < window:
+        raise InputError(
+            f"eval.max_tokens is {settings.max_tokens}, less than one window of {window} tokens for "
+            f"{model.name}; raise it or set a smaller eval.window"
+        )
+    max_tokens = settings.max_tokens and settings.max_tokens // window * window
+    return settings.model_copy(
+        update={"window": window, "max_tokens": max_tokens, "max_samples": None, "language": "en"}
+    )

@@ -1,0 +1,1 @@
+"""What is stored: the levels that codes stand for, their bytes, and the kernels that multiply by them."""

@@ -1,0 +1,101 @@
+"""Products with a packed weight, and the choice of what runs them."""
+
+import functools
+import importlib
+import subprocess
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quant.errors import DeviceError
+from quant.stored import narrowed
+
+if TYPE_CHECKING:
+    from quant.formats.packed import PackedWeight
+
+FUSED_TOKENS = 4
+"""A fused product decodes the weights again for each token. Past this many, restoring them once is faster."""
+# Restored this many weights at a time, a large layer stays in the cache and needs no fresh pages.
+_CPU_BLOCK = 1 << 22
+_OLDEST_GPU = (8, 0)  # that Triton supports
+
+
+def linear(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+    """x · Wᵀ + bias, in x's type. Sets `weight.kernel` to what ran."""
+    backend = _backend(weight, x.device, x.dtype)
+    if backend is None:
+        ran, out = "plain", functional.linear(x, narrowed(weight.restore_plain(), x.dtype), bias)
+    elif 0 < x.numel() <= FUSED_TOKENS * weight.columns and not _differentiated(x, bias):
+        ran, out = backend.name(), backend.multiply(weight, x, bias)
+    else:
+        ran, out = f"{backend.name()}-restore", _by_blocks(backend, weight, x, bias)
+    if weight.kernel != ran:  # setting a module's attribute is slow
+        weight.kernel = ran
+    return out
+
+
+def restore(weight: "PackedWeight", dtype: torch.dtype = torch.float32) -> Tensor:
+    """What `weight.restore_plain()` gives, to float32's rounding, by the fastest path that is allowed."""
+    backend = _backend(weight, weight.codes.device, dtype)
+    if backend is None:
+        return narrowed(weight.restore_plain(), dtype)
+    return backend.restore(weight, 0, weight.rows, dtype)
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot be used on this device, or None if it can. `meta` stands in for a GPU."""
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError:
+        return "the triton kernel needs Triton, which torch's CUDA builds for Linux bring"
+    if device.type == "meta" or (device.type == "cpu" and triton.knobs.runtime.interpret):
+        return None
+    if device.type != "cuda":
+        return f"the triton kernel runs on CUDA, and this model is on {device}"
+    if (found := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
+        return (
+            f"the triton kernel needs compute capability 8.0 or later, and this GPU has {found[0]}.{found[1]}"
+        )
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's own extension with a C compiler
+    except (RuntimeError, OSError, ImportError, AssertionError, subprocess.SubprocessError) as error:
+        return f"Triton cannot start, which is usually for lack of a C compiler or Python's headers: {error}"
+    return None
+
+
+def _backend(weight: "PackedWeight", device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+    """The compiled path, or None for the plain one, which `torch.compile` can trace."""
+    if weight.kernel_choice == "plain" or dtype is torch.float64 or torch.compiler.is_compiling():
+        return None
+    if weight.kernel_choice == "auto" and device.type == "cpu":
+        return _load("cpu")
+    obstacle = triton_obstacle(device)
+    if obstacle and weight.kernel_choice == "triton":
+        raise DeviceError(obstacle)
+    return None if obstacle else _load("gpu")
+
+
+@functools.cache
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f"quant.formats.kernels.{name}")
+
+
+def _differentiated(x: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+
+
+def _by_blocks(backend: ModuleType, weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+    step = max(1, _CPU_BLOCK // weight.columns) if x.is_cpu else weight.rows
+    blocks = [
+        functional.linear(
+            x,
+            backend.restore(weight, start, min(start + step, weight.rows), x.dtype),
+            None if bias is None else bias[start : start + step],
+        )
+        for start in range(0, weight.rows, step)
+    ]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=-1)

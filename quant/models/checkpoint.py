@@ -1,0 +1,140 @@
+"""What a model's folder holds, learnt without loading it. Imports no torch."""
+
+import contextlib
+import hashlib
+import json
+import math
+import re
+import time
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from quant.config import DTYPE_BITS, Dtype
+from quant.config.hardware import cache_dir
+from quant.config.trial import ModelShape, digest
+from quant.errors import InputError
+
+SMALL_FILES = ["*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+_DTYPES: dict[str, Dtype] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_SETTLED_S = 2.0
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would take the weights from."""
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
+
+
+def has_all_weights(folder: Path) -> bool:
+    """Whether the folder has weights, and as many shards as their names promise."""
+    files = weight_files(folder)
+    promised = [int(found[1]) for path in files if (found := re.search(r"-of-(\d+)\.", path.name))]
+    return len(files) >= max(promised, default=1)
+
+
+def folder_fingerprint(folder: Path) -> str:
+    """A hash of the content of the weights, configuration, tokenizer and code."""
+    small = [path for path in folder.iterdir() if any(fnmatchcase(path.name, p) for p in SMALL_FILES)]
+    return digest({path.name: _file_hash(path) for path in [*small, *weight_files(folder)] if path.is_file()})
+
+
+def _file_hash(path: Path) -> str:
+    """Remembered by size, inode and both times. A copy can forge the modification time, but not ctime."""
+    stat = path.stat()
+    identity = [str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
+    note = cache_dir() / "hashes" / digest(identity)
+    with contextlib.suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    # A file written just now could be written again within the same tick of the file system's clock.
+    settled = time.time() - stat.st_ctime > _SETTLED_S
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled:
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(found)
+    return found
+
+
+def tensor_summary(folder: Path) -> tuple[int | None, Dtype | None]:
+    """How many numbers the safetensors files hold, and their floating-point type if they have only one."""
+    count, dtypes = 0, set()
+    for path in folder.glob(WEIGHT_FILES[0]):
+        try:
+            with safe_open(path, "numpy") as file:
+                for tensor in map(file.get_slice, file.keys()):
+                    count += math.prod(tensor.get_shape())
+                    dtypes.add(tensor.get_dtype())
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged or incomplete: {error}") from error
+    return count or None, only_dtype(dtypes)
+
+
+def only_dtype(names: Iterable[str]) -> Dtype | None:
+    """The one floating-point type among these safetensors types, if there is only one."""
+    floating = [name for name in names if name.startswith(("F", "BF"))]
+    return _DTYPES.get(floating[0]) if len(floating) == 1 else None
+
+
+def read_config(folder: Path) -> dict:
+    """The model's config.json."""
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        raise InputError(f"{folder} has no config.json, so it is not a transformers model") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise InputError(f"{path} is not a model's configuration")
+    return config
+
+
+def config_dtype(config: dict) -> Dtype | None:
+    """The first 16-bit type that a configuration names, or else float32 if it names that."""
+    parts = (config, _text_part(config))
+    names = [str(part.get(key)).removeprefix("torch.") for part in parts for key in ("dtype", "torch_dtype")]
+    named = [dtype for name in names for dtype in _DTYPES.values() if dtype == name]
+    return min(named, key=DTYPE_BITS.__getitem__, default=None)
+
+
+def config_shape(config: dict) -> ModelShape | None:
+    """The model's sizes, under the names that the common architectures give them."""
+    hidden = _size(config, "hidden_size", "n_embd", "d_model")
+    blocks = _size(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    if not hidden or not blocks:
+        return None
+    widths = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "decoder_ffn_dim")
+    return ModelShape(
+        blocks=blocks + _size(config, "encoder_layers"),
+        hidden=hidden,
+        intermediate=_size(config, *widths) or 4 * hidden,
+        experts=_size(config, "num_local_experts", "num_experts", "n_routed_experts") or 1,
+    )
+
+
+def config_parameters(config: dict) -> int | None:
+    """About how many numbers a decoder of this configuration holds: its projections and embeddings."""
+    if (shape := config_shape(config)) is None:
+        return None
+    text, heads = _text_part(config), _size(config, "num_attention_heads", "n_head") or 1
+    head = _size(config, "head_dim") or shape.hidden // heads
+    attention = 2 * head * (heads + (_size(config, "num_key_value_heads") or heads))
+    gated = text.get("hidden_act") in ("silu", "swish") or "hidden_activation" in text
+    mlp = (3 if gated else 2) * shape.intermediate * shape.experts
+    embeddings = _size(config, "vocab_size") * (1 if text.get("tie_word_embeddings", True) else 2)
+    return shape.hidden * (shape.blocks * (attention + mlp) + embeddings)
+
+
+def _text_part(config: dict) -> dict:
+    return part if isinstance(part := config.get("text_config"), dict) and part else config
+
+
+def _size(config: dict, *keys: str) -> int:
+    """The first of these keys that holds a positive whole number, or 0."""
+    values = map(_text_part(config).get, keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)

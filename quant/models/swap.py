@@ -1,0 +1,88 @@
+"""Making a quantized copy of a model without touching or duplicating the original's weights."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from quant.models.layers import Layer
+from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
+from quant.stored import StoredWeight
+
+
+def shallow_copy(model: nn.Module) -> nn.Module:
+    """New modules around the same memory. Moving, casting or rewiring the copy leaves the original alone."""
+    memo: dict[int, object] = {
+        id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()
+    }
+    memo |= {id(buffer): buffer.detach() for buffer in model.buffers()}
+    return copy.deepcopy(model, memo)
+
+
+def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
+    """Puts stored weights in place of their layers. The experts of one tensor come together, in order."""
+    for path, entries in groupby(weights.items(), key=lambda entry: entry[0].path):
+        layers, stored = zip(*entries, strict=True)
+        layer = layers[0]
+        for site in (path, *layer.aliases):
+            parent, _, name = site.rpartition(".")
+            owner = model.get_submodule(parent)
+            old = getattr(owner, name)
+            like: Tensor = old if isinstance(old, Tensor) else getattr(old, "like", None)  # type: ignore[assignment]
+            like = old.weight if like is None else like
+            new: nn.Module
+            if layer.kind == "experts":
+                new = QuantizedExperts(stored, like, layer.transposed)
+                if hasattr(config := getattr(owner, "config", None), "_experts_implementation"):
+                    config._experts_implementation = "eager"  # type: ignore[union-attr]
+                delattr(owner, name)
+            elif layer.kind == "embedding":
+                new = QuantizedEmbedding(stored[0], like)
+            else:
+                new = QuantizedLinear(stored[0], old.bias, like, layer.transposed)
+            setattr(owner, name, new)
+
+
+def place(
+    model: nn.Module,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    source: torch.dtype,
+    except_for: Iterable[nn.Module] = (),
+) -> nn.Module:
+    """Moves a shallow copy to a device, and casts to `dtype` the parameters that have the type `source`.
+
+    Buffers are never narrowed: rotary frequencies in bfloat16 would be a different model. The parameters that
+    a model holds in float32 beside narrower ones keep their type too, and so does whatever a stored weight holds.
+    """
+    left = {inner for module in except_for for inner in module.modules()}
+    stored = [weight for weight in stored_weights(model) if weight not in left]
+    left |= {inner for weight in stored for inner in weight.modules()}
+    moved: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
+    for module in (module for module in model.modules() if module not in left):
+        for slots in (module._parameters, module._buffers):
+            for name, tensor in slots.items():
+                if tensor is not None and tensor not in moved:
+                    moved[tensor] = _placed(tensor, device, dtype, source)
+                slots[name] = None if tensor is None else moved[tensor]  # type: ignore[assignment]
+        if isinstance(module, QuantizedLinear | QuantizedEmbedding | QuantizedExperts):
+            module.like = module.like.to(dtype)
+    for weight in stored:
+        weight.to(device)
+    if hasattr(model, "get_input_embeddings") and hasattr(model, "config"):
+        model.config.dtype = dtype  # type: ignore[union-attr]
+    return model
+
+
+def _placed(tensor: Tensor, device: torch.device | str, dtype: torch.dtype, source: torch.dtype) -> Tensor:
+    parameter = isinstance(tensor, nn.Parameter)
+    cast = tensor.dtype == source and (parameter or dtype == torch.float32)
+    there = tensor.detach().to(device).to(dtype if cast else tensor.dtype)
+    return nn.Parameter(there, requires_grad=False) if parameter else there
+
+
+def stored_weights(model: nn.Module) -> Iterable[StoredWeight]:
+    """Each stored weight of a model, once."""
+    return (module for module in model.modules() if isinstance(module, StoredWeight))

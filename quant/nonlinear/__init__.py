@@ -1,1 +1,0 @@
-"""Non-linear quantization: the function pool, the recipes, and fitting."""

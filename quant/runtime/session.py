@@ -1,0 +1,224 @@
+"""The torch side of a worker: one device, and trials from load to measurement."""
+
+import contextlib
+import gc
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from torch import Tensor, nn
+
+from quant.cache import Cache
+from quant.config.hardware import cpu_name
+from quant.config.measurement import Measurement, Progress
+from quant.config.trial import Trial
+from quant.data import Data
+from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
+from quant.metrics.latency import synchronize
+from quant.metrics.memory import held_bytes
+from quant.models.layers import find_layers
+from quant.models.loading import load_skeleton, silence_libraries
+from quant.models.original import Original
+from quant.models.sources import fetch_model
+from quant.models.streaming import is_streamed
+from quant.progress import Timeline, phase, recording
+from quant.runtime import racing
+from quant.runtime.loaded_model import Workbench, bench_key
+from quant.runtime.pipeline import Quantized
+
+_USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
+
+log = logging.getLogger("quant")
+log.addHandler(logging.NullHandler())
+
+
+class Session:
+    """Holds one model at a time. A trial's scores do not depend on what ran here before."""
+
+    def __init__(
+        self,
+        device: str,
+        cache_bytes: int | None = None,
+        device_share: float = 1.0,
+        device_bytes: float | None = None,
+    ) -> None:
+        """A model that does not fit `device_bytes` is streamed. By default they are this worker's share of a GPU."""
+        silence_libraries()
+        self.device = torch.device(device)
+        self.device_name: str = cpu_name()
+        self.device_memory_bytes: int | None = None
+        usable = math.inf
+        if self.device.type == "cuda":
+            self._start_cuda()
+            free, total = torch.cuda.mem_get_info()
+            usable = _USABLE * min(free, total * device_share)
+        self._device_bytes = device_bytes or usable
+        self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
+        self._bench: Workbench | None = None
+        self._timeline = Timeline()
+
+    @property
+    def progress(self) -> Progress | None:
+        """How far the current job is. Any thread may read it."""
+        return self._timeline.progress
+
+    @contextlib.contextmanager
+    def _job(self, trial: Trial) -> Iterator[Workbench]:
+        bench = self.workbench(trial)
+        self._cache.begin_job()
+        bench.on_device.begin_job()
+        self._timeline = Timeline(partial(synchronize, self.device))
+        torch.manual_seed(trial.seed)
+        try:
+            with recording(self._timeline):
+                yield bench
+        finally:
+            self._timeline.progress = None
+
+    def _start_cuda(self) -> None:
+        try:
+            torch.ones(1, device=self.device).add_(1).item()
+        except (RuntimeError, AssertionError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DeviceError(f"torch {torch.__version__} cannot use the GPU: {cause}") from error
+        properties = torch.cuda.get_device_properties(self.device)
+        self.device_name, self.device_memory_bytes = properties.name, properties.total_memory
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+    def workbench(self, trial: Trial) -> Workbench:
+        """The trial's model, which takes the place of any other."""
+        if self._bench is None or self._bench.key != bench_key(trial):
+            self._bench = Workbench(trial, self.device, self.device_name, self._cache, self._device_bytes)
+        return self._bench
+
+    def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
+        """Raises `InputError` for what would fail the trial, without loading any weights."""
+        subject = self.workbench(trial).subject(trial, data)
+        folder = fetch_model(trial.model, weights=False)
+        skeleton = load_skeleton(trial.model, folder)
+        if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
+            skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        subject.check(skeleton, calibration)
+        if trial.method.method != "base":
+            try:
+                find_layers(skeleton, trial.layers)
+            except UnsupportedError:
+                return  # its row will say so
+            except InputError as error:
+                raise InputError(f"model {trial.model.name}: {error}") from None
+
+    def run(
+        self, trial: Trial, data: Data, calibration: Data | None = None, siblings: Sequence[Trial] = ()
+    ) -> Measurement:
+        """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
+        try:
+            with self._job(trial) as bench:
+                return self._measure(bench, trial, data, calibration, siblings)
+        except UnsupportedError as error:
+            row = Measurement("skipped", str(error), bits=trial.nominal_bits)
+        except Exception as error:
+            log.exception("trial %s failed", trial.trial_id)
+            # What was worked out from a model that changed under us must not outlive it.
+            if isinstance(error, InputError):
+                self._bench = None
+                self._cache.clear()
+            row = Measurement("failed", _describe(error), bits=trial.nominal_bits)
+        gc.collect()  # a traceback's frames hold the trial's tensors in a cycle
+        return row
+
+    def _measure(
+        self, bench: Workbench, trial: Trial, data: Data, calibration: Data | None, siblings: Sequence[Trial]
+    ) -> Measurement:
+        if data.fingerprint != trial.dataset_fingerprint:
+            raise InputError("the data is not that which the trial was planned with")
+        with phase("load"):
+            subject, original = bench.subject(trial, data), bench.original
+        with phase("baseline"):
+            baseline = subject.baseline()
+            subject.kl_noise(bench.dtype)  # measured now, while the device holds no quantized weights
+
+        torch.manual_seed(trial.seed)
+        quantized, quantize_s = bench.quantize(trial, calibration, siblings)
+        row = Measurement(logits_dtype="float32", quantize_s=quantize_s)
+        with phase("baseline"):
+            row.kl_noise = subject.kl_noise(quantized.method.compute_dtype)
+        with phase("eval"):
+            model = original.copy(quantized.weights, quantized.method.compute_dtype)
+            subject.score(row, model if quantized.weights else None, baseline)
+        row.streamed = is_streamed(model) or not original.resident
+        if is_streamed(model):
+            row.note("The model does not fit the device, so it has no time and no peak memory.")
+        else:
+            with phase("probe"):
+                subject.probe(row, model)
+
+        seconds = self._timeline.seconds
+        row.load_s, row.baseline_s, row.probe_s = seconds["load"], seconds["baseline"], seconds["probe"]
+        row.calibration_s = seconds["calibration"]
+        row.eval_s = seconds["eval"] + (0 if quantized.weights else seconds["baseline"])
+        _describe_storage(row, trial, model, quantized, original)
+        if Path(trial.model.path).is_absolute():
+            fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
+        return row
+
+    def screen(self, trials: Sequence[Trial], validation: Data, reserved: int = 16) -> list[float | None]:
+        """A cheap sign of each trial's error, for trials of one model. None where there is none."""
+        if not trials:
+            return []
+        with self._job(trials[0]) as bench:
+            return racing.screen(bench, trials, validation, reserved)
+
+    def race(
+        self,
+        trial: Trial,
+        validation: Data,
+        start: int,
+        stop: int,
+        calibration: Data | None = None,
+        reserved: int = 16,
+        siblings: Sequence[Trial] = (),
+    ) -> list[float]:
+        """A trial's KL on each of the shuffled validation windows from `start` up to `stop`.
+
+        They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
+        """
+        with self._job(trial) as bench:
+            windows = racing.race_windows(bench, trial, validation, reserved)[start:stop]
+            return racing.race(bench, trial, windows, calibration, siblings)
+
+
+def _describe(error: Exception) -> str:
+    message = " ".join(str(error).split())[:1000]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message:
+        return f"out of memory: {message}"
+    return message if isinstance(error, QuantsweepError) else f"{type(error).__name__}: {message}"
+
+
+def _describe_storage(
+    row: Measurement, trial: Trial, model: nn.Module, quantized: Quantized, original: Original
+) -> None:
+    """Taken after the probe, so that whatever a layer keeps between passes is counted."""
+    stored = list(quantized.weights.values())
+    count = sum(layer.rows * layer.columns for layer in quantized.weights)
+    row.bits = max((weight.bits for weight in stored), default=trial.nominal_bits)
+    row.bits_per_weight = 8 * held_bytes(*stored) / count if stored else trial.nominal_bits
+    waiting = [weight for weight in model.parameters() if weight.dtype == original.held_dtype]  # to be cast
+    widening = quantized.method.compute_dtype.itemsize - original.held_dtype.itemsize
+    row.model_size_mb = (
+        held_bytes(model) + is_streamed(model) * widening * sum(map(Tensor.numel, waiting))
+    ) / 1e6
+    row.quantized_fraction = min(
+        1.0, count / sum(parameter.numel() for parameter in original.model.parameters())
+    )
+    row.group_size = quantized.method.group_size
+    row.compute_dtype = str(quantized.method.compute_dtype).removeprefix("torch.")
+    row.kernel = (
+        "+".join(name for name, _ in Counter(weight.kernel for weight in stored).most_common()) or "torch"
+    )
+    row.layer_errors = quantized.layer_errors() or None

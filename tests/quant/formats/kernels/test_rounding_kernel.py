@@ -1,0 +1,66 @@
+"""The GPTQ kernel against the textbook algorithm: under Triton's interpreter, and on a GPU where there is one."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from quant.algorithms import gptq as rounding
+from tests.quant.algorithms.test_gptq import E2M1, own, problem, signed_levels, textbook
+from tests.quant.formats.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
+
+triton = pytest.importorskip("triton")
+KINDS = ["shared", "seven codes", "own", "column scales", "column scales by row"]
+
+
+def case(kind):
+    generator = torch.Generator().manual_seed(3)
+    levels = signed_levels(codebook=torch.arange(-3.0, 4) if kind == "seven codes" else E2M1)
+    if kind == "own":
+        levels = own((2 * torch.randn(6, 3, 16, generator=generator)).sort().values)
+    rows = {"column scales": 1, "column scales by row": 6}.get(kind)
+    return levels, rows and torch.rand(rows, 150, generator=generator) + 0.5
+
+
+@pytest.mark.skipif(INTERPRETING, reason="this is that run")
+def test_the_check_passes_under_the_interpreter():
+    assert passed_under_the_interpreter(__file__, "textbook") == len(KINDS)
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
+    from quant.formats.kernels.gpu.rounding import round_block
+
+    monkeypatch.setattr(rounding, "_block_rounder", lambda columns: partial(round_block, columns))
+    (weight, hessian), (levels, scale) = problem(), case(kind)
+    tables = levels.scale[..., None] * levels.codebook + levels.offset[..., None]
+    expected = textbook(
+        weight, hessian, lambda j: tables[:, j // 64] * (1 if scale is None else scale[:, j, None])
+    )
+    there = type(levels)(*(part.to(device) for part in levels))
+    feedback = rounding.Feedback.factor(hessian.to(device))
+    found = feedback.round(weight.to(device), there, 64, None if scale is None else scale.to(device))
+    assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize(
+    ("capability", "kind"), [(80, "own"), (90, "shared"), (90, "column scales"), (80, KINDS[-1])]
+)
+def test_it_compiles_for_a100_and_h100(capability, kind, monkeypatch, tmp_path):
+    from quant.formats.kernels.gpu.assembly import assemble
+    from quant.formats.kernels.gpu.rounding import rounding_call
+
+    calls = []
+
+    def note(columns, *block):
+        columns.codes.zero_()
+        calls.append(rounding_call(columns, *block))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(rounding, "_block_rounder", lambda columns: partial(note, columns))
+    (weight, hessian), (levels, scale) = problem(), case(kind)
+    rounding.Feedback.factor(hessian).round(weight, levels, 64, scale)
+    assert len(calls) == 3  # for 150 columns
+    assert assemble(calls[0], capability).spilled_bytes == 0
