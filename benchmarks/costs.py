@@ -18,9 +18,9 @@ from tabulate import tabulate
 
 from benchmarks.counter import Costs, Counter
 from benchmarks.random_llama import SHAPES, TARGETS, RandomLlama, bare_pass, build
-from quant.algorithms.calibration import disk_cache as shelf
+from quant.algorithms.calibration import disk_cache
 from quant.config.measurement import Measurement
-from quant.runtime import loaded_model as workbench
+from quant.runtime import loaded_model
 from quant.runtime.session import Session
 
 TOKENS, WINDOW = 300_000, 2048
@@ -47,8 +47,8 @@ class CountedWorker:
     def run(self, settings: dict[str, Any]) -> tuple[Measurement, Costs]:
         trial = self.case.trial(settings)
         with (
-            mock.patch.object(workbench, "load_weights", lambda *_: (self.host_model, torch.bfloat16)),
-            mock.patch.object(shelf, "_SPARE_BYTES", 10**18),  # there are no values to write
+            mock.patch.object(loaded_model, "load_weights", lambda *_: (self.host_model, torch.bfloat16)),
+            mock.patch.object(disk_cache, "_SPARE_BYTES", 10**18),  # there are no values to write
             self.counter.counting(),
         ):
             row = self.session.run(*trial)

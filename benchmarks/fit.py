@@ -9,7 +9,7 @@ from quant.cache import Cache
 from quant.config.functions import POOL
 from quant.config.measurement import Measurement
 from quant.metrics.latency import timed
-from quant.runtime.loaded_model import Workbench
+from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.session import Session
 
 
@@ -18,26 +18,26 @@ def main() -> None:
     session = Session(case.device)
     trials = {f.name: case.trial(method="comb", function=f.name, params="nlr", bits=4)[0] for f in POOL}
     one = trials["asinh"]
-    bench = Workbench(one, session.device, session.device_name, Cache(2**33))
-    subject, original = bench.subject(one, case.data), bench.original
-    baseline = subject.baseline()
-    model = original.copy(bench.quantize(one, None)[0].weights)
+    loaded = LoadedModel(one, session.device, session.device_name, Cache(2**33))
+    evaluator, original = loaded.evaluator(one, case.data), loaded.original
+    reference = evaluator.reference()
+    model = original.copy(loaded.quantize(one, None)[0].weights)
 
     def fit(*chosen: str) -> None:
-        first, *others = (bench.method(trials[name]) for name in chosen)
-        for _ in first.fitted_weights(bench.layers(one), original.weight, others):
+        first, *others = (loaded.method(trials[name]) for name in chosen)
+        for _ in first.fitted_weights(loaded.layers(one), original.weight, others):
             pass
 
     def seconds(action, repeats: int) -> float:
         return statistics.median(timed(action, session.device) for _ in range(repeats)) / 1000
 
-    budget = seconds(lambda: subject.score(Measurement(), model, baseline), 3)
+    budget = seconds(lambda: evaluator.score(Measurement(), model, reference), 3)
     print(
         f"{session.device_name}, {torch.get_num_threads()} threads; scoring 2,048 tokens takes {budget:.2f} s"
     )
     for label, action, repeats, target in [
         ("fitting one function", lambda: fit("asinh"), 3, 1),
-        ("the same, with rounding and packing", lambda: bench.quantize(one, None), 3, None),
+        ("the same, with rounding and packing", lambda: loaded.quantize(one, None), 3, None),
         ("fitting all 19 together", lambda: fit(*trials), 1, 8),
     ]:
         taken = seconds(action, repeats)

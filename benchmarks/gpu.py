@@ -37,7 +37,7 @@ def trials(case: RandomLlama, bare_s: float) -> bool:
         return row, time.perf_counter() - start
 
     print(
-        f"base on a cold worker, with loading and the baseline: {run({'method': 'base'})[1]:.1f} s",
+        f"base on a cold worker, with loading and the reference: {run({'method': 'base'})[1]:.1f} s",
         flush=True,
     )
     table, met = [], True

@@ -16,7 +16,7 @@ from tabulate import tabulate
 from benchmarks.real import Case, parser
 from quant.cache import Cache
 from quant.config.measurement import Measurement
-from quant.runtime.loaded_model import Workbench
+from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.session import Session
 
 # Chosen on WikiText-2's validation text with SmolLM2-135M, and not changed for any other model or text.
@@ -38,13 +38,13 @@ COLUMNS = ("status", "bits_per_weight", "kl_divergence", "perplexity", "wer", "q
 
 
 def score_peer(case: Case, session: Session, folder: Path) -> Measurement:
-    """Someone else's restored weights, against our baseline on our windows."""
+    """Someone else's restored weights, against our reference on our windows."""
     base = case.trial(method="base")[0]
-    bench = Workbench(base, session.device, session.device_name, Cache(2**33))
-    subject, about = bench.subject(base, case.data), json.loads((folder / "peer.json").read_text())
+    loaded = LoadedModel(base, session.device, session.device_name, Cache(2**33))
+    evaluator, about = loaded.evaluator(base, case.data), json.loads((folder / "peer.json").read_text())
     row = Measurement(bits_per_weight=about["bits_per_weight"], quantize_s=about["quantize_s"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
-    subject.score(row, model, subject.baseline())
+    evaluator.score(row, model, evaluator.reference())
     print(f"peer: {about['quantizer']}")
     return row
 

@@ -12,7 +12,7 @@ from orchestrator.rows import Row
 from orchestrator.store import StoreError, read_manifests
 
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
-_PHASES = ["load_s", "baseline_s", "calibration_s", "quantize_s", "eval_s", "probe_s"]
+_PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "eval_s", "probe_s"]
 _NAMING = ["model", "dataset", "method", "params", "bits", "clip"]
 
 

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Cache:
-    """Holds what every trial needs, such as the baseline, and in the room that is left, optional entries.
+    """Holds what every trial needs, such as the reference, and in the room that is left, optional entries.
 
     Optional entries are dropped first, and then whatever was used longest ago. What the current job has asked
     for stays whatever its size, since the next trial will ask for the same.

@@ -35,7 +35,7 @@ _PARAMETER_BITS = 2.0  # what scales and the like may add to each weight
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Case:
     config: MethodConfig
     device: torch.device
 
@@ -97,13 +97,13 @@ def _require(condition: Any, message: str) -> None:
         raise AssertionError(message)
 
 
-def _product_is_that_of_the_restored_matrix(subject: _Subject) -> None:
+def _product_is_that_of_the_restored_matrix(case: _Case) -> None:
     matrix = 0.02 * _normal(48, 256)
     for asked in (torch.float32, torch.bfloat16, torch.float16):
-        stored, dtype = subject.stored(matrix, asked)
-        subject.require_near(restored := stored.restore().double(), matrix, f"a matrix in {asked}")
+        stored, dtype = case.stored(matrix, asked)
+        case.require_near(restored := stored.restore().double(), matrix, f"a matrix in {asked}")
         for shape in ((1, 1), (2, 9)):
-            x, bias = (part.to(subject.device, dtype) for part in (_normal(*shape, 256), 0.1 * _normal(48)))
+            x, bias = (part.to(case.device, dtype) for part in (_normal(*shape, 256), 0.1 * _normal(48)))
             out = stored(x, bias)
             _require(out.dtype == dtype, f"a product with {dtype} inputs gives {out.dtype}")
             error = _distance(out, x.double() @ restored.T + bias.double())
@@ -111,17 +111,17 @@ def _product_is_that_of_the_restored_matrix(subject: _Subject) -> None:
             _require(error <= allowed, f"in {dtype}, forward and restore differ by {error:.3g}")
 
 
-def _codes_are_really_packed(subject: _Subject) -> None:
-    stored, dtype = subject.stored(matrix := 0.02 * _normal(64, 1024))
-    stored(_normal(1, 1024).to(subject.device, dtype))  # what it keeps from a product counts too
+def _codes_are_really_packed(case: _Case) -> None:
+    stored, dtype = case.stored(matrix := 0.02 * _normal(64, 1024))
+    stored(_normal(1, 1024).to(case.device, dtype))  # what it keeps from a product counts too
     held = 8 * held_bytes(stored) / matrix.numel()
-    allowed = subject.bits + max(_PARAMETER_BITS, 65 / (subject.config.group_size or 1024))
-    _require(stored.bits == subject.bits, f"asked for {subject.bits} bits, it reports {stored.bits}")
-    _require(held <= allowed, f"it holds {held:.2f} bits a weight for codes of {subject.bits}")
-    _require(held >= subject.bits, f"only {held:.2f} bits a weight are in tensors, where they can be counted")
+    allowed = case.bits + max(_PARAMETER_BITS, 65 / (case.config.group_size or 1024))
+    _require(stored.bits == case.bits, f"asked for {case.bits} bits, it reports {stored.bits}")
+    _require(held <= allowed, f"it holds {held:.2f} bits a weight for codes of {case.bits}")
+    _require(held >= case.bits, f"only {held:.2f} bits a weight are in tensors, where they can be counted")
 
 
-def _extreme_rows_stay_finite(subject: _Subject) -> None:
+def _extreme_rows_stay_finite(case: _Case) -> None:
     signs = _normal(128).sign()
     rows = {
         "zeros": 0 * signs,
@@ -135,9 +135,9 @@ def _extreme_rows_stay_finite(subject: _Subject) -> None:
         for name, row in rows.items():
             beside_others = torch.cat([row[None], 0.02 * _normal(15, 128)])
             for matrix in (row.repeat(16, 1), beside_others):
-                stored, compute = subject.stored(matrix, dtype)
+                stored, compute = case.stored(matrix, dtype)
                 restored = stored.restore()
-                out = stored(1e-3 * torch.eye(128, dtype=compute, device=subject.device)[:2])
+                out = stored(1e-3 * torch.eye(128, dtype=compute, device=case.device)[:2])
                 finite = narrowed(restored, compute).isfinite().all() and out.isfinite().all()
                 _require(finite, f"a row of {name} in {dtype} gives values that are not finite")
                 error = (restored[0].cpu() - row).norm() / (row.norm() + 0.1)
@@ -146,50 +146,50 @@ def _extreme_rows_stay_finite(subject: _Subject) -> None:
                 )
 
 
-def _require_all_quantized(subject: _Subject, model: Any, count: int) -> None:
+def _require_all_quantized(case: _Case, model: Any, count: int) -> None:
     """Every layer is replaced, and the model computes what a plain one with the restored weights does."""
-    quantized, layers = subject.quantized(model), find_layers(model)
+    quantized, layers = case.quantized(model), find_layers(model)
     stored = list(stored_weights(quantized))
     _require(
         len(stored) == count == len(layers), f"{len(stored)} of the model's {count} layers are quantized"
     )
     plain = copy.deepcopy(model)
     for layer, weight in zip(layers, stored, strict=True):
-        if not subject.config.sequential and subject.config.target_bits is None:  # these aim elsewhere
-            subject.require_near(weight.restore(), layer.matrix(model), layer.name)
+        if not case.config.sequential and case.config.target_bits is None:  # these aim elsewhere
+            case.require_near(weight.restore(), layer.matrix(model), layer.name)
         layer.matrix(plain).copy_(weight.restore())
-    error = _distance(quantized(subject.tokens(2)).logits, plain(subject.tokens(2)).logits)
+    error = _distance(quantized(case.tokens(2)).logits, plain(case.tokens(2)).logits)
     allowed = 1e-4 if quantized.dtype == torch.float32 else 0.1
     _require(error <= allowed, f"its logits are {error:.3g} from those of the restored weights")
 
 
-def _conv1d_layers_are_quantized(subject: _Subject) -> None:
-    _require_all_quantized(subject, subject.model("gpt2"), 4)
+def _conv1d_layers_are_quantized(case: _Case) -> None:
+    _require_all_quantized(case, case.model("gpt2"), 4)
 
 
-def _fused_experts_are_quantized(subject: _Subject) -> None:
-    _require_all_quantized(subject, subject.model("mixtral", num_local_experts=3, num_experts_per_tok=2), 10)
+def _fused_experts_are_quantized(case: _Case) -> None:
+    _require_all_quantized(case, case.model("mixtral", num_local_experts=3, num_experts_per_tok=2), 10)
 
 
-def _awkward_widths_are_quantized_or_named(subject: _Subject) -> None:
+def _awkward_widths_are_quantized_or_named(case: _Case) -> None:
     try:
-        _require_all_quantized(subject, subject.model("llama", hidden_size=36, intermediate_size=77), 7)
+        _require_all_quantized(case, case.model("llama", hidden_size=36, intermediate_size=77), 7)
     except UnsupportedError as error:
         _require("layers.0.mlp.down_proj" in str(error), f"the refusal does not name the layers: {error}")
 
 
-def _tied_embeddings_are_left_alone(subject: _Subject) -> None:
-    model = subject.model("llama", tie_word_embeddings=True)
-    quantized = subject.quantized(model)
+def _tied_embeddings_are_left_alone(case: _Case) -> None:
+    model = case.model("llama", tie_word_embeddings=True)
+    quantized = case.quantized(model)
     table = quantized.get_input_embeddings().weight
     _require(quantized.get_output_embeddings().weight is table, "the head is no longer tied")
     _require(torch.equal(table, model.lm_head.weight.to(table.dtype)), "the embeddings have changed")
 
 
-def _the_original_is_untouched(subject: _Subject) -> None:
-    model = subject.model("llama")
+def _the_original_is_untouched(case: _Case) -> None:
+    model = case.model("llama")
     before, precision = copy.deepcopy(model.state_dict()), torch.get_float32_matmul_precision()
-    subject.quantized(model)(subject.tokens(1))
+    case.quantized(model)(case.tokens(1))
     after = model.state_dict()
     changed = [name for name in before if name not in after or not torch.equal(before[name], after[name])]
     _require(not changed, f"these tensors of the original have changed: {', '.join(changed)}")
@@ -198,26 +198,24 @@ def _the_original_is_untouched(subject: _Subject) -> None:
     )
 
 
-def _it_is_repeatable(subject: _Subject) -> None:
-    model, logits = subject.model("llama"), []
+def _it_is_repeatable(case: _Case) -> None:
+    model, logits = case.model("llama"), []
     for state in (1, 2):
         torch.manual_seed(state)
-        logits.append(subject.quantized(model)(subject.tokens(1)).logits)
+        logits.append(case.quantized(model)(case.tokens(1)).logits)
     _require(
         torch.equal(*logits), "two runs differ: draw random numbers from a generator seeded with self.seed"
     )
 
 
-def _it_survives_copying_and_moving(subject: _Subject) -> None:
-    stored, dtype = subject.stored(0.02 * _normal(16, 128))
-    x = _normal(1, 128).to(subject.device, dtype)
+def _it_survives_copying_and_moving(case: _Case) -> None:
+    stored, dtype = case.stored(0.02 * _normal(16, 128))
+    x = _normal(1, 128).to(case.device, dtype)
     before = stored(x)
-    _require(
-        torch.equal(copy.deepcopy(stored).cpu().to(subject.device)(x), before), "a copy computes otherwise"
-    )
+    _require(torch.equal(copy.deepcopy(stored).cpu().to(case.device)(x), before), "a copy computes otherwise")
 
 
-_CHECKS: dict[str, Callable[[_Subject], None]] = {
+_CHECKS: dict[str, Callable[[_Case], None]] = {
     check.__name__.lstrip("_"): check
     for check in (
         _product_is_that_of_the_restored_matrix,
@@ -247,10 +245,10 @@ def check_method(method: str, *, only: str | None = None, device: str = "cpu", *
     """
     if only is not None and only not in _CHECKS:
         raise InputError(f"unknown check {only!r}; {suggest(only, CHECKS)}")
-    subject = _Subject(MethodConfig(method=method, **settings), torch.device(device))
+    case = _Case(MethodConfig(method=method, **settings), torch.device(device))
     for name in CHECKS if only is None else [only]:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             try:
-                _CHECKS[name](subject)
+                _CHECKS[name](case)
             except AssertionError as error:
                 raise AssertionError(f"{method} fails {name}: {error}") from error

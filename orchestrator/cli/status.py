@@ -97,7 +97,7 @@ def _print_times(run: "RunStatus") -> None:
     """Prints where each trial's time went, in phases that do not overlap."""
     from orchestrator.text import describe_row, duration
 
-    phases = ["load", "baseline", "calibration", "quantize", "eval", "probe"]
+    phases = ["load", "reference", "calibration", "quantize", "eval", "probe"]
     lines = []
     for row in run.trials:
         seconds = {phase: row[f"{phase}_s"] for phase in phases}

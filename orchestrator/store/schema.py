@@ -111,7 +111,7 @@ SCHEMA = pa.schema(
         ("kl_noise", _REAL),
         ("streamed", pa.bool_()),
         ("load_s", _REAL),
-        ("baseline_s", _REAL),
+        ("reference_s", _REAL),
         ("calibration_s", _REAL),  # a part of quantize_s
         ("probe_s", _REAL),
     ],

@@ -46,7 +46,7 @@ class Columns(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Feedback:
+class HessianFactor:
     """A Hessian, factored for rounding in order of falling activation.
 
     With H = R·Rᵀ and R upper triangular, the output error is ‖Δ·R‖², and column j of Δ·R involves only the
@@ -60,7 +60,7 @@ class Feedback:
     """What a unit of squared error costs in each column, once later columns have made up for it."""
 
     @classmethod
-    def factor(cls, hessian: Tensor) -> Self:
+    def of(cls, hessian: Tensor) -> Self:
         """Damps a Hessian and takes its Cholesky factor."""
         if not hessian.isfinite().all():
             raise FloatingPointError("a layer's inputs on the calibration data are not finite")

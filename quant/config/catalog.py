@@ -3,12 +3,13 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from quant.config.recipe import parse_recipe
 from quant.errors import InputError, suggest
 
 ENTRY_POINT_GROUP = "quantsweep.methods"
@@ -32,6 +33,12 @@ class MethodInfo:
     """Whether it needs calibration data whatever its settings."""
     bfloat16_bits: tuple[int, ...] = ()
     """The widths at which it computes in bfloat16, whatever the model's dtype."""
+    required: Mapping[str, str] = field(default_factory=dict)
+    """The settings that a spec must give, each with what an error suggests."""
+    varies_in_fit: frozenset[str] = frozenset()
+    """Uncalibrated trials that differ only in these settings are siblings: one worker can fit them together."""
+    fit_cost: Callable[[Any], float] = lambda config: 0
+    """From its `MethodConfig` to the time that fitting takes, in passes over 4,096 tokens. It only orders trials."""
     plugin: bool = False
 
 
@@ -47,6 +54,9 @@ BUILT_IN = {
         "quant.methods.comb:Comb",
         settings=frozenset({"function", "params", *_FITTED}),
         defaults={"params": "nlr"},
+        required={"function": "such as asinh; `quantsweep functions` lists them"},
+        varies_in_fit=frozenset({"function", "params", "bits"}),
+        fit_cost=lambda config: 3 if parse_recipe(config.params).decay else 1,
     ),
     "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED, bfloat16_bits=(4,)),
     "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypedDict
 
-Phase = Literal["load", "baseline", "calibration", "quantize", "eval", "probe"]
+Phase = Literal["load", "reference", "calibration", "quantize", "eval", "probe"]
 
 
 class Progress(NamedTuple):
@@ -67,7 +67,7 @@ class Measurement:
     """Whether the model went through the device block by block. If it never fit, it has no time or memory."""
 
     load_s: float | None = None
-    baseline_s: float | None = None
+    reference_s: float | None = None
     calibration_s: float | None = None
     """The part of `quantize_s` that gathered or read statistics."""
     quantize_s: float | None = None

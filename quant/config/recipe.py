@@ -13,7 +13,7 @@ class Recipe(NamedTuple):
     """`search`, `ones`, `rnd` or `norm`."""
     refine: bool
     """Whether non-linear least squares follows the start."""
-    schedule: str | None
+    decay: str | None
     """The learning rate of the training: `constant`, `lin`, `cos`, or None for no training."""
 
     @property
@@ -36,7 +36,7 @@ def parse_recipe(label: str) -> Recipe:
     """The recipe that a `params` label names.
 
     >>> parse_recipe("rnd_naive_t")
-    Recipe(start='rnd', refine=False, schedule='constant')
+    Recipe(start='rnd', refine=False, decay='constant')
     """
     if label not in RECIPES:
         raise InputError(f"unknown recipe {label[:80]!r}; {suggest(label, RECIPES)}")

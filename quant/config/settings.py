@@ -173,9 +173,20 @@ class MethodConfig(Frozen):
             raise InputError("give bits or target_bits, not both")
         if info.bits and self.bits is None and self.target_bits is None:
             raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
-        if self.method == "comb" and self.function is None:
-            raise InputError("comb needs a function, such as asinh; `quantsweep functions` lists them")
+        for name, hint in info.required.items():
+            if getattr(self, name) is None:
+                raise InputError(f"{self.method} needs a {name}, {hint}")
         return self
+
+    @property
+    def quantizes(self) -> bool:
+        """False for `base`, the model as it is."""
+        return self.method != "base"
+
+    @property
+    def cost(self) -> float:
+        """The time that quantizing takes, in passes over 4,096 tokens. It only orders trials."""
+        return method_info(self.method).fit_cost(self) + 2 * self.calibrated
 
     @property
     def calibrated(self) -> bool:
@@ -204,7 +215,7 @@ class MethodConfig(Frozen):
     @property
     def params_label(self) -> str:
         """The recipe, with a suffix for each setting that has no column in the tables and is off its default."""
-        if self.method == "base":
+        if not self.quantizes:
             return "----"
         words = [
             self.params or "fixed",

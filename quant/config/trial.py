@@ -101,6 +101,15 @@ class Trial(Frozen):
         return [self.method.changed(), self.layers.changed(), self.eval.changed(), self.dtype]
 
     @property
+    def fit_key(self) -> tuple[Any, ...] | None:
+        """Equal for siblings, which one worker can fit together. It is None for a trial that shares no fit."""
+        varying = method_info(self.method.method).varies_in_fit
+        if not varying or self.calibration is not None:
+            return None
+        shared = self.method.model_dump_json(exclude=set(varying))
+        return self.model.fingerprint, self.dtype, self.layers, shared
+
+    @property
     def calibration_label(self) -> str | None:
         """The `calibration` column: the data's name and how many windows of it are used."""
         if self.calibration is None:
@@ -122,7 +131,7 @@ class Trial(Frozen):
     @property
     def nominal_bits(self) -> int | None:
         """The `bits` column, or None where only the measurement can tell (`target_bits`)."""
-        return DTYPE_BITS[self.dtype] if self.method.method == "base" else self.method.bits
+        return DTYPE_BITS[self.dtype] if not self.method.quantizes else self.method.bits
 
 
 def make_trial(
@@ -152,7 +161,7 @@ def make_trial(
         method=method,
         method_version=method_info(method.method).version,
         implementation=method_info(method.method).implementation,
-        layers=layers if layers and method.method != "base" else LayerSelection(),
+        layers=layers if layers and method.quantizes else LayerSelection(),
         eval=resolve_eval(eval or EvalConfig(), model, device),
         dtype=dtype,
         device=device,

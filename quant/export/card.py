@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quant.config.trial import Trial
-from quant.export.parts import stand_ins
+from quant.export.parts import quantized_modules
 from quant.metrics.memory import held_bytes
 
 Row = Mapping[str, Any]
@@ -54,7 +54,7 @@ def card(model: Any, format: str, provenance: Provenance | None) -> str:
         *("```python", *_loading(model, format), "```", ""),
     ]
     if provenance is None:
-        layers, size = len(stand_ins(model)), held_bytes(model) / 1e6
+        layers, size = len(quantized_modules(model)), held_bytes(model) / 1e6
         lines += [f"It has {layers} quantized layers and takes {size:.1f} MB packed. No sweep measured it."]
     else:
         lines += _measurements(provenance)

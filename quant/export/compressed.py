@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from quant.config import MethodConfig
 from quant.errors import InputError
 from quant.export.hf import plain_copy
-from quant.export.parts import StandIn, stand_ins, unquantized
+from quant.export.parts import QuantizedModule, quantized_modules, unquantized
 from quant.formats.packed import PackedWeight
 from quant.formats.torchao import Int8Weight
 from quant.models.modules import QuantizedLinear
@@ -46,7 +46,7 @@ def check_method(method: MethodConfig) -> None:
 
 
 def write_compressed(model: Any, folder: Path) -> None:
-    layers = {path: _uniform(path, layer) for path, layer in stand_ins(model).items()}
+    layers = {path: _uniform(path, layer) for path, layer in quantized_modules(model).items()}
     scheme = _scheme(layers)
     plain = plain_copy(model, unquantized(model))
     for path, layer in layers.items():
@@ -70,7 +70,7 @@ def write_compressed(model: Any, folder: Path) -> None:
     plain.save_pretrained(folder)
 
 
-def _uniform(path: str, layer: StandIn) -> _Uniform:
+def _uniform(path: str, layer: QuantizedModule) -> _Uniform:
     if not isinstance(layer, QuantizedLinear) or layer.transposed:
         raise _refusal(f"{path} is not an nn.Linear")
     weight: Any = layer.stored

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from quant.export.parts import fill, stand_ins, stored_in, unquantized, without_weights
+from quant.export.parts import fill, quantized_modules, stored_in, unquantized, without_weights
 from quant.models.modules import QuantizedExperts
 
 
 def write_hf(model: Any, folder: Path) -> None:
     tensors = unquantized(model)
     restored: dict[int, Tensor] = {}
-    for path, layer in stand_ins(model).items():
+    for path, layer in quantized_modules(model).items():
         fused, key = isinstance(layer, QuantizedExperts), id(stored_in(layer)[0])
         if key not in restored:
             restored[key] = (layer.tensor() if fused else layer.weight).cpu().contiguous()  # type: ignore[operator]

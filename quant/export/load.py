@@ -15,7 +15,7 @@ from quant.config import Kernel
 from quant.errors import DeviceError, InputError, suggest
 from quant.export.manifest import TENSORS, Manifest, read_manifest
 from quant.export.packed import put_together
-from quant.export.parts import fill, stand_ins, unquantized, without_weights
+from quant.export.parts import fill, quantized_modules, unquantized, without_weights
 from quant.models.layers import Layer
 from quant.models.swap import install
 from quant.stored import StoredWeight
@@ -55,7 +55,7 @@ def load_quantized(
     except (AttributeError, IndexError, KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(f"{path} does not fit the model that its config.json describes: {cause}") from error
-    for layer in stand_ins(model).values():
+    for layer in quantized_modules(model).values():
         layer.like = torch.empty(0, dtype=getattr(torch, manifest.dtype), device=device)
     return model.to(device).eval()
 

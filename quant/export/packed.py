@@ -12,7 +12,7 @@ from quant.config import Kernel
 from quant.config.functions import parts as function_parts
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION, MANIFEST, TENSORS, Manifest, SavedLayer, SavedWeight
-from quant.export.parts import stand_ins, stored_in, unquantized
+from quant.export.parts import quantized_modules, stored_in, unquantized
 from quant.formats.grid import Grid
 from quant.formats.kernels.operands import operands
 from quant.formats.packed import PackedWeight
@@ -30,7 +30,7 @@ def write_packed(model: Any, folder: Path) -> None:
     tensors: dict[str, Tensor] = {}
     layers, weights, ties = {}, {}, {}
     keys: dict[int, str] = {}
-    for path, layer in stand_ins(model).items():
+    for path, layer in quantized_modules(model).items():
         stored = stored_in(layer)
         for index, weight in enumerate(stored):
             key = keys.setdefault(

@@ -11,22 +11,22 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
 
-StandIn = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
+QuantizedModule = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
 
 
-def stand_ins(model: nn.Module) -> dict[str, StandIn]:
+def quantized_modules(model: nn.Module) -> dict[str, QuantizedModule]:
     """The quantized layers by path. One that is shared is under each of its paths."""
     modules = model.named_modules(remove_duplicate=False)
-    return {path: module for path, module in modules if isinstance(module, StandIn)}
+    return {path: module for path, module in modules if isinstance(module, QuantizedModule)}
 
 
-def stored_in(layer: StandIn) -> list[StoredWeight]:
+def stored_in(layer: QuantizedModule) -> list[StoredWeight]:
     return list(layer.stored) if isinstance(layer, QuantizedExperts) else [layer.stored]  # type: ignore[arg-type]
 
 
 def unquantized(model: nn.Module) -> dict[str, Tensor]:
     """The model's state apart from its stored weights. Tied tensors are one object."""
-    stored = tuple(f"{path}.stored." for path in stand_ins(model))
+    stored = tuple(f"{path}.stored." for path in quantized_modules(model))
     return {
         name: tensor
         for name, tensor in model.state_dict(keep_vars=True).items()

@@ -14,7 +14,7 @@ from quant.export.compressed import write_compressed
 from quant.export.folder import staged
 from quant.export.hf import write_hf
 from quant.export.packed import write_packed
-from quant.export.parts import stand_ins
+from quant.export.parts import quantized_modules
 
 Format = Literal["packed", "hf", "compressed-tensors"]
 _WRITERS = {"packed": write_packed, "hf": write_hf, "compressed-tensors": write_compressed}
@@ -45,7 +45,7 @@ def write(
         raise InputError(
             f"only transformers' causal and speech models can be saved, not a {type(model).__name__}"
         )
-    if not stand_ins(model):
+    if not quantized_modules(model):
         raise InputError("this model has no quantized layer; save the copy that `quantize` returns")
     try:
         _WRITERS[format](model, folder)

@@ -35,16 +35,16 @@ def export_trial(
             # Sums depend on how they are split among threads, and rounding magnifies their last bits.
             torch.set_num_threads(row.get("threads") or threads)
             torch.manual_seed(trial.seed)
-            bench = session.workbench(here)
+            loaded = session.load(here)
             widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
-            quantized, _ = bench.quantize(here, calibration, known_widths=widths)
+            quantized, _ = loaded.quantize(here, calibration, known_widths=widths)
         finally:
             torch.set_num_threads(threads)
         warning = _difference(quantized.layer_errors(), row.get("layer_errors") or [])
-        model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
+        model = loaded.original.copy(quantized.weights, quantized.method.compute_dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
-            place(model, "cpu", quantized.method.compute_dtype, bench.original.held_dtype)
-        write(model, staging, bench.preprocessor, format, Provenance(trial, row, base, warning))
+            place(model, "cpu", quantized.method.compute_dtype, loaded.original.held_dtype)
+        write(model, staging, loaded.preprocessor, format, Provenance(trial, row, base, warning))
     return warning
 
 

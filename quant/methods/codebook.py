@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quant.algorithms.gptq import Feedback, damped_diagonal, output_error
+from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
 from quant.data.corpus import evenly_spaced
 from quant.formats.grid import Grid, grouped
 from quant.formats.levels import Levels
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     column_scale: Tensor | None
 
 
-class Gridded(Method):
+class CodebookMethod(Method):
     """A method whose stored form is a `PackedWeight`."""
 
     @abstractmethod
@@ -62,15 +62,15 @@ class Gridded(Method):
 
     def quantize(self, job: Job) -> PackedWeight:
         weight = clipped(job.weight, self.config.clip)
-        feedback = None
+        factor = None
         if job.hessian is not None and self.config.rounding == "gptq":
-            feedback = job.feedback or Feedback.factor(job.hessian)
-        choice = self._choose(job, weight, feedback)
-        (grid,), codes = self._code(job, weight, [choice], feedback)
+            factor = job.factor or HessianFactor.of(job.hessian)
+        choice = self._choose(job, weight, factor)
+        (grid,), codes = self._code(job, weight, [choice], factor)
         scale = None if choice.column_scale is None else encode_scale(choice.column_scale)
         return PackedWeight(pack(codes, job.bits), grid, weight.shape[1], self.group_size, scale, self.kernel)
 
-    def _choose(self, job: Job, weight: Tensor, feedback: Feedback | None) -> Choice:
+    def _choose(self, job: Job, weight: Tensor, factor: HessianFactor | None) -> Choice:
         """Picks the column scales and then the function, by output error on a sample of the rows."""
         functions = self.functions()
         choice = Choice(functions[0], None)
@@ -79,7 +79,7 @@ class Gridded(Method):
         hessian, sample = job.hessian, weight[evenly_spaced(len(weight), SAMPLE_ROWS)]
 
         def best(choices: list[Choice]) -> Choice:
-            grids, codes = self._code(job, sample, choices, feedback)
+            grids, codes = self._code(job, sample, choices, factor)
             errors = []
             for tried, grid, part in zip(choices, grids, codes.split(len(sample)), strict=True):
                 restored = grid.values(grouped(part, self.group_size)).flatten(1)[:, : sample.shape[1]]
@@ -88,14 +88,14 @@ class Gridded(Method):
             return choices[int(torch.stack(errors).argmin())]
 
         if self.config.column_scales:
-            cost = feedback.cost if feedback else damped_diagonal(hessian)
+            cost = factor.cost if factor else damped_diagonal(hessian)
             choice = best([Choice(functions[0], _storable(s)) for s in self.scale_candidates(weight, cost)])
         if len(functions) > 1:
             choice = best([Choice(function, choice.column_scale) for function in functions])
         return choice
 
     def _code(
-        self, job: Job, weight: Tensor, choices: list[Choice], feedback: Feedback | None
+        self, job: Job, weight: Tensor, choices: list[Choice], factor: HessianFactor | None
     ) -> tuple[list[Grid], Tensor]:
         """Each choice's grid, and their codes one under the other. They differ in scales or in function."""
         size, columns = self.group_size, weight.shape[1]
@@ -111,9 +111,9 @@ class Gridded(Method):
                 importance = grouped((cost / cost.mean())[None], size, fill=0.0)
             for grid in self.fit(job, groups, importance, [choice.function for choice in together]):
                 grids.append(grid)
-                if feedback is None:
+                if factor is None:
                     codes.append(self.round(groups, grid).flatten(1)[:, :columns])
-        if feedback is None:
+        if factor is None:
             return grids, torch.cat(codes)
         # One pass over the columns serves all the choices.
         by_row = [
@@ -121,7 +121,7 @@ class Gridded(Method):
         ]
         levels = Levels.stacked([grid.for_rounding() for grid in grids])
         stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
-        return grids, feedback.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
+        return grids, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
 
 
 def _storable(scale: Tensor) -> Tensor:

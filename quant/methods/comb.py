@@ -17,14 +17,14 @@ from quant.config.functions import AUTO, POOL
 from quant.config.recipe import parse_recipe
 from quant.formats.curves import curve
 from quant.formats.grid import Grid, grouped
-from quant.methods.codebook import Gridded, clipped
+from quant.methods.codebook import CodebookMethod, clipped
 from quant.methods.contract import Job
 from quant.models.layers import Layer
 
 _AUTO_FIRST = "asinh"  # column scales are chosen under it
 
 
-class Comb(Gridded):
+class Comb(CodebookMethod):
     """Levels that are evenly spaced in f(weight), with four numbers fitted to each row or group."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

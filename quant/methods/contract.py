@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from quant.algorithms.gptq import Feedback
+from quant.algorithms.gptq import HessianFactor
 from quant.config import Kernel, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
 from quant.models.layers import Layer
@@ -26,7 +26,7 @@ class Job:
     bits: int
     hessian: Tensor | None = None
     """For calibrated methods, the mean of x·xᵀ over the layer's inputs: [columns, columns] in float32."""
-    feedback: Feedback | None = None
+    factor: HessianFactor | None = None
     """The Hessian's factor, which all the layers and trials that share the Hessian share too."""
 
 

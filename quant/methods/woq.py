@@ -6,11 +6,11 @@ from torch import Tensor
 
 from quant.algorithms.fitting import ranges as uniform
 from quant.formats.grid import Grid
-from quant.methods.codebook import Gridded
+from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 
 
-class Woq(Gridded):
+class Woq(CodebookMethod):
     """The levels cover each row or group. With `weighted`, the range is narrowed where that pays."""
 
     def fit(

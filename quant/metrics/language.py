@@ -66,7 +66,7 @@ class Scores:
 
 
 @dataclass
-class Baseline:
+class Reference:
     """What is kept of the unquantized model's pass: far less than its logits, which follow from it exactly."""
 
     windows: Tensor
@@ -117,9 +117,9 @@ def _reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.inference_mode()
-def run_baseline(
+def run_reference(
     model: Any, windows: Tensor, batching: Batching | None = None, keep_on: torch.device | str = "cpu"
-) -> Baseline:
+) -> Reference:
     """Scores the unquantized model, and keeps what its quantized copies are compared with."""
     split, tokens, batching = SplitModel(model), windows.to(keep_on), batching or Batching()
     kept: list[Tensor] = []
@@ -143,26 +143,26 @@ def run_baseline(
             whole[batch] = part
     nll, top1, log_partition, states, *mean_row = kept
     scores = Scores(nll.cpu(), top1.cpu(), torch.zeros(nll.shape, dtype=torch.float64))
-    return Baseline(windows, scores, tokens, states, log_partition, mean_row[0] if mean_row else None)
+    return Reference(windows, scores, tokens, states, log_partition, mean_row[0] if mean_row else None)
 
 
 @torch.inference_mode()
 def score(
     model: Any,
-    baseline: Baseline,
+    reference: Reference,
     base_head: nn.Module,
     batching: Batching | None = None,
     stop_early: bool = True,
 ) -> Scores:
-    """Scores a copy of the baseline's model on the same windows, or on the first if it has collapsed."""
+    """Scores a copy of the reference's model on the same windows, or on the first if it has collapsed."""
     split, batching = SplitModel(model), batching or Batching()
-    same_head = type(split.head) is nn.Linear and split.head.weight.dtype == baseline.hidden.dtype
+    same_head = type(split.head) is nn.Linear and split.head.weight.dtype == reference.hidden.dtype
     base_product = split.product if same_head else float32_head(base_head)
     parts = []
-    for batch, hidden in _hidden_states(split, baseline.tokens, batching):
-        parts.append(_score_batch(split, hidden, baseline, base_product, batch, batching))
+    for batch, hidden in _hidden_states(split, reference.tokens, batching):
+        parts.append(_score_batch(split, hidden, reference, base_product, batch, batching))
         scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
-        if stop_early and _surely_collapsed(scores, baseline):
+        if stop_early and _surely_collapsed(scores, reference):
             break
     return scores
 
@@ -170,7 +170,7 @@ def score(
 def _score_batch(
     split: SplitModel,
     hidden: Tensor,
-    baseline: Baseline,
+    reference: Reference,
     base_product: Callable[[Tensor], Tensor],
     batch: slice,
     batching: Batching,
@@ -178,10 +178,10 @@ def _score_batch(
     def fetch(kept: Tensor) -> Tensor:
         return kept[batch].flatten(0, 1).to(split.device)
 
-    targets, base_hidden = fetch(baseline.tokens[:, 1:]), fetch(baseline.hidden)
+    targets, base_hidden = fetch(reference.tokens[:, 1:]), fetch(reference.hidden)
     mean_row = None
-    if base_product is split.product and baseline.mean_row is not None:
-        mean_row, base_partition = fetch(baseline.mean_row), fetch(baseline.log_partition)
+    if base_product is split.product and reference.mean_row is not None:
+        mean_row, base_partition = fetch(reference.mean_row), fetch(reference.log_partition)
 
     parts = []
     for chunk in _chunks(split, len(hidden), batching):
@@ -193,31 +193,33 @@ def _score_batch(
         nll, top1, partition = _reduce(logits, targets[chunk])
         if mean_row is not None:
             # With logits z = W·h + b on both sides, KL = pᵀ(z − z') − lse(z) + lse(z'), and
-            # pᵀ(z − z') = (pᵀW)·(h − h'). So the baseline's logits are never needed again.
+            # pᵀ(z − z') = (pᵀW)·(h − h'). So the reference's logits are never needed again.
             moved = base_hidden[chunk].double() - hidden[chunk].double()
             kl = (mean_row[chunk].double() * moved).sum(dim=-1) + partition - base_partition[chunk]
         parts.append((nll, top1, kl))
-    shape = (-1, baseline.windows.shape[1] - 1)
+    shape = (-1, reference.windows.shape[1] - 1)
     return [torch.cat(column).view(shape).cpu() for column in zip(*parts, strict=True)]
 
 
-def noise(reference: Original, original: Original, dtype: torch.dtype, windows: Tensor) -> float:
+def noise(wide: Original, original: Original, dtype: torch.dtype, windows: Tensor) -> float:
     """The KL between the unquantized model in float32 and in `dtype`, on the first windows."""
-    first, exact = windows[:FIRST_WINDOWS], reference.copy(dtype=torch.float32)
-    baseline = run_baseline(exact, first, Batching.fitting(reference, exact, first.shape[1]))
+    first, exact = windows[:FIRST_WINDOWS], wide.copy(dtype=torch.float32)
+    reference = run_reference(exact, first, Batching.fitting(wide, exact, first.shape[1]))
     del exact
-    model, head = original.copy(dtype=dtype), reference.model.get_output_embeddings()  # type: ignore[operator]
-    scores = score(model, baseline, head, Batching.fitting(original, model, first.shape[1]), stop_early=False)
+    model, head = original.copy(dtype=dtype), wide.model.get_output_embeddings()  # type: ignore[operator]
+    scores = score(
+        model, reference, head, Batching.fitting(original, model, first.shape[1]), stop_early=False
+    )
     return window_means(scores.kl).mean().item()
 
 
-def _loss_gaps(scores: Scores, baseline: Baseline) -> Tensor:
-    return (scores.nll.double() - baseline.scores.nll[: len(scores.nll)].double()).mean(dim=1)
+def _loss_gaps(scores: Scores, reference: Reference) -> Tensor:
+    return (scores.nll.double() - reference.scores.nll[: len(scores.nll)].double()).mean(dim=1)
 
 
-def _surely_collapsed(scores: Scores, baseline: Baseline) -> bool:
+def _surely_collapsed(scores: Scores, reference: Reference) -> bool:
     """A model near the line is scored in full: its first windows must not decide its status."""
-    gaps = _loss_gaps(scores, baseline)
+    gaps = _loss_gaps(scores, reference)
     if not gaps.isfinite().all():
         return True
     return len(gaps) > 1 and bool(gaps.mean() - 3 * gaps.std() / len(gaps) ** 0.5 > math.log(COLLAPSE_RATIO))
@@ -228,22 +230,22 @@ def window_means(values: Tensor) -> Tensor:
     return values.double().mean(dim=1).nan_to_num(math.inf, math.inf, math.inf).clamp(min=0)
 
 
-def record(into: Measurement, scores: Scores, baseline: Baseline) -> None:
+def record(into: Measurement, scores: Scores, reference: Reference) -> None:
     """Fills in a row's language columns, from the windows that were scored."""
     count = len(scores.nll)
-    nll, kl, base_nll = map(window_means, (scores.nll, scores.kl, baseline.scores.nll[:count]))
+    nll, kl, base_nll = map(window_means, (scores.nll, scores.kl, reference.scores.nll[:count]))
     perplexity, base_perplexity = nll.mean().exp().item(), base_nll.mean().exp().item()
     finite = ~scores.nll.isnan()  # the top token of logits that are not numbers means nothing
 
     into.perplexity, into.kl_divergence = perplexity, kl.mean().item()
-    into.accuracy = ((scores.top1 == baseline.windows[:count, 1:]) & finite).double().mean().item()
-    into.top1_agreement = ((scores.top1 == baseline.scores.top1[:count]) & finite).double().mean().item()
-    into.eval_tokens = baseline.windows[:count].numel()
+    into.accuracy = ((scores.top1 == reference.windows[:count, 1:]) & finite).double().mean().item()
+    into.top1_agreement = ((scores.top1 == reference.scores.top1[:count]) & finite).double().mean().item()
+    into.eval_tokens = reference.windows[:count].numel()
     into.window_nll, into.window_kl = nll.tolist(), kl.tolist()
     if math.isfinite(base_perplexity):
         into.perplexity_delta = perplexity - base_perplexity
     if count > 1 and math.isfinite(perplexity + base_perplexity):
-        # The delta method: each window's share in exp(mean loss), ours minus the baseline's.
+        # The delta method: each window's share in exp(mean loss), ours minus the reference's.
         paired = perplexity * nll - base_perplexity * base_nll
         into.perplexity_delta_stderr = (paired.std() / count**0.5).item()
 
@@ -251,4 +253,4 @@ def record(into: Measurement, scores: Scores, baseline: Baseline) -> None:
         into.status, into.error = "collapsed", "the output is not finite"
     elif perplexity > COLLAPSE_RATIO * base_perplexity:
         into.status = "collapsed"
-        into.error = f"perplexity is {perplexity / base_perplexity:.3g} times the baseline's"
+        into.error = f"perplexity is {perplexity / base_perplexity:.3g} times the unquantized model's"

@@ -47,9 +47,9 @@ def normalize(tokenizer: Any, text: str, language: str) -> list[str]:
     return tokenizer.basic_normalize(text).split()
 
 
-def word_errors(reference: Sequence[str], heard: Sequence[str]) -> int:
+def word_errors(spoken: Sequence[str], heard: Sequence[str]) -> int:
     """Substitutions, deletions and insertions."""
-    counts = jiwer.process_words(" ".join(reference), " ".join(heard))
+    counts = jiwer.process_words(" ".join(spoken), " ".join(heard))
     return counts.substitutions + counts.deletions + counts.insertions
 
 
@@ -120,7 +120,7 @@ def transcribe(model: Any, processor: Any, clip: Clip, language: str) -> str:
 
 @torch.inference_mode()
 def score(
-    model: Any, processor: Any, clips: Sequence[Clip], language: str, baseline: Transcription | None = None
+    model: Any, processor: Any, clips: Sequence[Clip], language: str, reference: Transcription | None = None
 ) -> Transcription:
     """Transcribes every clip, or the first ones if the model has collapsed."""
     found = Transcription()
@@ -130,26 +130,26 @@ def score(
             heard = transcribe(model, processor, clip, language)
         except _BrokenError as error:
             heard, found.broken = "", str(error)
-        reference, words = (
-            normalize(processor.tokenizer, text, language) for text in (clip.transcript, heard)
-        )
-        found.errors.append(word_errors(reference, words))
-        found.words.append(len(reference))
+        spoken, words = (normalize(processor.tokenizer, text, language) for text in (clip.transcript, heard))
+        found.errors.append(word_errors(spoken, words))
+        found.words.append(len(spoken))
         # One clip on which a sound model repeats itself must not end its trial.
         capped = Transcription(list(map(min, found.errors, found.words)), found.words)
-        if found.broken or (baseline and len(found.words) >= _FIRST_CLIPS and _collapsed(capped, baseline)):
+        if found.broken or (reference and len(found.words) >= _FIRST_CLIPS and _collapsed(capped, reference)):
             break
     return found
 
 
-def _collapsed(found: Transcription, baseline: Transcription) -> bool:
-    return found.wer() >= max(COLLAPSE_WER, baseline.wer(len(found.words)) + COLLAPSE_GAP)
+def _collapsed(found: Transcription, reference: Transcription) -> bool:
+    return found.wer() >= max(COLLAPSE_WER, reference.wer(len(found.words)) + COLLAPSE_GAP)
 
 
-def record(into: Measurement, found: Transcription, baseline: Transcription) -> None:
+def record(into: Measurement, found: Transcription, reference: Transcription) -> None:
     """Fills in a row's speech columns."""
     into.wer, into.eval_samples = found.wer(), len(found.words)
     into.clip_errors, into.clip_words = list(found.errors), list(found.words)
-    if found.broken or _collapsed(found, baseline):
-        against = f"WER is {found.wer():.3g}, against the baseline's {baseline.wer(len(found.words)):.3g}"
+    if found.broken or _collapsed(found, reference):
+        against = (
+            f"WER is {found.wer():.3g}, against the unquantized model's {reference.wer(len(found.words)):.3g}"
+        )
         into.status, into.error = "collapsed", found.broken or against

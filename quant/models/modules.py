@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from quant.stored import StoredWeight, narrowed
 
 
-class _StandIn(nn.Module):
+class _QuantizedModule(nn.Module):
     """Holds no floating-point weight, but follows `model.to()` so as to restore one of the right type."""
 
     like: Tensor
@@ -26,7 +26,7 @@ class _StandIn(nn.Module):
         return matrix.T if self.transposed else matrix
 
 
-class QuantizedLinear(_StandIn):
+class QuantizedLinear(_QuantizedModule):
     """Stands for an `nn.Linear`, or, transposed, for GPT-2's `Conv1D`."""
 
     def __init__(self, stored: StoredWeight, bias: Tensor | None, like: Tensor, transposed: bool) -> None:
@@ -44,7 +44,7 @@ class QuantizedLinear(_StandIn):
         return self.stored(x, self.bias)
 
 
-class QuantizedEmbedding(_StandIn):
+class QuantizedEmbedding(_QuantizedModule):
     """Stands for an `nn.Embedding`, and restores only the rows that are looked up."""
 
     def __init__(self, stored: StoredWeight, like: Tensor) -> None:
@@ -60,7 +60,7 @@ class QuantizedEmbedding(_StandIn):
         return narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
 
 
-class QuantizedExperts(_StandIn):
+class QuantizedExperts(_QuantizedModule):
     """Stands for a fused [experts, out, in] parameter, which a model indexes or hands to torch whole."""
 
     def __init__(self, stored: Sequence[StoredWeight], like: Tensor, transposed: bool) -> None:

@@ -55,5 +55,5 @@ def quantize(
     like = next(model.parameters())
     original = Original(shallow_copy(model).eval(), like.dtype, like.dtype, like.device)
     chosen = method_class(config)(config, like.device, like.dtype, seed, kernel)
-    found = [] if method == "base" else find_layers(model, selection)
+    found = find_layers(model, selection) if config.quantizes else []
     return original.copy(quantize_layers(original, found, chosen, data).weights, chosen.compute_dtype)

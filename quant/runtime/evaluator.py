@@ -1,4 +1,4 @@
-"""One model on one dataset under one protocol: its inputs, its baseline and how it is scored."""
+"""One model on one dataset under one protocol: its inputs, its reference and how it is scored."""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
@@ -16,17 +16,22 @@ from quant.metrics import language, latency, speech
 from quant.progress import phase
 
 if TYPE_CHECKING:
-    from quant.runtime.loaded_model import Workbench
+    from quant.runtime.loaded_model import LoadedModel
 
 Batch = dict[str, Tensor]
 
 
-class Subject(ABC):
+class Evaluator(ABC):
     """Cheap to make: whatever it works out lives in the worker's cache."""
 
-    def __init__(self, trial: Trial, bench: "Workbench") -> None:
-        self.trial, self.bench, self.preprocessor, self.cache = trial, bench, bench.preprocessor, bench.cache
-        self.baseline_key = (trial.model.fingerprint, trial.dataset_fingerprint, trial.protocol, trial.dtype)
+    def __init__(self, trial: Trial, loaded: "LoadedModel") -> None:
+        self.trial, self.loaded, self.preprocessor, self.cache = (
+            trial,
+            loaded,
+            loaded.preprocessor,
+            loaded.cache,
+        )
+        self.reference_key = (trial.model.fingerprint, trial.dataset_fingerprint, trial.protocol, trial.dtype)
 
     @abstractmethod
     def check(self, skeleton: Any, calibration: Data | None) -> None:
@@ -37,15 +42,15 @@ class Subject(ABC):
         """The model's inputs on the calibration data."""
 
     @abstractmethod
-    def baseline(self) -> Any:
+    def reference(self) -> Any:
         """The unquantized model's pass, made once."""
 
     @abstractmethod
-    def score(self, into: Measurement, model: nn.Module | None, baseline: Any) -> None:
-        """Fills in a row's quality. None for a model stands for the baseline's own."""
+    def score(self, into: Measurement, model: nn.Module | None, reference: Any) -> None:
+        """Fills in a row's quality. None for a model stands for the reference's own."""
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float | None:
-        """The KL that the types of the baseline and the trial cause by themselves, where KL is measured."""
+        """The KL that the types of the reference and the trial cause by themselves, where KL is measured."""
         return None
 
     @abstractmethod
@@ -53,9 +58,9 @@ class Subject(ABC):
         """Fills in a row's time and memory."""
 
 
-class TextSubject(Subject):
-    def __init__(self, trial: Trial, bench: "Workbench", data: TextData) -> None:
-        super().__init__(trial, bench)
+class TextEvaluator(Evaluator):
+    def __init__(self, trial: Trial, loaded: "LoadedModel", data: TextData) -> None:
+        super().__init__(trial, loaded)
         self.data = data
 
     def cut(self, data: Data, label: str, max_tokens: int | None = None) -> Tensor:
@@ -85,25 +90,25 @@ class TextSubject(Subject):
         windows = self.cut(calibration, "the calibration text")
         return token_batches(windows[evenly_spaced(len(windows), self.trial.calibration.windows)])
 
-    def baseline(self) -> language.Baseline:
-        return self.bench.baseline(self.baseline_key, self.windows)
+    def reference(self) -> language.Reference:
+        return self.loaded.reference(self.reference_key, self.windows)
 
-    def score(self, into: Measurement, model: nn.Module | None, baseline: language.Baseline) -> None:
+    def score(self, into: Measurement, model: nn.Module | None, reference: language.Reference) -> None:
         language.record(
-            into, baseline.scores if model is None else self.bench.score(model, baseline), baseline
+            into, reference.scores if model is None else self.loaded.score(model, reference), reference
         )
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float:
-        return max(self.bench.kl_noise(dtype, self.windows) for dtype in {self.bench.dtype, compute_dtype})
+        return max(self.loaded.kl_noise(dtype, self.windows) for dtype in {self.loaded.dtype, compute_dtype})
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         limit, graphs = self.trial.model.max_positions, self.trial.eval.cuda_graphs
         latency.probe(into, model, self.windows, limit, cuda_graphs=graphs)
 
 
-class SpeechSubject(Subject):
-    def __init__(self, trial: Trial, bench: "Workbench", data: SpeechData) -> None:
-        super().__init__(trial, bench)
+class SpeechEvaluator(Evaluator):
+    def __init__(self, trial: Trial, loaded: "LoadedModel", data: SpeechData) -> None:
+        super().__init__(trial, loaded)
         self.clips = data.clips
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
@@ -126,18 +131,18 @@ class SpeechSubject(Subject):
         assert isinstance(calibration, SpeechData)
         return [self._teacher_forced(clip) for clip in calibration.clips]
 
-    def _transcribe(self, model: nn.Module, baseline: speech.Transcription | None) -> speech.Transcription:
-        return speech.score(model, self.preprocessor, self.clips, self.trial.eval.language, baseline)
+    def _transcribe(self, model: nn.Module, reference: speech.Transcription | None) -> speech.Transcription:
+        return speech.score(model, self.preprocessor, self.clips, self.trial.eval.language, reference)
 
-    def baseline(self) -> speech.Transcription:
+    def reference(self) -> speech.Transcription:
         def run() -> speech.Transcription:
-            with phase("baseline"):
-                return self._transcribe(self.bench.original.copy(), None)
+            with phase("reference"):
+                return self._transcribe(self.loaded.original.copy(), None)
 
-        return self.cache.get(self.baseline_key, run, lambda _: 0)
+        return self.cache.get(self.reference_key, run, lambda _: 0)
 
-    def score(self, into: Measurement, model: nn.Module | None, baseline: speech.Transcription) -> None:
-        speech.record(into, baseline if model is None else self._transcribe(model, baseline), baseline)
+    def score(self, into: Measurement, model: nn.Module | None, reference: speech.Transcription) -> None:
+        speech.record(into, reference if model is None else self._transcribe(model, reference), reference)
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         inputs = self._teacher_forced(self.clips[0])
@@ -145,15 +150,15 @@ class SpeechSubject(Subject):
         latency.probe(into, model, inputs["decoder_input_ids"], limit, inputs["input_features"], graphs)
 
 
-def make_subject(trial: Trial, bench: "Workbench", data: Data) -> Subject:
-    """The subject of a trial, on the data that is scored or on its calibration data."""
+def make_evaluator(trial: Trial, loaded: "LoadedModel", data: Data) -> Evaluator:
+    """The evaluator of a trial, on the data that is scored or on its calibration data."""
     if data.kind != trial.model.kind:
         raise InputError(
             f"{trial.model.name} is a {trial.model.kind} model, but {trial.dataset.name} is {data.kind}"
         )
     if isinstance(data, TextData):
-        return TextSubject(trial, bench, data)
-    return SpeechSubject(trial, bench, data)
+        return TextEvaluator(trial, loaded, data)
+    return SpeechEvaluator(trial, loaded, data)
 
 
 def token_batches(windows: Tensor) -> list[Batch]:

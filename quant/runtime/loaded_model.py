@@ -23,19 +23,19 @@ from quant.models.loading import load_preprocessor, load_weights, stored_dtype
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.progress import phase
-from quant.runtime.evaluator import Subject, make_subject
+from quant.runtime.evaluator import Evaluator, make_evaluator
 from quant.runtime.pipeline import Quantized, quantize_layers
 
 # The trial that fits its siblings waits for them, and must still end within its timeout.
 _MAX_SIBLINGS = 18
 
 
-def bench_key(trial: Trial) -> tuple[object, ...]:
+def model_key(trial: Trial) -> tuple[object, ...]:
     """Trials with the same key run on the same loaded model."""
     return trial.model.fingerprint, trial.model.path, trial.model.trust_remote_code, trial.dtype
 
 
-class Workbench:
+class LoadedModel:
     """One model in one dtype. Its weights are loaded when they are first needed."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Workbench:
         cache: Cache,
         device_bytes: float = math.inf,
     ) -> None:
-        self.key, self.model, self.dtype = bench_key(trial), trial.model, getattr(torch, trial.dtype)
+        self.key, self.model, self.dtype = model_key(trial), trial.model, getattr(torch, trial.dtype)
         self.device, self.device_name, self.cache, self.device_bytes = (
             device,
             device_name,
@@ -74,47 +74,47 @@ class Workbench:
         """The KL that computing in this type causes by itself, without any quantization."""
 
         def measure() -> float:
-            original = reference = self.original
+            original = wide = self.original
             if original.held_dtype != (stored_dtype(fetch_model(self.model)) or original.held_dtype):
                 # Its weights were rounded as they were loaded.
                 model, held_dtype = load_weights(self.model, fetch_model(self.model), torch.float32)
-                reference = Original(model, held_dtype, torch.float32, self.device, original.trial_bytes)
-            return language.noise(reference, original, dtype, windows)
+                wide = Original(model, held_dtype, torch.float32, self.device, original.trial_bytes)
+            return language.noise(wide, original, dtype, windows)
 
         if dtype == torch.float32:
             return 0.0
         first = windows[: language.FIRST_WINDOWS].numpy().tobytes()
         return self.cache.get(("noise", self.key, dtype, first), measure, lambda _: 0)
 
-    def baseline(self, key: Hashable, windows: Tensor) -> language.Baseline:
+    def reference(self, key: Hashable, windows: Tensor) -> language.Reference:
         """The unquantized model's pass over some windows, which is made once and kept on a GPU that has room."""
         original: Any = self.original
         width = original.model.get_output_embeddings().in_features
         size = windows.numel() * width * (8 if self.dtype == torch.float32 else 2)
         stays = size <= self.on_device.budget_bytes / 2
 
-        def run() -> language.Baseline:
-            with phase("baseline"):
+        def run() -> language.Reference:
+            with phase("reference"):
                 self.on_device.make_room(size * stays)
                 model = original.copy()
                 batching = language.Batching.fitting(original, model, windows.shape[1])
-                return language.run_baseline(model, windows, batching, self.device if stays else "cpu")
+                return language.run_reference(model, windows, batching, self.device if stays else "cpu")
 
         return (self.on_device if stays else self.cache).get(key, run, lambda found: found.nbytes)
 
     def score(
-        self, model: nn.Module, baseline: language.Baseline, stop_early: bool = True
+        self, model: nn.Module, reference: language.Reference, stop_early: bool = True
     ) -> language.Scores:
-        """Scores a copy of the model against a baseline."""
+        """Scores a copy of the model against a reference."""
         original: Any = self.original
-        batching = language.Batching.fitting(original, model, baseline.windows.shape[1])
-        return language.score(model, baseline, original.model.get_output_embeddings(), batching, stop_early)
+        batching = language.Batching.fitting(original, model, reference.windows.shape[1])
+        return language.score(model, reference, original.model.get_output_embeddings(), batching, stop_early)
 
-    def subject(self, trial: Trial, data: Data) -> Subject:
-        return make_subject(trial, self, data)
+    def evaluator(self, trial: Trial, data: Data) -> Evaluator:
+        return make_evaluator(trial, self, data)
 
     def layers(self, trial: Trial) -> list[Layer]:
-        return [] if trial.method.method == "base" else find_layers(self.original.model, trial.layers)
+        return find_layers(self.original.model, trial.layers) if trial.method.quantizes else []
 
     def method(self, trial: Trial) -> Method:
         cls = method_class(trial.method, trial.implementation)
@@ -138,7 +138,7 @@ class Workbench:
                 machine,
             ]
         )
-        return Calibration(self.subject(trial, data).calibration_batches(data), key, self.on_device)
+        return Calibration(self.evaluator(trial, data).calibration_batches(data), key, self.on_device)
 
     def quantize(
         self,
@@ -182,17 +182,10 @@ class Workbench:
         others = {
             other.trial_id: other
             for other in siblings
-            if _fit_family(trial) is not None
-            and _fit_family(other) == _fit_family(trial)
+            if trial.fit_key is not None
+            and other.fit_key == trial.fit_key
             and other.trial_id != trial.trial_id
             and ("quantized", other.trial_id) not in self.on_device
             and not any((kind, other.trial_id) in self.cache for kind in ("fitted", "quantized"))
         }
         return {trial_id: self.method(other) for trial_id, other in list(others.items())[:_MAX_SIBLINGS]}
-
-
-def _fit_family(trial: Trial) -> tuple[object, ...] | None:
-    """Equal for trials that are fitted on the same sorted rows."""
-    if trial.method.method != "comb" or trial.calibration is not None:
-        return None
-    return bench_key(trial), trial.layers, trial.method.clip, trial.method.group_size

@@ -10,7 +10,7 @@ from torch import Tensor
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.sensitivity import allocate
 from quant.algorithms.calibration.shared import Calibration
-from quant.algorithms.gptq import Feedback, output_error
+from quant.algorithms.gptq import HessianFactor, output_error
 from quant.config.measurement import LayerError
 from quant.data.corpus import evenly_spaced
 from quant.formats import kernels
@@ -75,9 +75,9 @@ def quantize_layers(
     def bits(layer: Layer) -> int:
         return widths.get(layer) or method.config.bits or 0
 
-    def store_corrected(layer: Layer, target: Tensor, hessian: Tensor, feedback: Feedback) -> Tensor:
+    def store_corrected(layer: Layer, target: Tensor, hessian: Tensor, factor: HessianFactor) -> Tensor:
         with phase("quantize"):
-            return store(Job(layer, target, bits(layer), hessian, feedback), original.weight(layer))
+            return store(Job(layer, target, bits(layer), hessian, factor), original.weight(layer))
 
     if calibration is None:
         for layer, weight in method.fitted_weights(layers, original.weight, others):
@@ -91,10 +91,10 @@ def quantize_layers(
             with phase("calibration"):
                 statistics.quantize_in_sequence(original.copy(), layers, calibration.batches, store_corrected)
         else:
-            for group, hessian, feedback in calibration.hessians(original, layers):
+            for group, hessian, factor in calibration.hessians(original, layers):
                 for layer in group:
                     weight = original.weight(layer)
-                    store(Job(layer, weight, bits(layer), hessian, feedback), weight)
+                    store(Job(layer, weight, bits(layer), hessian, factor), weight)
     found = (
         torch.stack([errors[layer] for layer in layers]).tolist() if layers else []
     )  # one read for them all
@@ -110,11 +110,11 @@ def _widths(
     fisher = calibration.sensitivities(original, layers, method.seed)
     bits = min(8, round(target_bits))
     harm, overhead = {}, {}
-    for group, hessian, feedback in calibration.hessians(original, layers):
+    for group, hessian, factor in calibration.hessians(original, layers):
         for layer in group:
             weight = original.weight(layer)
             sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
-            stored = method.quantize(Job(layer, sample, bits, hessian, feedback))
+            stored = method.quantize(Job(layer, sample, bits, hessian, factor))
             assert isinstance(stored, PackedWeight)  # the catalog offers target_bits to no other
             # A row's error goes with its size, which is known for the rows outside the sample too.
             sizes = weight.square().sum(dim=1)

@@ -11,24 +11,24 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.data.corpus import evenly_spaced
 from quant.errors import InputError
-from quant.methods.codebook import Gridded
+from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.metrics import language
 from quant.progress import phase
-from quant.runtime.evaluator import TextSubject, token_batches
-from quant.runtime.loaded_model import Workbench
+from quant.runtime.evaluator import TextEvaluator, token_batches
+from quant.runtime.loaded_model import LoadedModel
 
 RACE_WINDOW = 128
 _SCREEN_WINDOWS = 4
 _SCREEN_ROWS = 16
 
 
-def race_windows(bench: Workbench, trial: Trial, validation: Data, reserved: int) -> Tensor:
+def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: int) -> Tensor:
     """Short windows in a seeded order, cut from the full windows that calibration's `reserved` leave."""
-    subject = bench.subject(trial, validation)
-    if not isinstance(subject, TextSubject):
+    evaluator = loaded.evaluator(trial, validation)
+    if not isinstance(evaluator, TextEvaluator):
         raise InputError("a search needs a text model")
-    full = subject.cut(validation, "the validation text")
+    full = evaluator.cut(validation, "the validation text")
     free = torch.ones(len(full), dtype=torch.bool)
     free[evenly_spaced(len(full), reserved)] = False
     each = int(trial.eval.bos == "window")
@@ -39,42 +39,44 @@ def race_windows(bench: Workbench, trial: Trial, validation: Data, reserved: int
 
 
 def race(
-    bench: Workbench, trial: Trial, windows: Tensor, calibration: Data | None, siblings: Sequence[Trial]
+    loaded: LoadedModel, trial: Trial, windows: Tensor, calibration: Data | None, siblings: Sequence[Trial]
 ) -> list[float]:
     """The KL divergence on each of some race windows."""
     if not len(windows):
         return []
-    key = ("race", bench.key, windows.numpy().tobytes())
-    baseline = bench.baseline(key, windows)
-    quantized, seconds = bench.quantize(trial, calibration, siblings)
-    model = bench.original.copy(quantized.weights, quantized.method.compute_dtype)
+    key = ("race", loaded.key, windows.numpy().tobytes())
+    reference = loaded.reference(key, windows)
+    quantized, seconds = loaded.quantize(trial, calibration, siblings)
+    model = loaded.original.copy(quantized.weights, quantized.method.compute_dtype)
     with phase("eval"):
-        scores = bench.score(model, baseline, stop_early=False)
-    bench.keep(trial, quantized, seconds)
+        scores = loaded.score(model, reference, stop_early=False)
+    loaded.keep(trial, quantized, seconds)
     return language.window_means(scores.kl).tolist()
 
 
 @torch.no_grad()
-def screen(bench: Workbench, trials: Sequence[Trial], validation: Data, reserved: int) -> list[float | None]:
+def screen(
+    loaded: LoadedModel, trials: Sequence[Trial], validation: Data, reserved: int
+) -> list[float | None]:
     """For uncalibrated `woq` and `comb`: relative output error on a few rows of each layer, averaged."""
-    methods = [bench.method(trial) for trial in trials]
+    methods = [loaded.method(trial) for trial in trials]
     families: dict[object, list[int]] = {}
     for place, (trial, method) in enumerate(zip(trials, methods, strict=True)):
-        if isinstance(method, Gridded) and trial.calibration is None:
+        if isinstance(method, CodebookMethod) and trial.calibration is None:
             families.setdefault((trial.layers, trial.method.clip, trial.method.group_size), []).append(place)
 
     signs: list[float | None] = [None] * len(trials)
     for places in families.values():
         first = trials[places[0]]
-        windows = race_windows(bench, first, validation, reserved)[-_SCREEN_WINDOWS:]
+        windows = race_windows(loaded, first, validation, reserved)[-_SCREEN_WINDOWS:]
         if not len(windows):
             continue
-        layers = bench.layers(first)
-        powers = statistics.input_powers(bench.original.copy(), layers, token_batches(windows))
+        layers = loaded.layers(first)
+        powers = statistics.input_powers(loaded.original.copy(), layers, token_batches(windows))
         for columns in sorted({layer.columns for layer in layers}):
             alike = [layer for layer in layers if layer.columns == columns]
             samples = [
-                layer.matrix(bench.original.model)[evenly_spaced(layer.rows, _SCREEN_ROWS)].to(bench.device)
+                layer.matrix(loaded.original.model)[evenly_spaced(layer.rows, _SCREEN_ROWS)].to(loaded.device)
                 for layer in alike
             ]
             rows = torch.cat(samples).float()

@@ -29,7 +29,7 @@ from quant.models.sources import fetch_model
 from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
 from quant.runtime import racing
-from quant.runtime.loaded_model import Workbench, bench_key
+from quant.runtime.loaded_model import LoadedModel, model_key
 from quant.runtime.pipeline import Quantized
 
 _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
@@ -60,7 +60,7 @@ class Session:
             usable = _USABLE * min(free, total * device_share)
         self._device_bytes = device_bytes or usable
         self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
-        self._bench: Workbench | None = None
+        self._loaded: LoadedModel | None = None
         self._timeline = Timeline()
 
     @property
@@ -69,15 +69,15 @@ class Session:
         return self._timeline.progress
 
     @contextlib.contextmanager
-    def _job(self, trial: Trial) -> Iterator[Workbench]:
-        bench = self.workbench(trial)
+    def _job(self, trial: Trial) -> Iterator[LoadedModel]:
+        loaded = self.load(trial)
         self._cache.begin_job()
-        bench.on_device.begin_job()
+        loaded.on_device.begin_job()
         self._timeline = Timeline(partial(synchronize, self.device))
         torch.manual_seed(trial.seed)
         try:
             with recording(self._timeline):
-                yield bench
+                yield loaded
         finally:
             self._timeline.progress = None
 
@@ -91,21 +91,21 @@ class Session:
         self.device_name, self.device_memory_bytes = properties.name, properties.total_memory
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
-    def workbench(self, trial: Trial) -> Workbench:
+    def load(self, trial: Trial) -> LoadedModel:
         """The trial's model, which takes the place of any other."""
-        if self._bench is None or self._bench.key != bench_key(trial):
-            self._bench = Workbench(trial, self.device, self.device_name, self._cache, self._device_bytes)
-        return self._bench
+        if self._loaded is None or self._loaded.key != model_key(trial):
+            self._loaded = LoadedModel(trial, self.device, self.device_name, self._cache, self._device_bytes)
+        return self._loaded
 
     def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
         """Raises `InputError` for what would fail the trial, without loading any weights."""
-        subject = self.workbench(trial).subject(trial, data)
+        evaluator = self.load(trial).evaluator(trial, data)
         folder = fetch_model(trial.model, weights=False)
         skeleton = load_skeleton(trial.model, folder)
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        subject.check(skeleton, calibration)
-        if trial.method.method != "base":
+        evaluator.check(skeleton, calibration)
+        if trial.method.quantizes:
             try:
                 find_layers(skeleton, trial.layers)
             except UnsupportedError:
@@ -118,50 +118,55 @@ class Session:
     ) -> Measurement:
         """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
         try:
-            with self._job(trial) as bench:
-                return self._measure(bench, trial, data, calibration, siblings)
+            with self._job(trial) as loaded:
+                return self._measure(loaded, trial, data, calibration, siblings)
         except UnsupportedError as error:
             row = Measurement("skipped", str(error), bits=trial.nominal_bits)
         except Exception as error:
             log.exception("trial %s failed", trial.trial_id)
             # What was worked out from a model that changed under us must not outlive it.
             if isinstance(error, InputError):
-                self._bench = None
+                self._loaded = None
                 self._cache.clear()
             row = Measurement("failed", _describe(error), bits=trial.nominal_bits)
         gc.collect()  # a traceback's frames hold the trial's tensors in a cycle
         return row
 
     def _measure(
-        self, bench: Workbench, trial: Trial, data: Data, calibration: Data | None, siblings: Sequence[Trial]
+        self,
+        loaded: LoadedModel,
+        trial: Trial,
+        data: Data,
+        calibration: Data | None,
+        siblings: Sequence[Trial],
     ) -> Measurement:
         if data.fingerprint != trial.dataset_fingerprint:
             raise InputError("the data is not that which the trial was planned with")
         with phase("load"):
-            subject, original = bench.subject(trial, data), bench.original
-        with phase("baseline"):
-            baseline = subject.baseline()
-            subject.kl_noise(bench.dtype)  # measured now, while the device holds no quantized weights
+            evaluator, original = loaded.evaluator(trial, data), loaded.original
+        with phase("reference"):
+            reference = evaluator.reference()
+            evaluator.kl_noise(loaded.dtype)  # measured now, while the device holds no quantized weights
 
         torch.manual_seed(trial.seed)
-        quantized, quantize_s = bench.quantize(trial, calibration, siblings)
+        quantized, quantize_s = loaded.quantize(trial, calibration, siblings)
         row = Measurement(logits_dtype="float32", quantize_s=quantize_s)
-        with phase("baseline"):
-            row.kl_noise = subject.kl_noise(quantized.method.compute_dtype)
+        with phase("reference"):
+            row.kl_noise = evaluator.kl_noise(quantized.method.compute_dtype)
         with phase("eval"):
             model = original.copy(quantized.weights, quantized.method.compute_dtype)
-            subject.score(row, model if quantized.weights else None, baseline)
+            evaluator.score(row, model if quantized.weights else None, reference)
         row.streamed = is_streamed(model) or not original.resident
         if is_streamed(model):
             row.note("The model does not fit the device, so it has no time and no peak memory.")
         else:
             with phase("probe"):
-                subject.probe(row, model)
+                evaluator.probe(row, model)
 
         seconds = self._timeline.seconds
-        row.load_s, row.baseline_s, row.probe_s = seconds["load"], seconds["baseline"], seconds["probe"]
+        row.load_s, row.reference_s, row.probe_s = seconds["load"], seconds["reference"], seconds["probe"]
         row.calibration_s = seconds["calibration"]
-        row.eval_s = seconds["eval"] + (0 if quantized.weights else seconds["baseline"])
+        row.eval_s = seconds["eval"] + (0 if quantized.weights else seconds["reference"])
         _describe_storage(row, trial, model, quantized, original)
         if Path(trial.model.path).is_absolute():
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
@@ -171,8 +176,8 @@ class Session:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""
         if not trials:
             return []
-        with self._job(trials[0]) as bench:
-            return racing.screen(bench, trials, validation, reserved)
+        with self._job(trials[0]) as loaded:
+            return racing.screen(loaded, trials, validation, reserved)
 
     def race(
         self,
@@ -188,9 +193,9 @@ class Session:
 
         They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
         """
-        with self._job(trial) as bench:
-            windows = racing.race_windows(bench, trial, validation, reserved)[start:stop]
-            return racing.race(bench, trial, windows, calibration, siblings)
+        with self._job(trial) as loaded:
+            windows = racing.race_windows(loaded, trial, validation, reserved)[start:stop]
+            return racing.race(loaded, trial, windows, calibration, siblings)
 
 
 def _describe(error: Exception) -> str:

@@ -48,7 +48,7 @@ class ScriptedSession:
                 notes="It was timed eagerly.",
                 streamed=True,
                 load_s=2.0,
-                baseline_s=3.0,
+                reference_s=3.0,
                 calibration_s=4.0,
                 quantize_s=9.0,
                 eval_s=6.0,

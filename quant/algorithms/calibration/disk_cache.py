@@ -23,7 +23,7 @@ _IN_USE_S = 3600
 Entries = Iterator[tuple[list[Layer], Tensor]]
 
 
-def shelved(
+def cached_on_disk(
     key: str, layers: Sequence[Layer], device: torch.device, make: Callable[[], Entries], most_bytes: int
 ) -> Entries:
     """What `make` yields, one entry at a time. It runs once for each node and key if the disk has room."""
@@ -60,11 +60,11 @@ def _write(index: Path, entries: Entries) -> None:
         shutil.rmtree(index.parent, ignore_errors=True)
 
 
-def _make_room(shelf: Path) -> None:
+def _make_room(root: Path) -> None:
     """Removes what was used longest ago, but nothing that a running trial may be reading."""
     kept = 0
     with contextlib.suppress(FileNotFoundError):  # another worker is doing the same
-        for folder in sorted(filter(Path.is_dir, shelf.iterdir()), key=lambda path: -path.stat().st_mtime):
+        for folder in sorted(filter(Path.is_dir, root.iterdir()), key=lambda path: -path.stat().st_mtime):
             kept += sum(file.stat().st_size for file in folder.iterdir())
             if kept > _KEPT_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_S:
                 (folder / "index.json").unlink(missing_ok=True)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.calibration import statistics
-from quant.algorithms.calibration.disk_cache import Entries, shelved
+from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
 from quant.algorithms.calibration.sensitivity import sensitivities
 from quant.algorithms.calibration.stream import Batches
-from quant.algorithms.gptq import Feedback
+from quant.algorithms.gptq import HessianFactor
 from quant.cache import Cache
 from quant.models.layers import Layer
 from quant.models.original import Original
@@ -29,12 +29,12 @@ class Calibration:
 
     def hessians(
         self, original: Original, layers: Sequence[Layer]
-    ) -> Iterator[tuple[list[Layer], Tensor, Feedback]]:
+    ) -> Iterator[tuple[list[Layer], Tensor, HessianFactor]]:
         """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor."""
 
         def gather() -> Entries:
             found = statistics.hessians(original.copy(), layers, self.batches)
-            return ((group, _packed(hessian, Feedback.factor(hessian))) for group, hessian in found)
+            return ((group, _packed(hessian, HessianFactor.of(hessian))) for group, hessian in found)
 
         size = sum(4 * layer.columns * (layer.columns + 1) for layer in layers)
         for group, packed in self._shared("factored", layers, original.device, gather, size):
@@ -66,7 +66,7 @@ class Calibration:
         kept: list[tuple[list[Layer], Tensor]] = []
         size = 0
         for entry in cache.pop(key) or in_phase(
-            "calibration", shelved(key, layers, device, gather, most_bytes)
+            "calibration", cached_on_disk(key, layers, device, gather, most_bytes)
         ):
             size += entry[1].nbytes
             kept = [*kept, entry] if size <= cache.room else []
@@ -75,12 +75,12 @@ class Calibration:
         cache.offer(key, kept, size)
 
 
-def _packed(hessian: Tensor, feedback: Feedback) -> Tensor:
+def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
     """A Hessian is symmetric and its factor triangular, so one square holds both. A last row holds the costs."""
-    return torch.cat([hessian.triu().add_(feedback.carry.tril(-1)), feedback.cost[None]])
+    return torch.cat([hessian.triu().add_(factor.carry.tril(-1)), factor.cost[None]])
 
 
-def _unpacked(packed: Tensor) -> tuple[Tensor, Feedback]:
+def _unpacked(packed: Tensor) -> tuple[Tensor, HessianFactor]:
     square = packed[:-1]
     order = square.diagonal().argsort(descending=True, stable=True)
-    return square.triu().add_(square.triu(1).T), Feedback(order, square, packed[-1])
+    return square.triu().add_(square.triu(1).T), HessianFactor(order, square, packed[-1])

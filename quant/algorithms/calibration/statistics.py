@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.algorithms.calibration.stream import Batches, Stream
-from quant.algorithms.gptq import Feedback
+from quant.algorithms.gptq import HessianFactor
 from quant.models.head import multiplies_into_float32
 from quant.models.layers import Layer
 from quant.models.streaming import Lockstep
@@ -98,13 +98,13 @@ def _gather(
     return sharing.groups, moments
 
 
-Quantize = Callable[[Layer, Tensor, Tensor, Feedback], Tensor]
+Quantize = Callable[[Layer, Tensor, Tensor, HessianFactor], Tensor]
 
 
 def quantize_in_sequence(
     model: nn.Module, layers: Sequence[Layer], batches: Batches, quantize: Quantize
 ) -> None:
-    """Calls `quantize(layer, target, hessian, feedback)`, which gives the restored matrix, as the layers run.
+    """Calls `quantize(layer, target, hessian, factor)`, which gives the restored matrix, as the layers run.
 
     A layer's input x̃ has passed through the layers quantized before it, and has drifted from the original x.
     Its target moves towards the matrix that maps x̃ closest to the original output: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
@@ -117,19 +117,19 @@ def quantize_in_sequence(
             stages, inputs = _stages(original, before, members)
             for stage in stages:
                 for group, hessian, drift in _drifted(quantized, after, stage, inputs):
-                    feedback = Feedback.factor(hessian)
-                    correction = CORRECTION * feedback.solve(drift)
+                    factor = HessianFactor.of(hessian)
+                    correction = CORRECTION * factor.solve(drift)
                     for layer in group:
                         weight = quantized.weights[layer].restore().float()
                         quantized.replace(
-                            layer, quantize(layer, weight + weight @ correction, hessian, feedback)
+                            layer, quantize(layer, weight + weight @ correction, hessian, factor)
                         )
                     seen.update(group)
             after.advance()
             for layer in members:
                 quantized.weights[layer].matrix = layer.matrix(model)  # frees the restored copy
     for (layer,), hessian in _unseen(layers, seen, device):
-        quantize(layer, layer.matrix(model).to(device).float(), hessian, Feedback.factor(hessian))
+        quantize(layer, layer.matrix(model).to(device).float(), hessian, HessianFactor.of(hessian))
 
 
 def _stages(

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from quant.algorithms.fitting.curve_problem import Problem, Table
+from quant.algorithms.fitting.curve_problem import Fit, Problem
 from quant.config.recipe import Recipe
 
 SEARCH_POINTS, SEARCH_ROUNDS = 3, 2
@@ -13,17 +13,17 @@ NLR_STEPS = 4
 TRAINING_STEPS, LEARNING_RATE = 24, 0.1
 
 
-def fit(problem: Problem, recipe: Recipe, generator: torch.Generator) -> Table:
-    """The best table that the recipe meets on its way."""
-    table = start(problem, recipe.start, generator)
+def fit(problem: Problem, recipe: Recipe, generator: torch.Generator) -> Fit:
+    """The best fit that the recipe meets on its way."""
+    current = start(problem, recipe.start, generator)
     if recipe.refine:
-        table = least_squares(problem, table)
-    if recipe.schedule:
-        table = train(problem, table, recipe.schedule)
-    return table
+        current = least_squares(problem, current)
+    if recipe.decay:
+        current = train(problem, current, recipe.decay)
+    return current
 
 
-def start(problem: Problem, kind: str, generator: torch.Generator) -> Table:
+def start(problem: Problem, kind: str, generator: torch.Generator) -> Fit:
     """Covers each row, with a = 1, a drawn at random, or the best a of a search."""
     ones = torch.ones_like(problem.middle)
     if kind == "search":
@@ -35,7 +35,7 @@ def start(problem: Problem, kind: str, generator: torch.Generator) -> Table:
     return problem.covering(draw(len(ones), generator=generator).abs().to(ones.device))
 
 
-def _search(problem: Problem, ones: Tensor) -> Table:
+def _search(problem: Problem, ones: Tensor) -> Fit:
     """Tries reaches evenly spaced in log a, then on both sides of the best, ever nearer.
 
     The curve's knee goes on the row's mean, where its weights crowd; an outlier would drag the middle away.
@@ -57,29 +57,29 @@ def _search(problem: Problem, ones: Tensor) -> Table:
     return best
 
 
-def _jacobian(problem: Problem, table: Table) -> Tensor:
+def _jacobian(problem: Problem, current: Fit) -> Tensor:
     """[rows, 4, levels]: how the levels move with c, m, lo and hi."""
-    _, m, lo, hi = table.numbers
+    _, m, lo, hi = current.numbers
     # A secant towards the inside of the range: the slope itself is infinite at some functions' knees and ends.
     nudge = (hi - lo) * 2.0**-7
     inward = 1 - 2 * problem.steps  # never 0, since the count of levels is even
-    slope = (problem.shape(lo + nudge, hi - nudge) - table.shape).div_(inward).mul_((m / nudge)[:, None])
+    slope = (problem.shape(lo + nudge, hi - nudge) - current.shape).div_(inward).mul_((m / nudge)[:, None])
     upper = slope * problem.steps
-    return torch.stack([torch.ones_like(slope), table.shape, slope - upper, upper], dim=1)
+    return torch.stack([torch.ones_like(slope), current.shape, slope - upper, upper], dim=1)
 
 
-def least_squares(problem: Problem, table: Table) -> Table:
+def least_squares(problem: Problem, current: Fit) -> Fit:
     """Levenberg-Marquardt on all four numbers, with the weights assigned to levels afresh after each step."""
     damping = torch.full_like(problem.middle, 1e-3)
     for _ in range(NLR_STEPS):
-        jacobian = _jacobian(problem, table)
-        normal = (jacobian * table.mass[:, None]) @ jacobian.mT
+        jacobian = _jacobian(problem, current)
+        normal = (jacobian * current.mass[:, None]) @ jacobian.mT
         normal.diagonal(dim1=1, dim2=2).mul_(1 + damping[:, None]).add_(1e-30)
-        gradient = torch.linalg.vecdot(jacobian, table.pull[:, None])
-        tried = problem.table(table.numbers + _solve(normal.permute(1, 2, 0), gradient.T))
-        damping = torch.where(tried.error < table.error, damping / 4, damping * 16)
-        table = table.where_better(tried)
-    return table
+        gradient = torch.linalg.vecdot(jacobian, current.pull[:, None])
+        tried = problem.evaluate(current.numbers + _solve(normal.permute(1, 2, 0), gradient.T))
+        damping = torch.where(tried.error < current.error, damping / 4, damping * 16)
+        current = current.where_better(tried)
+    return current
 
 
 def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -92,24 +92,26 @@ def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
     return system[:, -1]
 
 
-def learning_rate(schedule: str, progress: float) -> float:
+def learning_rate(decay: str, progress: float) -> float:
     """The rate when a share `progress` of the training is done."""
-    decay = {"constant": 1.0, "lin": 1 - progress, "cos": (1 + math.cos(math.pi * progress)) / 2}
-    return LEARNING_RATE * decay[schedule]
+    shares = {"constant": 1.0, "lin": 1 - progress, "cos": (1 + math.cos(math.pi * progress)) / 2}
+    return LEARNING_RATE * shares[decay]
 
 
-def train(problem: Problem, table: Table, schedule: str) -> Table:
+def train(problem: Problem, current: Fit, decay: str) -> Fit:
     """Gradient descent (Adam) on the reconstruction error. A rate of 1 moves the levels by about one step."""
-    _, m, lo, hi = table.numbers
+    _, m, lo, hi = current.numbers
     units = torch.stack([2 * problem.radius, 2 * m, hi - lo, hi - lo]) / 2**problem.bits
-    numbers, best = table.numbers.clone(), table
+    numbers, best = current.numbers.clone(), current
     momentum, energy = torch.zeros_like(numbers), torch.zeros_like(numbers)
     for step in range(1, TRAINING_STEPS + 1):
-        downhill = torch.linalg.vecdot(_jacobian(problem, table), table.pull[:, None]).T.nan_to_num(0, 0, 0)
+        downhill = torch.linalg.vecdot(_jacobian(problem, current), current.pull[:, None]).T.nan_to_num(
+            0, 0, 0
+        )
         momentum.lerp_(downhill, 0.2)
         energy.lerp_(downhill.square(), 0.01)
         direction = (momentum / (1 - 0.8**step)) / ((energy / (1 - 0.99**step)).sqrt() + 1e-20)
-        numbers += learning_rate(schedule, (step - 1) / TRAINING_STEPS) * units * direction
-        table = problem.table(numbers)
-        best = best.where_better(table)
+        numbers += learning_rate(decay, (step - 1) / TRAINING_STEPS) * units * direction
+        current = problem.evaluate(numbers)
+        best = best.where_better(current)
     return best

@@ -14,7 +14,7 @@ _OFFSET_LIMIT = 2.0**14  # of c / m, which is kept in float16
 
 
 @dataclass(frozen=True)
-class Table:
+class Fit:
     """A table of levels for each row, in the units of the rows' sums."""
 
     numbers: Tensor
@@ -25,11 +25,11 @@ class Table:
     pull: Tensor
     error: Tensor
 
-    def where_better(self, other: "Table") -> "Table":
-        """Row by row, the table with the lower error. So no step of a fit can make it worse."""
+    def where_better(self, other: "Fit") -> "Fit":
+        """Row by row, the fit with the lower error. So no step of a fit can make it worse."""
         better = other.error < self.error
         wide = better[:, None].float()  # much quicker than `where`, and exact for 0 and 1
-        return Table(
+        return Fit(
             torch.where(better, other.numbers, self.numbers),
             self.shape.lerp(other.shape, wide),
             self.mass.lerp(other.mass, wide),
@@ -51,7 +51,7 @@ class Problem:
     def shape(self, lo: Tensor, hi: Tensor) -> Tensor:
         return self.curve.inverse(torch.addcmul(lo[:, None], (hi - lo)[:, None], self.steps))
 
-    def table(self, numbers: Tensor) -> Table:
+    def evaluate(self, numbers: Tensor) -> Fit:
         """Rounds numbers to what can be stored, inside the function's domain, and measures them."""
         c, m, lo, hi = numbers.nan_to_num(0, 0, 0).clamp(-(2.0**20), 2.0**20)
         top, unit = self.curve.top, self.sums.unit
@@ -61,9 +61,9 @@ class Problem:
         shape = self.shape(lo, hi)
         cells = self.sums.cells(torch.addcmul(c[:, None], m[:, None], shape))
         error = cells.error.masked_fill_(hi <= lo, torch.inf)
-        return Table(torch.stack([c, m, lo, hi]), shape, cells.mass, cells.pull, error)
+        return Fit(torch.stack([c, m, lo, hi]), shape, cells.mass, cells.pull, error)
 
-    def covering(self, reach: Tensor, knee: Tensor | None = None) -> Table:
+    def covering(self, reach: Tensor, knee: Tensor | None = None) -> Fit:
         """Spans the row, whose farther end reaches `reach` into the curve. c is `knee`, or the row's middle."""
         reach = reach.clamp(self.curve.min_reach, self.curve.max_reach)
         c = self.middle if knee is None else knee
@@ -71,10 +71,10 @@ class Problem:
         far = ends.abs().amax(dim=0)
         whole = torch.arange(-1, 2, 2, device=ends.device)[:, None]
         lo, hi = self.curve.forward(torch.where(far > 0, ends / far, whole) * reach)
-        return self.table(torch.stack([c, far / reach, lo, hi]))
+        return self.evaluate(torch.stack([c, far / reach, lo, hi]))
 
-    def grid(self, table: Table) -> Grid:
-        """The table as it is stored, with one entry for each row."""
-        c, m, lo, hi = table.numbers
+    def grid(self, current: Fit) -> Grid:
+        """The fit as it is stored, with one entry for each row."""
+        c, m, lo, hi = current.numbers
         form = torch.stack([(c / m).nan_to_num(0), lo, hi], dim=-1).half().view(torch.int16)
         return Grid(self.bits, encode_scale(m * self.sums.unit), None, self.curve.name, form)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quant.algorithms.gptq import Feedback, output_error
+from quant.algorithms.gptq import HessianFactor, output_error
 from quant.formats.levels import Levels
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.25, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -40,7 +40,7 @@ def test_rounding_is_the_textbook_algorithm_on_uneven_levels_in_groups(scaled):
     levels = (2 * torch.randn(6, 3, 16, generator=generator)).sort().values
     scale = torch.rand(1, 150, generator=generator) + 0.5 if scaled else None
     expected = textbook(weight, hessian, lambda j: levels[:, j // 64] * (scale[0, j] if scaled else 1))
-    assert torch.equal(Feedback.factor(hessian).round(weight, own(levels), 64, scale), expected)
+    assert torch.equal(HessianFactor.of(hessian).round(weight, own(levels), 64, scale), expected)
 
 
 def signed_levels(rows=6, codebook=E2M1):
@@ -53,14 +53,16 @@ def test_a_codebook_in_any_order_takes_scales_of_either_sign_and_offsets(codeboo
     (weight, hessian), levels = problem(), signed_levels(codebook=codebook)
     tables = levels.scale[..., None] * codebook + levels.offset[..., None]
     expected = textbook(weight, hessian, lambda j: tables[:, j // 64])
-    assert torch.equal(Feedback.factor(hessian).round(weight, levels, 64), expected)
+    assert torch.equal(HessianFactor.of(hessian).round(weight, levels, 64), expected)
 
 
 def test_the_factor_solves_with_the_damped_hessian():
     matrix, hessian = problem()
     damped = hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(150)
     expected = matrix.double() @ damped.inverse()
-    torch.testing.assert_close(Feedback.factor(hessian).solve(matrix), expected.float(), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        HessianFactor.of(hessian).solve(matrix), expected.float(), rtol=1e-3, atol=1e-4
+    )
 
 
 def test_it_lowers_output_error_and_is_plain_rounding_without_data():
@@ -68,7 +70,7 @@ def test_it_lowers_output_error_and_is_plain_rounding_without_data():
     levels = torch.linspace(-4, 4, 16)
     nearest = (weight[..., None] - levels).abs().argmin(dim=-1)
     tables = Levels(levels, torch.ones(6, 1), torch.zeros(6, 1))
-    spread = Feedback.factor(hessian).round(weight, tables, 150).long()
+    spread = HessianFactor.of(hessian).round(weight, tables, 150).long()
     errors = [output_error(levels[codes] - weight, hessian).sum() for codes in (spread, nearest)]
     assert errors[0] < 0.5 * errors[1]
-    assert torch.equal(Feedback.factor(0 * hessian).round(weight, tables, 150).long(), nearest)
+    assert torch.equal(HessianFactor.of(0 * hessian).round(weight, tables, 150).long(), nearest)

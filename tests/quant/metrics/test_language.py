@@ -24,8 +24,8 @@ def logits(model):
 
 
 def measure(model, base):
-    row, baseline = Measurement(), language.run_baseline(base, WINDOWS)
-    language.record(row, language.score(model, baseline, base.lm_head), baseline)
+    row, reference = Measurement(), language.run_reference(base, WINDOWS)
+    language.record(row, language.score(model, reference, base.lm_head), reference)
     return row
 
 

@@ -47,8 +47,8 @@ def test_wer_is_over_the_corpus_not_a_mean_of_clips():
 
 
 def test_a_babbling_model_is_stopped_after_its_first_clips(whisper):
-    row, baseline = Measurement(), speech.Transcription([0] * 10, [3] * 10)
-    speech.record(row, speech.score(*whisper, [clip(0.2)] * 10, "en", baseline), baseline)
+    row, reference = Measurement(), speech.Transcription([0] * 10, [3] * 10)
+    speech.record(row, speech.score(*whisper, [clip(0.2)] * 10, "en", reference), reference)
     assert (row.status, row.eval_samples) == ("collapsed", 4)
     assert row.wer >= 1
 

@@ -79,9 +79,9 @@ def test_each_block_is_brought_in_once_for_all_the_batches():
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(num_hidden_layers=3)).eval()
     windows = torch.randint(3, 256, (9, 16))
-    expected = language.run_baseline(model, windows, language.Batching(tokens=32))
+    expected = language.run_reference(model, windows, language.Batching(tokens=32))
     brought = []
     stream(model, brought.append)
-    found = language.run_baseline(model, windows, language.Batching(tokens=32, passes=5))
+    found = language.run_reference(model, windows, language.Batching(tokens=32, passes=5))
     assert brought == list(model.model.layers)
     assert torch.equal(found.hidden, expected.hidden)

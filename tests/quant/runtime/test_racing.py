@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quant import quantize
 from quant.cache import Cache
-from quant.runtime.loaded_model import Workbench
+from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.racing import race_windows
 from quant.runtime.session import Session
 from tests.tiny import tiny_trial
@@ -17,10 +17,10 @@ def trial_of(llama_dir, text_file, calibration_file):
 
 def test_race_windows_are_all_those_that_calibration_leaves_shuffled(trial_of, llama_dir):
     trial, _, validation = trial_of(method="gptq", bits=4)
-    bench = Workbench(trial, torch.device("cpu"), "cpu", Cache(2**30))
-    raced = race_windows(bench, trial, validation, 8).tolist()
+    loaded = LoadedModel(trial, torch.device("cpu"), "cpu", Cache(2**30))
+    raced = race_windows(loaded, trial, validation, 8).tolist()
     calibrated = torch.cat(
-        [batch["input_ids"] for batch in bench.calibration(trial, validation).batches]
+        [batch["input_ids"] for batch in loaded.calibration(trial, validation).batches]
     ).tolist()
     ids = AutoTokenizer.from_pretrained(llama_dir)(validation.text)["input_ids"]
     everything = [ids[start : start + 64] for start in range(0, len(ids) - 63, 64)]
@@ -32,9 +32,9 @@ def test_a_race_gives_the_true_kl_and_leaves_the_final_score_unchanged(trial_of,
     trial, data, validation = trial_of(method="comb", function="asinh", bits=4)
     session = Session("cpu")
     raced = session.race(trial, validation, 2, 5)
-    windows = race_windows(Workbench(trial, torch.device("cpu"), "cpu", Cache(2**30)), trial, validation, 16)[
-        2:5
-    ]
+    windows = race_windows(
+        LoadedModel(trial, torch.device("cpu"), "cpu", Cache(2**30)), trial, validation, 16
+    )[2:5]
     base = AutoModelForCausalLM.from_pretrained(llama_dir)
     with torch.no_grad():
         small = quantize(base, "comb", function="asinh", bits=4)

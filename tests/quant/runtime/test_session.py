@@ -13,18 +13,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quant.algorithms.gptq import Feedback
+from quant.algorithms.gptq import HessianFactor
 from quant.config import LayerSelection
 from quant.errors import DeviceError, InputError
 from quant.methods import comb
 from quant.methods.woq import Woq
-from quant.runtime import evaluator as subject
-from quant.runtime import loaded_model as workbench
-from quant.runtime import pipeline
+from quant.runtime import evaluator, loaded_model, pipeline
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
-PHASES = ("load_s", "baseline_s", "calibration_s", "quantize_s", "eval_s", "probe_s")
+PHASES = ("load_s", "reference_s", "calibration_s", "quantize_s", "eval_s", "probe_s")
 TIMES = ("yardstick_ms", "time_ms", "time_ms_iqr", "prefill_ms", *PHASES)
 COMB = {"method": "comb", "function": "asinh", "params": "rnd_nlr", "bits": 3}
 GPTQ = {"method": "gptq", "bits": 4}
@@ -89,9 +87,13 @@ def test_a_trial_scores_the_same_alone_after_others_and_with_siblings(
 
 def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, monkeypatch):
     folder = tiny_model(tmp_path / "llama", seed=7)
-    shared_work = [(workbench, "load_weights"), (subject, "cut_windows"), (subject.language, "run_baseline")]
+    shared_work = [
+        (loaded_model, "load_weights"),
+        (evaluator, "cut_windows"),
+        (evaluator.language, "run_reference"),
+    ]
     calls = [count_calls(monkeypatch, *work) for work in [*shared_work, (pipeline.statistics, "hessians")]]
-    factored = count_calls(monkeypatch, Feedback, "factor")
+    factored = count_calls(monkeypatch, HessianFactor, "of")
     session = Session("cpu")
     trials = [
         tiny_trial(folder, text_file, calibration_file, method=name, bits=4)
@@ -105,14 +107,14 @@ def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, m
 
 
 def test_a_cache_too_small_for_the_baseline_still_keeps_it(llama_dir, text_file, monkeypatch):
-    baselines, session = (
-        count_calls(monkeypatch, subject.language, "run_baseline"),
+    references, session = (
+        count_calls(monkeypatch, evaluator.language, "run_reference"),
         Session("cpu", cache_bytes=1),
     )
     sibling = tiny_trial(llama_dir, text_file, **COMB | {"bits": 4})
     for trial in (tiny_trial(llama_dir, text_file, **COMB), sibling, tiny_trial(llama_dir, text_file)):
         assert session.run(*trial, siblings=[sibling[0]]).status == "ok"
-    assert len(baselines) == 1
+    assert len(references) == 1
 
 
 def test_statistics_that_the_disk_has_no_room_for_give_the_same_row(
@@ -163,7 +165,7 @@ def test_a_trial_tells_its_phases_and_their_seconds(
         row = session.run(*trial)
         taken = time.perf_counter() - start
     assert list(dict.fromkeys(step.phase for step in seen)) == [
-        "baseline",
+        "reference",
         "calibration",
         "quantize",
         "eval",

@@ -30,7 +30,7 @@ def has_avx2() -> bool:
 def compiled(module: ir.Module, avx2: bool) -> Callable[..., None]:
     """The module's `ENTRY`, which releases the GIL while it runs. Its code stays for the life of the process."""
     triple = llvm.get_process_triple()
-    # Without AVX2 the code is for the architecture's baseline, so that every processor of it runs the same.
+    # Without AVX2 the code is for the architecture's reference, so that every processor of it runs the same.
     cpu, features = (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()) if avx2 else ("", "")
     source = str(module)
     digest = hashlib.sha256(repr([source, triple, cpu, features, llvmlite.__version__]).encode()).hexdigest()

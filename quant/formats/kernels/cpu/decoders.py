@@ -133,7 +133,7 @@ class Curved(Decoder):
         return self.curve.values(codes)
 
 
-class Table(Decoder):
+class Fit(Decoder):
     """Writes the levels to the stack, and loads one for each weight. Any processor can.
 
     A curve is a long chain of dependent instructions. So that several chains are always in flight, the few
@@ -163,7 +163,7 @@ class Table(Decoder):
         return vector([(self.table + code * 4).load(F32) for code in codes])
 
 
-class Permuted(Table):
+class Permuted(Fit):
     """Up to 8 levels fit one AVX2 register, and one instruction looks 8 codes up in it."""
 
     def __init__(self, format: Format, place: Place) -> None:
@@ -221,4 +221,4 @@ def decoder_class(format: Format) -> type[Decoder]:
         return Uniform
     if format.avx2 and format.bits <= 4:
         return Shuffled if format.bits == 4 else Permuted
-    return Table if format.tabulated else Curved
+    return Fit if format.tabulated else Curved

@@ -73,7 +73,7 @@ def test_in_sequence_a_layer_sees_the_quantized_layers_and_aims_at_the_original_
     model, changed = build(), build()
     layers, given = find_layers(model), {}
 
-    def coarse(layer, target, hessian, feedback):
+    def coarse(layer, target, hessian, factor):
         given[layer] = target, hessian
         return layer.matrix(changed).copy_((target * 20).round() / 20)
 

@@ -21,8 +21,8 @@ def heavy_rows(seed=0, rows=16, width=200):
 
 def fitted(rows, function, recipe, bits=4, seed=0, importance=None):
     problem = Problem(RowSums(rows, importance), curve(function), bits)
-    table = fit(problem, parse_recipe(recipe), torch.Generator().manual_seed(seed))
-    return problem.grid(table).levels(), table, problem
+    current = fit(problem, parse_recipe(recipe), torch.Generator().manual_seed(seed))
+    return problem.grid(current).levels(), current, problem
 
 
 def brute_error(rows, levels):
@@ -35,9 +35,9 @@ def brute_error(rows, levels):
 def test_the_error_from_prefix_sums_is_that_of_the_stored_levels(bits, weighted):
     rows = heavy_rows()
     importance = torch.rand(rows.shape, generator=torch.Generator().manual_seed(1)) if weighted else None
-    levels, table, problem = fitted(rows, "asinh", "nlr", bits, importance=importance)
+    levels, current, problem = fitted(rows, "asinh", "nlr", bits, importance=importance)
     expected = (brute_error(rows, levels) * (1 if importance is None else importance)).sum(dim=1)
-    torch.testing.assert_close(table.error * problem.sums.unit.double() ** 2, expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(current.error * problem.sums.unit.double() ** 2, expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("function", NAMES)
@@ -78,8 +78,8 @@ def test_each_stage_improves_on_the_one_before_and_harms_no_row(function, start)
 
 def test_ones_covers_the_row_from_f_of_minus_one_to_f_of_one():
     rows = heavy_rows()
-    levels, table, _ = fitted(rows, "tanh", "ones_naive")
-    assert table.numbers[2:].T.tolist() == [pytest.approx([-0.7616, 0.7616], abs=1e-3)] * len(rows)
+    levels, current, _ = fitted(rows, "tanh", "ones_naive")
+    assert current.numbers[2:].T.tolist() == [pytest.approx([-0.7616, 0.7616], abs=1e-3)] * len(rows)
     torch.testing.assert_close(levels[:, [0, -1]], torch.stack(rows.aminmax(dim=1), dim=1), rtol=5e-3, atol=0)
 
 
@@ -107,7 +107,7 @@ def test_the_search_comes_close_to_a_dense_scan():
 
 
 def test_schedules_differ_as_their_names_say():
-    rates = [learning_rate(schedule, 0.25) / LEARNING_RATE for schedule in ("constant", "lin", "cos")]
+    rates = [learning_rate(decay, 0.25) / LEARNING_RATE for decay in ("constant", "lin", "cos")]
     assert rates == pytest.approx([1, 0.75, 0.853553])
     rows = heavy_rows()
     errors = {

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from quant.algorithms import gptq as rounding
+from quant.algorithms import gptq
 from tests.quant.algorithms.test_gptq import E2M1, own, problem, signed_levels, textbook
 from tests.quant.formats.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
 
@@ -32,15 +32,15 @@ def test_the_check_passes_under_the_interpreter():
 def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
     from quant.formats.kernels.gpu.rounding import round_block
 
-    monkeypatch.setattr(rounding, "_block_rounder", lambda columns: partial(round_block, columns))
+    monkeypatch.setattr(gptq, "_block_rounder", lambda columns: partial(round_block, columns))
     (weight, hessian), (levels, scale) = problem(), case(kind)
     tables = levels.scale[..., None] * levels.codebook + levels.offset[..., None]
     expected = textbook(
         weight, hessian, lambda j: tables[:, j // 64] * (1 if scale is None else scale[:, j, None])
     )
     there = type(levels)(*(part.to(device) for part in levels))
-    feedback = rounding.Feedback.factor(hessian.to(device))
-    found = feedback.round(weight.to(device), there, 64, None if scale is None else scale.to(device))
+    factor = gptq.HessianFactor.of(hessian.to(device))
+    found = factor.round(weight.to(device), there, 64, None if scale is None else scale.to(device))
     assert torch.equal(found.cpu(), expected)
 
 
@@ -59,8 +59,8 @@ def test_it_compiles_for_a100_and_h100(capability, kind, monkeypatch, tmp_path):
         calls.append(rounding_call(columns, *block))
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(rounding, "_block_rounder", lambda columns: partial(note, columns))
+    monkeypatch.setattr(gptq, "_block_rounder", lambda columns: partial(note, columns))
     (weight, hessian), (levels, scale) = problem(), case(kind)
-    rounding.Feedback.factor(hessian).round(weight, levels, 64, scale)
+    gptq.HessianFactor.of(hessian).round(weight, levels, 64, scale)
     assert len(calls) == 3  # for 150 columns
     assert assemble(calls[0], capability).spilled_bytes == 0
