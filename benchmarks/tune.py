@@ -48,9 +48,9 @@ def run_tune(spec: Path, output: Path, tuned: bool) -> None:
     from ray import tune
 
     from orchestrator.cluster.embedded import embedded_ray
-    from orchestrator.cluster.machine import local_node
-    from orchestrator.cluster.sizing import choose_device, make_request
-    from orchestrator.plan import make_plan
+    from orchestrator.planning.machine import local_node
+    from orchestrator.planning.plan import make_plan
+    from orchestrator.planning.sizing import choose_device, make_request
     from orchestrator.spec import SweepSpec
 
     plan, node = make_plan(SweepSpec.from_file(spec)), local_node()

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.worker import SESSION
+from orchestrator.tasks import SESSION
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Address, Json, Results, Spe
 from quant.errors import QuantsweepError
 
 if TYPE_CHECKING:
-    from orchestrator.manifest import Manifest
     from orchestrator.nightly.night import Night
+    from orchestrator.store.manifest import Manifest
 
 Sweep = Annotated[str | None, typer.Option(metavar="NAME", help="Look only at this sweep's runs.")]
 

@@ -9,7 +9,7 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, 
 from quant.errors import DeviceError
 
 if TYPE_CHECKING:
-    from orchestrator.forecast import Planned
+    from orchestrator.planning.dry_run import Planned
 
 
 def register(app: typer.Typer) -> None:
@@ -29,7 +29,7 @@ def plan(
 
     sweep = SweepSpec.from_file(spec)
 
-    from orchestrator.forecast import forecast
+    from orchestrator.planning.dry_run import forecast
     from orchestrator.text import count, duration, printable
 
     found = forecast(sweep, results, device, only)

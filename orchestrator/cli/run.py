@@ -21,7 +21,7 @@ from orchestrator.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from orchestrator.manifest import Manifest
+    from orchestrator.store.manifest import Manifest
 
 _SHOWN_PER_TABLE = 30
 _SHOWN_PROBLEMS = 10
@@ -149,7 +149,7 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
 
 def _print_notes(rows: list[dict[str, Any]]) -> None:
     """Prints each note once, with the trials that it is about."""
-    from orchestrator.report.words import names, row_notes
+    from orchestrator.report.captions import names, row_notes
     from orchestrator.text import printable
 
     noted: dict[str, list[dict[str, Any]]] = {}

@@ -49,7 +49,7 @@ def add(
 ) -> None:
     """Schedule a sweep. Adding it again changes its time and options."""
     from orchestrator.nightly import cron, units
-    from orchestrator.nightly.job import Job, carried_environment, parse_when
+    from orchestrator.nightly.schedule import Job, carried_environment, parse_when
     from orchestrator.nightly.webhook import URL_VARIABLE
     from orchestrator.spec import SweepSpec
     from orchestrator.store.files import replace_file, safe_name

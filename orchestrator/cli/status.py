@@ -8,7 +8,7 @@ import typer
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json, print_table
 
 if TYPE_CHECKING:
-    from orchestrator.status import RunStatus
+    from orchestrator.query.status import RunStatus
 
 _SHOWN_FAILURES = 10
 
@@ -28,7 +28,7 @@ def status(
     json: Json = False,
 ) -> None:
     """Show running and past runs: counts, time left, failures and logs."""
-    from orchestrator.status import run_statuses
+    from orchestrator.query.status import run_statuses
 
     runs = run_statuses(results, run, last)
     if json:

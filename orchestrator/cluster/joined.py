@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.embedded import environment, silenced_ray
-from orchestrator.cluster.machine import Machine, Node, this_machine
+from orchestrator.planning.machine import Machine, Node, this_machine
 from quant.config.trial import ResolvedModel
 from quant.errors import DeviceError, InputError
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.cluster import Site
+from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.queue import JobQueue
-from orchestrator.interrupts import Interrupts
-from orchestrator.jobs import Job, Outcome, WorkerInfo
-from orchestrator.plan import Plan
+from orchestrator.planning.plan import Plan
+from orchestrator.tasks import Job, Outcome, WorkerInfo
 from quant.config.measurement import Progress
 
 PROGRESS_SECONDS = 1.0

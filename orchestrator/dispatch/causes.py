@@ -5,8 +5,8 @@ import os
 import re
 import socket
 
-from orchestrator.jobs import WorkerInfo
 from orchestrator.redact import redact
+from orchestrator.tasks import WorkerInfo
 
 _TAIL_BYTES = 8000
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.cluster import Site
 from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runner
 from orchestrator.dispatch.causes import death_cause, last_words
+from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
-from orchestrator.interrupts import Interrupts
-from orchestrator.jobs import Hardware, Job, Outcome
 from orchestrator.options import RunOptions
-from orchestrator.plan import Plan
+from orchestrator.planning.plan import Plan
+from orchestrator.tasks import Hardware, Job, Outcome
 from orchestrator.text import count, describe_progress, duration
 from quant.config.hardware import library_versions
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 
 from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Runner
+from orchestrator.dispatch.worker import Worker
 from orchestrator.store import StoreError
-from orchestrator.worker import Worker
 from quant.errors import DeviceError
 
 

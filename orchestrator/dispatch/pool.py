@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import ray
 
-from orchestrator.cluster.machine import Node
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.cluster import Site
 from orchestrator.dispatch.causes import death_cause
-from orchestrator.jobs import Outcome, WorkerInfo
+from orchestrator.dispatch.worker import Worker
+from orchestrator.planning.machine import Node
+from orchestrator.tasks import Outcome, WorkerInfo
 from orchestrator.text import duration
-from orchestrator.worker import Worker
 from quant.errors import DeviceError
 
 SURVEY_SECONDS = 2.0

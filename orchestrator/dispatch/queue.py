@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from orchestrator.jobs import Job, WorkerInfo
+from orchestrator.tasks import Job, WorkerInfo
 
 # As many as a session fits together: the whole pool of functions.
 MAX_BATCH = 19

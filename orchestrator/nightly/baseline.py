@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.manifest import Manifest
-from orchestrator.nightly.state import editing, read_state
 from orchestrator.query.runs import find_run, rows_of
 from orchestrator.store import StoreError
 from orchestrator.store.logits import has_rounded_logits
+from orchestrator.store.manifest import Manifest
+from orchestrator.store.nightly_state import editing, read_state
 from orchestrator.store.schema import MEASURED
 from quant.errors import InputError
 

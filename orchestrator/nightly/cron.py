@@ -7,9 +7,9 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.nightly.job import Job
-from orchestrator.nightly.state import state_path
+from orchestrator.nightly.schedule import Job
 from orchestrator.store.files import writing
+from orchestrator.store.nightly_state import state_path
 from quant.errors import InputError
 
 LONGEST_COMMAND = 998  # bytes; Debian's cron refuses more

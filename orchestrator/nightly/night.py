@@ -9,9 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow.compute as pc
 from filelock import FileLock, Timeout
 
-from orchestrator.manifest import Manifest
 from orchestrator.nightly.baseline import pin_first, pinned
-from orchestrator.nightly.state import Alarm, Verdict, editing, state_path
 from orchestrator.options import RunOptions
 from orchestrator.query.compare import Comparison, compare_runs
 from orchestrator.query.labels import full_name
@@ -22,6 +20,8 @@ from orchestrator.run import execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.store.files import writing
+from orchestrator.store.manifest import Manifest
+from orchestrator.store.nightly_state import Alarm, Verdict, editing, state_path
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 from quant.errors import QuantsweepError

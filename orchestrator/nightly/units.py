@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.nightly.job import WEEKDAYS, Job, expand
+from orchestrator.nightly.schedule import WEEKDAYS, Job, expand
 from quant.errors import InputError
 
 _SIZES = (60, 24, 31, 12, 7)

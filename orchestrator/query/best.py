@@ -7,7 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.query.boards import (
+from orchestrator.query.labels import number, trial_name
+from orchestrator.query.paired import difference
+from orchestrator.query.rankings import (
     ACCURACY,
     KL,
     WER,
@@ -16,9 +18,7 @@ from orchestrator.query.boards import (
     join_imported,
     stored_bits,
 )
-from orchestrator.query.doubts import within_noise
-from orchestrator.query.labels import number, trial_name
-from orchestrator.query.paired import difference
+from orchestrator.query.reliability import within_noise
 from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables
 from orchestrator.store.files import safe_name
 from orchestrator.store.reader import Row, read_rows, require_results

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.manifest import Manifest
 from orchestrator.query.changes import CAUSES, Change, changes, differing, like_hardware
-from orchestrator.query.doubts import never_fit, timed_alike
 from orchestrator.query.labels import full_name, tell_apart
+from orchestrator.query.reliability import never_fit, timed_alike
 from orchestrator.query.runs import rechecks_of, rows_of
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.logits import has_rounded_logits
+from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
 from orchestrator.text import count

@@ -6,8 +6,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.manifest import Manifest
 from orchestrator.store import read_rows
+from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import SCHEMA
 from quant.errors import InputError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.query.boards import KL, Board, stored_bits
+from orchestrator.query.rankings import KL, Board, stored_bits
 from orchestrator.store.reader import Row
 
 

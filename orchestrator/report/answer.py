@@ -9,11 +9,11 @@ from typing import Any
 from tabulate import tabulate
 
 from orchestrator.query.best import Pick, logits_warning, near_miss, spec_entry
-from orchestrator.query.boards import stored_bits
-from orchestrator.query.doubts import below_noise, fell_back_to_eager
 from orchestrator.query.labels import number, trial_name
+from orchestrator.query.rankings import stored_bits
+from orchestrator.query.reliability import below_noise, fell_back_to_eager
 from orchestrator.query.tradeoffs import pareto_front, savings
-from orchestrator.report.words import caveats, figures_line, names
+from orchestrator.report.captions import caveats, figures_line, names
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
 from orchestrator.text import count

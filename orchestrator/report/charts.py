@@ -5,9 +5,9 @@ import math
 import numpy as np
 from markupsafe import Markup
 
-from orchestrator.query.boards import KL, Board, stored_bits
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import Difference, difference
+from orchestrator.query.rankings import KL, Board, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
 from orchestrator.store.reader import Row

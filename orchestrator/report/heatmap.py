@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.query.boards import KL, Board
 from orchestrator.query.labels import number, trial_name
+from orchestrator.query.rankings import KL, Board
 from orchestrator.store.reader import Row
 
 SHADES = 6

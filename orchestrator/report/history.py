@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from markupsafe import Markup
 
-from orchestrator.query.boards import WER, Board
-from orchestrator.query.doubts import timed_alike
 from orchestrator.query.labels import number, trial_name
+from orchestrator.query.rankings import WER, Board
+from orchestrator.query.reliability import timed_alike
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store import read_rows
 from orchestrator.store.logits import LOGITS_COLUMNS, ROUNDED_LOGITS

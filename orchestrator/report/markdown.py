@@ -7,8 +7,8 @@ from urllib.parse import quote
 from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.labels import trial_name
 from orchestrator.query.tables import Table
+from orchestrator.report.captions import caveats, figures_line, function_meanings, provenance, row_notes
 from orchestrator.report.cells import escape, to_markdown
-from orchestrator.report.words import caveats, figures_line, function_meanings, provenance, row_notes
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 

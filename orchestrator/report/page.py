@@ -11,18 +11,18 @@ import jinja2
 import pyarrow as pa
 from markupsafe import Markup
 
-from orchestrator.nightly.state import Alarm, SweepState
 from orchestrator.query.best import Pick, spec_entry
-from orchestrator.query.boards import ACCURACY, KL, WER, Board
-from orchestrator.query.doubts import fell_back_to_eager
 from orchestrator.query.labels import number, trial_name
+from orchestrator.query.rankings import ACCURACY, KL, WER, Board
+from orchestrator.query.reliability import fell_back_to_eager
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
-from orchestrator.report import words
+from orchestrator.report import captions
 from orchestrator.report.charts import bits_chart, size_chart
 from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
 from orchestrator.report.svg import mark
+from orchestrator.store.nightly_state import Alarm, SweepState
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 
@@ -76,8 +76,8 @@ def model_page(table: Table, picks: list[tuple[Board, Pick | None]], around: Sur
         widths=sorted({row["bits"] for row in everything if row["bits"]}),
         name_datasets=len({row["dataset"] for row in everything}) > 1,
         name_models=len({row["model"] for row in everything}) > 1,
-        provenance=words.provenance(table),
-        meanings=words.function_meanings(table.rows),
+        provenance=captions.provenance(table),
+        meanings=captions.function_meanings(table.rows),
         shades=SHADES,
     )
 
@@ -108,10 +108,10 @@ def _section(board: Board, pick: Pick | None, around: Surroundings, several: boo
     for row in board.rows:
         by_width.setdefault(row["bits"] or 0, row)
     return section | {
-        "figures": words.figures(board, pick.row),
-        "caveats": words.caveats(pick),
+        "figures": captions.figures(board, pick.row),
+        "caveats": captions.caveats(pick),
         "entry": spec_entry(pick.row),
-        "command": words.best_command(pick, several, not around.is_default),
+        "command": captions.best_command(pick, several, not around.is_default),
         "size_chart": size_chart(board, pick.row),
         "bits_chart": bits_chart(board),
         "by_width": [by_width[width] for width in sorted(by_width)],
@@ -132,7 +132,7 @@ def _lines(table: Table, picks: list[tuple[Board, Pick | None]]) -> list[dict[st
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
-        line["remarks"] = " ".join(words.row_notes(row))
+        line["remarks"] = " ".join(captions.row_notes(row))
     return list(lines.values())
 
 

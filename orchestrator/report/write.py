@@ -11,18 +11,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.nightly.state import Alarm, read_states
 from orchestrator.query.best import logits_warning, recommend
-from orchestrator.query.boards import boards_of
 from orchestrator.query.labels import trial_name
+from orchestrator.query.rankings import boards_of
 from orchestrator.query.tables import Table, load_tables
-from orchestrator.report import markdown, words
+from orchestrator.report import captions, markdown
 from orchestrator.report.cells import to_tsv
 from orchestrator.report.charts import size_chart
 from orchestrator.report.history import read_history
 from orchestrator.report.page import Surroundings, asset, index_page, model_page, status_counts
 from orchestrator.store import read_rows
 from orchestrator.store.files import locked, replace_file, safe_name
+from orchestrator.store.nightly_state import Alarm, read_states
 
 _INDEX = "index.html"
 # For each table: the files that were written, so that only ours are ever removed, and its line in the index.
@@ -157,7 +157,7 @@ def _family(
                 "warning": logits_warning(table),
                 "statuses": status_counts(table),
                 "picks": [
-                    [p.board.dataset, trial_name(p.row), p.reason, words.figures(p.board, p.row)]
+                    [p.board.dataset, trial_name(p.row), p.reason, captions.figures(p.board, p.row)]
                     for _, p in picks
                     if p
                 ],

@@ -2,7 +2,7 @@
 
 from orchestrator.store.files import StoreError
 from orchestrator.store.frame import load_results
-from orchestrator.store.manifests import read_manifests, write_manifest
+from orchestrator.store.manifest import read_manifests, write_manifest
 from orchestrator.store.reader import read_rows
 from orchestrator.store.writer import RunWriter
 

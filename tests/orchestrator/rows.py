@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
-from orchestrator.manifest import Manifest, RowRef
-from orchestrator.rows import naming_columns
+from orchestrator.run.rows import naming_columns
 from orchestrator.store import RunWriter, write_manifest
+from orchestrator.store.manifest import Manifest, RowRef
 from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig
 from quant.config.functions import POOL
 from quant.config.trial import ResolvedModel, make_trial

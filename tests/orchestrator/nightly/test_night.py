@@ -12,8 +12,8 @@ import pytest
 from filelock import FileLock
 
 from orchestrator.nightly import night as module
-from orchestrator.nightly.state import read_state
 from orchestrator.store import load_results, read_manifests
+from orchestrator.store.nightly_state import read_state
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.nightly.faults import clocked, failing, heavier, worse_checkpoint
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from orchestrator.nightly.job import parse_when
+from orchestrator.nightly.schedule import parse_when
 from orchestrator.nightly.units import on_calendar
 from orchestrator.nightly.webhook import URL_VARIABLE
 from quant.errors import InputError

@@ -9,7 +9,8 @@ import pytest
 
 from benchmarks.standin import write_model
 from orchestrator import load_results
-from orchestrator.cluster import machine, site
+from orchestrator.cluster import cluster
+from orchestrator.planning import machine
 from orchestrator.store import StoreError
 from quant.errors import InputError
 from tests.tiny import write_text
@@ -35,7 +36,7 @@ def test_a_second_run_runs_nothing_and_a_new_width_runs_alone(sweep):
 
 def test_a_stored_run_starts_no_ray(sweep, monkeypatch):
     sweep.execute()
-    monkeypatch.setattr(site, "embedded_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(cluster, "embedded_ray", lambda *_: pytest.fail("Ray was started"))
     assert ran(sweep, in_process=False) == []
 
 

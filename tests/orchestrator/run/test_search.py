@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 from orchestrator import SweepSpec, run_sweep
-from orchestrator.forecast import forecast
-from orchestrator.search import searcher
-from orchestrator.search.race import Race
+from orchestrator.planning.dry_run import forecast
+from orchestrator.run.search import searcher
+from orchestrator.run.search.race import Race
 from orchestrator.spec import Search
 from quant.config.catalog import MethodInfo
 from quant.config.trial import digest

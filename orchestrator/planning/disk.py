@@ -1,0 +1,70 @@
+"""Whether the nodes' disks have room for a sweep's downloads and calibration statistics."""
+
+from collections.abc import Sequence
+
+from orchestrator.planning.machine import Node, Storage
+from orchestrator.text import gigabytes
+from quant.config.trial import Trial
+from quant.errors import DeviceError
+
+_NODES_NAMED = 3
+
+
+def statistics_bytes(trial: Trial) -> int:
+    """The float32 Hessians that a trial keeps on disk, each in one square with its factor; 0 where it keeps none."""
+    shape, method = trial.model.shape, trial.method
+    # Sequential statistics depend on the trial's own codes, so no other trial could use them.
+    if shape is None or not method.calibrated or method.sequential:
+        return 0
+    # Attention has two distinct inputs, and so has the MLP or each of its experts.
+    block = 2 * shape.hidden**2 + shape.experts * (shape.hidden**2 + shape.intermediate**2)
+    return 4 * shape.blocks * block
+
+
+def check_disk(nodes: Sequence[Node], trials: Sequence[Trial]) -> list[str]:
+    """Refuses weights that no node has room to download, and returns warnings."""
+    known = [(node.name, node.machine.storage) for node in nodes if node.machine and node.machine.storage]
+    full = [found for name, storage in known if (found := _download_problem(name, storage, trials))]
+    if full and len(full) == len(nodes):
+        raise DeviceError(full[0])
+    tight = [found for name, storage in known if (found := _statistics_problem(name, storage, trials))]
+    return _few(full) + _few(tight)
+
+
+def _downloads(storage: Storage, trials: Sequence[Trial]) -> dict[str, int]:
+    """By the model's label. Two labels of one checkpoint are one download."""
+    labels = {trial.model.fingerprint: trial.model.name for trial in trials}
+    return {label: size for key, label in labels.items() if (size := storage.downloads.get(key))}
+
+
+def _download_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> str | None:
+    downloads = _downloads(storage, trials)
+    if storage.hub is None or sum(downloads.values()) <= storage.hub.free_bytes:
+        return None
+    return (
+        f"{node} has yet to download {gigabytes(sum(downloads.values()))} of weights ({', '.join(downloads)}), "
+        f"and {storage.hub.path} has {gigabytes(storage.hub.free_bytes)} free; make room, or set "
+        "HF_HUB_CACHE to a folder on a larger disk"
+    )
+
+
+def _statistics_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> str | None:
+    """A node works through one model after another, so only the largest statistics must fit."""
+    disk, largest = storage.statistics, max(trials, key=statistics_bytes)
+    if disk is None:
+        return None
+    shared = storage.hub is not None and storage.hub.volume == disk.volume
+    downloads = sum(_downloads(storage, trials).values()) if shared else 0
+    room = max(0, disk.free_bytes - downloads)
+    if statistics_bytes(largest) <= room:
+        return None
+    return (
+        f"the calibration statistics of {largest.model.name} take {gigabytes(statistics_bytes(largest))}, and "
+        f"{disk.path} on {node} has room for {gigabytes(room)}{' after the downloads' if downloads else ''}, "
+        "so each trial will work them out again; set QUANTSWEEP_CACHE to a folder on a larger disk"
+    )
+
+
+def _few(problems: list[str]) -> list[str]:
+    rest = len(problems) - _NODES_NAMED
+    return problems if rest <= 1 else [*problems[:_NODES_NAMED], f"the same holds for {rest} more nodes"]

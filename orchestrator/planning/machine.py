@@ -1,0 +1,171 @@
+"""What a machine has, found without Ray or torch."""
+
+import contextlib
+import csv
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from orchestrator.tasks import Hardware
+from quant.config.hardware import cache_dir, cpu_name, library_versions
+from quant.config.trial import ResolvedModel
+from quant.errors import DeviceError
+from quant.models.sources import bytes_to_download, hub_cache
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU. The name and memory of one that is split by MIG are unknown until a worker holds a part."""
+
+    name: str | None
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Disk:
+    """A cache folder, and the room that is left for it."""
+
+    path: str
+    free_bytes: int
+    volume: int
+    """Folders on the same volume share their room."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A node's two caches, and what it has yet to download."""
+
+    hub: Disk | None
+    statistics: Disk | None
+    """What its folder already holds counts as room, since that is either used again or removed."""
+    downloads: dict[str, int]
+    """Bytes, by the model's fingerprint."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The hardware and libraries of one node."""
+
+    host: str
+    cpu_name: str
+    versions: dict[str, str]
+    gpus: tuple[Gpu, ...]
+    storage: Storage | None = None
+
+    def hardware(self, device: str) -> set[Hardware]:
+        """What rows measured here would say, as far as that can be known beforehand."""
+        names = [gpu.name for gpu in self.gpus] if device == "cuda" else [self.cpu_name]
+        return {Hardware(name, **self.versions) for name in names if name}
+
+
+@dataclass
+class Node:
+    """A machine as the scheduler sees it."""
+
+    name: str
+    cpus: float
+    gpus: float
+    memory_bytes: float
+    id: str = ""
+    accelerators: set[str] = field(default_factory=set)
+    machine: Machine | None = None
+
+
+def this_machine(with_gpus: bool = True, models: Collection[ResolvedModel] = ()) -> Machine:
+    """Looks at the machine that this runs on and, given models, at its room for them."""
+    gpus = visible_gpus() if with_gpus else ()
+    return Machine(socket.gethostname(), cpu_name(), library_versions(), gpus, _storage(models))
+
+
+def _storage(models: Collection[ResolvedModel]) -> Storage | None:
+    if not models:
+        return None
+    downloads = {model.fingerprint: bytes_to_download(model) for model in models}
+    statistics, held = cache_dir() / "statistics", 0
+    with contextlib.suppress(OSError):  # a worker may be removing some
+        held = sum(path.stat().st_size for path in statistics.glob("*/*"))
+    return Storage(
+        _disk(hub_cache()) if any(downloads.values()) else None, _disk(statistics, held), downloads
+    )
+
+
+def _disk(folder: Path, reclaimable: int = 0) -> Disk | None:
+    """None where the room cannot be told. The folder itself need not exist yet."""
+    for existing in (folder, *folder.parents):
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(existing)
+            # Some network file systems report a size of 0.
+            return (
+                Disk(str(folder), usage.free + reclaimable, existing.stat().st_dev) if usage.total else None
+            )
+    return None
+
+
+def local_node(with_gpus: bool = True, models: Collection[ResolvedModel] = ()) -> Node:
+    """This machine, within the limits that a container or a batch system sets for this process."""
+    machine = this_machine(with_gpus, models)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    memory = psutil.virtual_memory().total
+    for folder in _cgroups():
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = (folder / "cpu.max").read_text().split()
+            cpus = min(cpus, max(1, int(quota) // int(period)))
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int((folder / "memory.max").read_text()))
+    return Node(machine.host, cpus, len(machine.gpus), memory, machine=machine)
+
+
+def _cgroups() -> list[Path]:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line.removeprefix("0::/"))
+                return [_CGROUP / folder for folder in (own, *own.parents)]
+    return []
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    """The GPUs that `nvidia-smi` lists, narrowed by CUDA_VISIBLE_DEVICES."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1", "NoDevFiles") or not (program := shutil.which("nvidia-smi")):
+        return ()
+    query = ["--query-gpu=index,uuid,name,memory.total,mig.mode.current", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run([program, *query], capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        if not any(Path("/dev").glob("nvidia[0-9]*")):
+            return ()
+        cause = (getattr(error, "stdout", None) or str(error)).strip()
+        raise DeviceError(
+            f"{socket.gethostname()} has a GPU, but nvidia-smi fails: {cause}. Repair the driver, "
+            "or set resources.device to cpu"
+        ) from None
+    listed = {}
+    for index, uuid, name, mebibytes, mig in csv.reader(
+        answer.stdout.strip().splitlines(), skipinitialspace=True
+    ):
+        whole = mig != "Enabled"
+        memory = int(mebibytes) * 2**20 if whole and mebibytes.isdecimal() else None
+        listed[index, uuid] = Gpu(name if whole else None, memory)
+    if visible is None:
+        return tuple(listed.values())
+    if len(set(listed.values())) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+        # CUDA numbers unlike GPUs fastest first, so only a UUID says which one is meant.
+        listed = {("", uuid): gpu for (_, uuid), gpu in listed.items()}
+    return tuple(
+        next((gpu for (index, uuid), gpu in listed.items() if _names(entry, index, uuid)), Gpu(None, None))
+        for entry in visible.split(",")
+    )
+
+
+def _names(entry: str, index: str, uuid: str) -> bool:
+    entry = entry.strip()
+    return entry == index or (entry.startswith("GPU-") and uuid.startswith(entry))

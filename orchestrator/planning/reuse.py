@@ -1,0 +1,110 @@
+"""Which trials the store already answers."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.store import read_rows
+from orchestrator.store.logits import ROUNDED_LOGITS
+from orchestrator.store.reader import Row
+from orchestrator.tasks import Hardware
+from quant.config.trial import Trial
+
+OUT_OF_TIME = "the time budget was used up"
+"""The `cut` in the evidence of a pruned trial that the next search takes up again."""
+HARDWARE_COLUMNS = [field.name for field in fields(Hardware)]
+_COLUMNS = [
+    "trial_id",
+    "trial_key",
+    "run_id",
+    "status",
+    "created_at",
+    "reused_from",
+    "evidence",
+    *HARDWARE_COLUMNS,
+]
+_REUSABLE = ("ok", "collapsed", "skipped")
+
+
+@dataclass(frozen=True)
+class Match:
+    """A stored row that answers a trial."""
+
+    row: Row
+    """Its identifying columns only."""
+    current: bool
+    """Whether reports already show it for the trial. If not, it must be repeated under the trial's labels."""
+
+
+def hardware_of(row: Row) -> Hardware:
+    """Where and with what a row was measured."""
+    return Hardware(*(row[name] for name in HARDWARE_COLUMNS))
+
+
+class Stored:
+    """An index of the rows that could answer some trials, as the store was when the run began."""
+
+    def __init__(self, results: Path, trials: Sequence[Trial], since: datetime | None = None) -> None:
+        ids = pa.array({trial.trial_id for trial in trials}, pa.string())
+        labels = pa.array({trial.model.name for trial in trials}, pa.string())
+        ours = pc.field("trial_id").isin(ids) | pc.field("model").isin(labels)
+        wanted = ours & pc.field("imported_from").is_null() & (pc.field("status") != "failed")
+        # A plug-in may have computed in 16 bits without its id showing it.
+        wanted &= ~ROUNDED_LOGITS
+        if since is not None:
+            wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
+        table = read_rows(results, _COLUMNS, wanted).sort_by("created_at")
+        # A year of nightly runs repeats each of these many times, and only the last one counts.
+        table = table.append_column("copy", table["reused_from"].is_valid())
+        table = table.append_column("rank", pa.arange(0, table.num_rows))
+        kinds = table.group_by(["trial_id", "trial_key", "status", "copy", *HARDWARE_COLUMNS])
+        table = table.take(kinds.aggregate([("rank", "max")])["rank_max"].combine_chunks().sort())
+
+        self._sources: dict[str, dict[Hardware, Row]] = defaultdict(dict)
+        self._newest: dict[str, Row] = {}
+        self._pruned: dict[tuple[str, str], Row] = {}
+        for row in table.to_pylist():
+            if row["status"] == "pruned":
+                self._pruned[row["trial_id"], row["trial_key"]] = row
+            elif row["status"] in _REUSABLE:
+                self._newest[row["trial_key"]] = row
+                sources, hardware = self._sources[row["trial_id"]], hardware_of(row)
+                # A copy is as old as what it repeats, so it cannot stand for a fresh measurement.
+                if not row["copy"] or (since is None and hardware not in sources):
+                    sources[hardware] = row
+
+    def find(self, trial: Trial, hardware: Collection[Hardware]) -> Match | None:
+        """The newest measurement of this trial on any of this hardware."""
+        sources = [
+            row for made_on, row in self._sources.get(trial.trial_id, {}).items() if made_on in hardware
+        ]
+        if not sources:
+            return None
+        source = max(sources, key=lambda row: row["rank"])
+        shown = self._newest.get(trial.trial_key(source["device_name"]))
+        if (
+            shown is not None
+            and shown["trial_id"] == source["trial_id"]
+            and hardware_of(shown) == hardware_of(source)
+            and shown["rank"] >= source["rank"]
+        ):
+            return Match(shown, current=True)
+        return Match(source, current=False)
+
+    def pruned(self, trial_id: str, trial_key: str) -> Row | None:
+        """The row that an earlier search left when it dropped this trial."""
+        return self._pruned.get((trial_id, trial_key))
+
+
+def read_whole(results: Path, rows: Sequence[Row]) -> list[Row | None]:
+    """Every column of the rows with these `run_id`, `trial_key` and `trial_id`; None for one that is gone."""
+    names = ("run_id", "trial_key", "trial_id")
+    run_ids, keys, _ = (pa.array({row[name] for row in rows}, pa.string()) for name in names)
+    table = read_rows(results, filter=pc.field("run_id").isin(run_ids) & pc.field("trial_key").isin(keys))
+    found = {tuple(row[name] for name in names): row for row in table.sort_by("created_at").to_pylist()}
+    return [found.get(tuple(row[name] for name in names)) for row in rows]

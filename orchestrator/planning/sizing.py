@@ -1,0 +1,188 @@
+"""What one worker asks of a node, how many a node holds, and whether the models fit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.planning.machine import Node
+from orchestrator.planning.plan import Device
+from orchestrator.spec import Resources
+from orchestrator.text import gigabytes
+from quant.config import DTYPE_BITS
+from quant.config.trial import Trial
+from quant.errors import DeviceError
+
+_PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 2.5e9}  # an idle worker, with torch loaded
+_USABLE = 0.85
+_USABLE_OF_GPU = 0.92
+_SMALLEST_CACHE = 256_000_000
+_WHOLE_TEXT_TOKENS = 300_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one worker holds."""
+
+    device: Device
+    gpus: float
+    cpus: int
+    """Reserved cores. With 0, a node's workers share its cores evenly."""
+    accelerator_type: str | None = None
+
+    def slots(self, node: Node) -> int:
+        """How many workers the node has room for."""
+        if self.accelerator_type and self.accelerator_type not in node.accelerators:
+            return 0
+        by_gpus = [int(node.gpus) * int(1 / self.gpus + 1e-6)] if self.gpus else []
+        return min(by_gpus + ([int(node.cpus // self.cpus)] if self.cpus else []))
+
+    def threads(self, node: Node) -> int:
+        """The threads of each worker there. They change timings, so they never follow the size of a sweep."""
+        return self.cpus or max(1, int(node.cpus // max(1, self.slots(node))))
+
+    def __str__(self) -> str:
+        gpus = f"{self.gpus:g} {self.accelerator_type + ' ' if self.accelerator_type else ''}GPU"
+        return " and ".join([gpus] * bool(self.gpus) + [f"{self.cpus} CPU"] * bool(self.cpus))
+
+
+def choose_device(resources: Resources, nodes: Sequence[Node], wait: bool = False) -> Device:
+    """The device that `auto` stands for. One who waits for a cluster and asks for GPUs wants CUDA."""
+    if resources.device != "auto":
+        return resources.device
+    asked = resources.accelerator_type or (wait and resources.gpus)
+    return "cuda" if asked or (resources.gpus != 0 and any(node.gpus for node in nodes)) else "cpu"
+
+
+def make_request(
+    resources: Resources, device: Device, nodes: Sequence[Node], trials: Sequence[Trial], workers: int | None
+) -> Request:
+    """On the CPU, cores are shared among a few workers a node: as many as fit in its memory."""
+    if device == "cuda" or (resources.device == "cpu" and resources.gpus):
+        return Request(device, resources.gpus or 1, resources.cpus or 0, resources.accelerator_type)
+    nodes = [node for node in nodes if node.cpus >= 1]
+    if resources.cpus or not nodes:
+        return Request(device, 0, resources.cpus or 1)
+    need = worker_bytes(trials)
+
+    def cores_each(node: Node) -> int:
+        fitting = max(1, int(node.memory_bytes * _USABLE // need))
+        usual = min(max(4, int(node.cpus) // 8), fitting)
+        cores = max(1, int(node.cpus // (math.ceil(workers / len(nodes)) if workers else usual)))
+        return cores if workers or node.cpus // cores <= fitting else math.ceil(node.cpus / fitting)
+
+    return Request(device, 0, min(max(map(cores_each, nodes)), int(min(node.cpus for node in nodes))))
+
+
+def weight_bytes(trial: Trial) -> float:
+    """The unquantized model in the trial's dtype; 0 where its size is not known."""
+    return (trial.model.parameters or 0) * DTYPE_BITS[trial.dtype] / 8
+
+
+def scored_tokens(trial: Trial) -> int:
+    """How many tokens a trial scores, taking a whole text to be as long as WikiText-2."""
+    return (trial.eval.max_tokens or _WHOLE_TEXT_TOKENS) * (trial.model.kind == "text")
+
+
+def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
+    """Whether the model and an 8-bit copy of it outgrow a worker's share of its GPU, where that is known.
+
+    The worker decides for itself. It also counts its working memory, and so may stream a little sooner.
+    """
+    if trial.device != "cuda" or gpu_bytes is None:
+        return False
+    return weight_bytes(trial) + (trial.model.parameters or 0) > _USABLE_OF_GPU * gpu_bytes
+
+
+def mapped_bytes(trial: Trial) -> float:
+    """The checkpoint, where workers map it and a node holds it once; 0 where each worker casts a copy."""
+    stored = trial.model.checkpoint_dtype or trial.model.config_dtype
+    # Widening is exact, so it is done on the way to a GPU. On the CPU the wide copy is in host memory.
+    if stored and (stored == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
+        return (trial.model.parameters or 0) * DTYPE_BITS[stored] / 8
+    return 0
+
+
+def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> float:
+    """A rough figure for the host memory of one worker, at the largest of the trials."""
+
+    def need(trial: Trial) -> float:
+        model, weights = trial.model, weight_bytes(trial)
+        own = 0 if mapped_bytes(trial) else weights
+        working = weights if trial.device == "cpu" else 0
+        if is_streamed(trial, gpu_bytes):
+            working = (model.parameters or 0) * (trial.method.bits or trial.method.target_bits or 0) / 8
+        # The guess is near the hidden size of common models.
+        width = model.shape.hidden if model.shape else 2 * (model.parameters or 0) ** (1 / 3)
+        return _PROCESS_BYTES[trial.device] + own + working + 4 * width * scored_tokens(trial)
+
+    return max(map(need, trials))
+
+
+def cache_bytes(node: Node, workers: int, trials: Sequence[Trial]) -> int:
+    """The budget of each worker's caches, when this many share the node."""
+    largest = max(mapped_bytes(trial) or weight_bytes(trial) for trial in _one_per_model(trials))
+    share = (node.memory_bytes * _USABLE - largest) / max(1, workers)
+    working = _PROCESS_BYTES[trials[0].device] + (largest if trials[0].device == "cpu" else 0)
+    return max(_SMALLEST_CACHE, int(share - working))
+
+
+def gpu_sizes(nodes: Sequence[Node]) -> list[int]:
+    """The memory of each GPU of these nodes. It is empty unless that of every one is known."""
+    sizes = [gpu.memory_bytes or 0 for node in nodes if node.machine for gpu in node.machine.gpus]
+    return sizes if all(sizes) else []
+
+
+def check_fit(
+    request: Request, workers: dict[str, int], nodes: Sequence[Node], trials: Sequence[Trial]
+) -> list[str]:
+    """Refuses a model that no CPU node holds, and returns warnings. `workers` is by the node's id."""
+    used = [node for node in nodes if workers.get(node.id)]
+    for trial in _one_per_model(trials) if used else ():
+        if problem := too_large(trial, max(node.memory_bytes for node in used)):
+            raise DeviceError(problem)
+    return [warning for node in used if (warning := memory_warning(request, workers[node.id], node, trials))]
+
+
+def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[Trial]) -> str | None:
+    """Why this many workers may not fit the node's host memory, if they may not."""
+    sizes = gpu_sizes([node])
+    share = min(sizes) * request.gpus if sizes else None
+    need = workers * worker_bytes(trials, share)
+    models = _one_per_model(trials)
+    where = f"on {node.name}, which has {gigabytes(node.memory_bytes)}"
+    if need > node.memory_bytes:
+        who = f"{workers} workers and their caches" if workers > 1 else "a worker and its caches"
+        advice = (
+            "lower --workers or eval.max_tokens"
+            if workers > 1
+            else "use a larger node or lower eval.max_tokens"
+        )
+        cast = [t.model.name for t in models if t.model.checkpoint_dtype and not mapped_bytes(t)]
+        if cast:
+            advice += (
+                f", or give {', '.join(cast)} the checkpoint's own dtype, so that no worker casts a copy"
+            )
+        return f"{who} may need {gigabytes(need)} {where}; {advice}"
+    # The system drops mapped pages when memory is short, which costs time and nothing else.
+    largest = max((trial for trial in models if is_streamed(trial, share)), key=mapped_bytes, default=None)
+    if largest and need + mapped_bytes(largest) > node.memory_bytes:
+        return (
+            f"{largest.model.name}'s checkpoint and its workers need {gigabytes(need + mapped_bytes(largest))} "
+            f"{where}, so each pass will read the weights from disk again"
+        )
+    return None
+
+
+def too_large(trial: Trial, node_bytes: float) -> str | None:
+    """Why the unquantized model cannot run on the CPU of a node of this size. On CUDA it would be streamed."""
+    if trial.device == "cuda" or weight_bytes(trial) <= node_bytes:
+        return None
+    advice = "; try `dtype: bfloat16`" if trial.dtype == "float32" else ""
+    return (
+        f"{trial.model.name} cannot fit: its weights take {gigabytes(weight_bytes(trial))} in {trial.dtype}, "
+        f"and the largest node has {gigabytes(node_bytes)}{advice}"
+    )
+
+
+def _one_per_model(trials: Sequence[Trial]) -> list[Trial]:
+    return list({trial.model.name: trial for trial in trials}.values())

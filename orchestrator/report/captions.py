@@ -1,0 +1,177 @@
+"""The sentences that the markdown report, the page and `quantsweep best` share. All are plain text."""
+
+import shlex
+from collections.abc import Iterable
+
+from orchestrator.query.best import TIE, Pick, logits_warning
+from orchestrator.query.labels import number, protocol_words, trial_name
+from orchestrator.query.rankings import ACCURACY, KL, Board, stored_bits
+from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, timed_alike
+from orchestrator.query.tables import Table
+from orchestrator.store.reader import Row
+from orchestrator.text import count, printable
+from quant.config import functions as pool
+
+
+def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
+    """A trial's main figures: what each is, its value, and how that stands to the unquantized model's."""
+    base = board.base or {}
+
+    def against(column: str) -> str:
+        return f"{row[column] / base[column] - 1:+z.1%} on base" if base.get(column) else ""
+
+    def share(column: str) -> str:
+        return f"{row[column] / base[column]:.0%} of base" if base.get(column) else ""
+
+    found = []
+    if size := row[board.size_column]:
+        found.append((board.size_label, f"{number(size)} MB", share(board.size_column)))
+    if row["bits_per_weight"]:
+        found.append(("stored bits", f"{stored_bits(row):.2f}", "per weight"))
+    score = number(row[board.metric.column], 3 if board.metric is KL else 4)
+    if board.metric is KL:
+        agreement = row["top1_agreement"]
+        found.append(("KL", score, "" if agreement is None else f"{agreement:.1%} same top token"))
+    else:
+        found.append((board.metric.label, score, f"base {number(base[board.metric.column])}" if base else ""))
+    if row["perplexity"] and board.metric in (KL, ACCURACY):
+        found.append(("perplexity", number(row["perplexity"]), against("perplexity")))
+    if row["time_ms"]:
+        note = share("time_ms") if base and timed_alike(row, base) else ""
+        if fell_back_to_eager(row):
+            note = ", ".join(filter(None, [note, "without CUDA graphs"]))
+        found.append(("decoding step", f"{number(row['time_ms'], 3)} ms", note))
+    return found
+
+
+def figures_line(board: Board, row: Row) -> str:
+    return ", ".join(
+        f"{what} {value}" + (f" ({note})" if note else "") for what, value, note in figures(board, row)
+    )
+
+
+def caveats(pick: Pick, most: int = 4) -> list[str]:
+    """How sure the pick is."""
+    label = pick.board.metric.label
+    lines = [warning for table in pick.board.tables if (warning := logits_warning(table))]
+    lines += [f"This row: {remark}." for remark in pick.board.remarks(pick.row)]
+    lines += row_notes(pick.row)
+    if pick.within_noise:
+        floor = max(row["kl_noise"] or 0 for row in (pick.row, *pick.within_noise))
+        lines.append(
+            f"Its KL differs by less than the noise of 16-bit arithmetic (kl_noise {number(floor, 2)}) from: "
+            f"{names(pick.within_noise, most)}. Such a difference means nothing."
+        )
+    if pick.board.imported and pick.row["function"]:
+        lines.append(f"{pick.row['method']} is numbered by {pick.row['imported_from']}, not by quantsweep.")
+    if pick.tied:
+        lines.append(f"Tied with it, within {TIE:.0%} of its {label}: {names(pick.tied, most)}.")
+    if pick.undecided:
+        lines.append(f"The data cannot tell it from: {names(pick.undecided, most)}. Scoring more would.")
+    if not pick.paired and len(pick.board.rows) > 1:
+        why = (
+            "Imported tables hold no scores per window"
+            if pick.board.imported
+            else "One window or clip was scored"
+        )
+        lines.append(f"{why}, so ties cannot be tested.")
+    elif not (pick.tied or pick.undecided or pick.within_noise) and len(pick.board.rows) > 1:
+        lines.append("No other trial within these limits is tied with it or too close to call.")
+    return lines
+
+
+def row_notes(row: Row) -> list[str]:
+    """What the trial said of itself, and which of its figures must be read with care."""
+    notes = [printable(" ".join(row["notes"].split()))] if row["notes"] else []
+    if below_noise(row):
+        notes.append(
+            f"Its KL is below the noise of 16-bit arithmetic (kl_noise {number(row['kl_noise'], 2)})."
+        )
+    if fell_back_to_eager(row):
+        notes.append("Its time does not compare with those taken under CUDA graphs.")
+    if never_fit(row) and not row["notes"]:
+        notes.append("It does not fit the device, so its time and memory were not measured.")
+    return notes
+
+
+def names(rows: list[Row], most: int) -> str:
+    more = f"; and {len(rows) - most} more" if len(rows) > most else ""
+    return "; ".join(map(trial_name, rows[:most])) + more
+
+
+def best_command(pick: Pick, name_dataset: bool, name_setting: bool) -> str:
+    """The command that gives the same answer."""
+    board = pick.board
+    words = ["quantsweep", "best", "--model", board.model]
+    words += ["--dataset", board.dataset] if name_dataset else []
+    words += ["--setting", board.tables[0].setting] if name_setting else []
+    return " ".join([shlex.join(words), *pick.limits.options])
+
+
+def provenance(table: Table) -> list[tuple[str, str]]:
+    """The protocol, the data and the hardware of a table."""
+    if table.imported_from:
+        return [
+            ("Source", f"imported from {table.imported_from}; not measured here"),
+            ("Protocol", "unknown, as is the hardware, so these rows do not compare with measured ones"),
+        ]
+    newest, rows = table.newest, table.rows
+    facts = [("Protocol", ", ".join([*protocol_words(newest["protocol"]), f"dtype {newest['dtype']}"]))]
+    scored = {}
+    for row in sorted(rows, key=lambda row: row["created_at"]):
+        amount = row["eval_tokens"] or row["eval_samples"]
+        if row["status"] == "ok" and amount:
+            scored[row["dataset"]] = (
+                f"{count(amount, 'token' if row['eval_tokens'] else 'clip')} of {row['dataset']}"
+            )
+    hardware = f"{newest['device_name']} ({newest['device']})"
+    if newest["device"] == "cpu" and (threads := _distinct(row["threads"] for row in rows)):
+        hardware += f", threads per trial: {threads}"
+    if shared := sum(bool(row["shared_timing"]) for row in rows):
+        hardware += f"; {count(shared, 'row')} timed while other workers shared the device"
+    libraries = [
+        f"{name} {versions}"
+        for name in ("torch", "transformers", "torchao")
+        if (versions := _distinct(row[f"{name}_version"] for row in rows))
+    ]
+    other_dtype = [row for row in rows if row["compute_dtype"] not in (None, row["dtype"])]
+    floors: dict[str, float] = {}
+    for row in (row for row in rows if row["kl_noise"]):
+        dtype = row["compute_dtype"] or row["dtype"]
+        floors[dtype] = max(floors.get(dtype, 0.0), row["kl_noise"])
+    facts += [
+        ("Rounded logits", (logits_warning(table) or "").rstrip(".")),
+        (
+            "KL noise",
+            ", ".join(f"up to {number(floor, 2)} in {dtype}" for dtype, floor in sorted(floors.items())),
+        ),
+        ("Scored", ", ".join(scored.values())),
+        ("Calibration", _distinct(row["calibration"] for row in rows)),
+        ("Hardware", hardware),
+        ("Computed in " + _distinct(row["compute_dtype"] for row in other_dtype), names(other_dtype, 6)),
+        ("Libraries", ", ".join(libraries)),
+        ("Checkpoint", newest["model_fingerprint"] or ""),
+        ("Last measured", f"{newest['created_at']:%Y-%m-%d %H:%M} UTC"),
+    ]
+    return [(what, text) for what, text in facts if text]
+
+
+def function_meanings(rows: list[Row]) -> list[tuple[str, str]]:
+    """What each `comb_N` among measured rows is."""
+    meanings = {}
+    for row in rows:
+        function = row["function"]
+        if not function or row["imported_from"]:
+            continue
+        if known := pool.BY_NAME.get(function):
+            meanings[known.id, row["method"]] = f"{known.name}, f(x) = {known.formula}"
+        else:
+            what = (
+                "a function chosen for each layer" if function == pool.AUTO else f"the composition {function}"
+            )
+            meanings[len(pool.POOL), row["method"]] = what
+    return [(method, meaning) for (_, method), meaning in sorted(meanings.items())]
+
+
+def _distinct(values: Iterable[object]) -> str:
+    return " and ".join(sorted({str(value) for value in values if value is not None}))

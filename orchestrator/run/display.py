@@ -1,0 +1,96 @@
+"""The progress display, on standard error: live on a terminal, and plain lines in a log."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.store.run_log import Busy
+from orchestrator.text import duration, printable
+
+_BUSY_SHOWN = 12
+
+
+@dataclass
+class Standing:
+    """How far a run is."""
+
+    planned: int = 0
+    done: int = 0
+    failed: int = 0
+    seconds_left: float | None = None
+    running: list[Busy] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        left = "" if not self.seconds_left else f", about {duration(self.seconds_left)} left"
+        return f"{self.done:,}/{self.planned:,} done, {len(self.running)} running, {self.failed} failed{left}"
+
+
+class Progress:
+    """Shows messages, finished trials and the standing of one run."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr  # a job in this process redirects sys.stderr into its own log
+        console = Console(file=self._stream, highlight=False, markup=False, emoji=False)
+        live = console.is_terminal and not console.is_dumb_terminal
+        self._live = Live(console=console, transient=True, refresh_per_second=4) if live else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        """A line that stays."""
+        if self._live:
+            self._live.console.print(Text(printable(text), style), soft_wrap=True)
+            return
+        try:
+            print(printable(text), file=self._stream, flush=True)
+        except OSError:
+            return  # a closed pipe or a full log disk is no reason to stop measuring
+
+    def finished(self, text: str, standing: Standing, failed: bool) -> None:
+        """A trial has ended. A log has no status line, so there the standing goes with it."""
+        self.say(text if self._live else f"{text} [{standing}]", "red" if failed else "")
+
+    def still_running(self, job: Busy) -> None:
+        """A job is taking long. A terminal shows that all the time, and a log gets a line."""
+        if not self._live:
+            self.say(
+                f"{_name(job)}: running for {duration(job.seconds)}{job.progress and ', ' + job.progress}"
+            )
+
+    def waiting(self, text: str) -> None:
+        """What a terminal shows before there is a standing."""
+        if self._live:
+            self._live.update(Spinner("dots", Text(text)))
+            self._live.start()
+
+    def show(self, standing: Standing) -> None:
+        """Updates the live part."""
+        if not self._live:
+            return
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(standing.planned, standing.done, width=24), Text(str(standing)))
+        busy = Table.grid(padding=(0, 2))
+        for job in standing.running[:_BUSY_SHOWN]:
+            place = job.node + (f" GPU {job.gpu_id}" if job.gpu_id else "")
+            took = Text(duration(job.seconds), "dim")
+            busy.add_row(Text(f"  {_name(job)}"), Text(job.progress), took, Text(place, "dim"))
+        if hidden := len(standing.running[_BUSY_SHOWN:]):
+            busy.add_row(Text(f"  and {hidden} more", "dim"))
+        self._live.update(Group(bar, busy if standing.running else Spinner("dots", "starting workers")))
+        self._live.start()
+
+
+def _name(job: Busy) -> str:
+    return job.trial if job.call == "run" else f"{job.call}: {job.trial}"

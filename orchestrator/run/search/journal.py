@@ -1,0 +1,46 @@
+"""`searches/<run_id>.jsonl`: every score that a search has paid for, so that another run need not."""
+
+import contextlib
+import json
+from collections.abc import Collection
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from orchestrator.store.files import list_files, safe_name, writing
+from orchestrator.tasks import Hardware
+
+
+class Journal:
+    """Answers by their questions' hashes. One from other hardware or libraries is not used."""
+
+    def __init__(self, results: Path, run_id: str) -> None:
+        self._path = results / "searches" / f"{safe_name(run_id)}.jsonl"
+        self.answers: dict[str, tuple[Any, Hardware]] = {}
+
+    def load(self, hardware: Collection[Hardware], since: datetime | None) -> None:
+        """Reads what earlier runs found. Where the hardware is not known yet, any will do."""
+        for path in list_files(self._path.parent, ".jsonl"):
+            with contextlib.suppress(OSError):
+                if since is None or path.stat().st_mtime >= since.timestamp():
+                    for line in path.read_bytes().splitlines():
+                        self._read(line, hardware, since)
+
+    def _read(self, line: bytes, hardware: Collection[Hardware], since: datetime | None) -> None:
+        # A line that a kill cut short is measured again.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            entry = json.loads(line)
+            made_on = Hardware(**entry["hardware"])
+            fresh = since is None or datetime.fromisoformat(entry["created_at"]) >= since
+            if fresh and (made_on in hardware or not hardware):
+                self.answers[entry["question"]] = entry["answer"], made_on
+
+    def add(self, question: str, answer: Any, hardware: Hardware) -> None:
+        """Keeps an answer."""
+        self.answers[question] = answer, hardware
+        now = datetime.now(UTC).isoformat()
+        entry = {"question": question, "answer": answer, "hardware": vars(hardware), "created_at": now}
+        with writing(self._path):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(entry) + "\n")

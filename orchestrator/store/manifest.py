@@ -1,0 +1,58 @@
+"""The record of one run: `runs/<run_id>.json`."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from orchestrator.store.files import check_format, list_files, replace_file, report_damage, safe_name
+
+
+class RowRef(BaseModel):
+    """A row that a run made or reused. (`run_id`, `trial_key`) finds it in the store."""
+
+    trial_key: str
+    trial_id: str
+    run_id: str
+    """The run that wrote the row: another one, if it was reused."""
+    status: str
+
+
+class Manifest(BaseModel):
+    """What a run was asked to do, where it ran, and how far it got."""
+
+    format_version: int = 1
+    run_id: str
+    sweep: str
+    kind: Literal["run", "nightly", "recheck"] = "run"
+    """A `recheck` is a nightly run's second measurement of some trials."""
+    state: Literal["running", "done", "interrupted", "error"] = "running"
+    """`done` means that every planned trial has a row, failed or not."""
+    started_at: datetime
+    finished_at: datetime | None = None
+    spec: dict[str, Any]
+    environment: dict[str, Any] = Field(default_factory=dict)
+    planned: int = 0
+    rows: list[RowRef] = Field(default_factory=list)
+
+
+def write_manifest(results: Path, manifest: Manifest) -> None:
+    """Replaces the run's record, whole or not at all."""
+    path = Path(results) / "runs" / f"{safe_name(manifest.run_id)}.json"
+    replace_file(path, manifest.model_dump_json(indent=1).encode())
+
+
+def read_manifests(results: Path) -> list[Manifest]:
+    """Every run's record, oldest first. A damaged one is left out with a warning."""
+    manifests = []
+    for path in list_files(Path(results) / "runs", ".json"):
+        try:
+            record = json.loads(path.read_bytes())
+            if isinstance(record, dict) and isinstance(record.get("format_version"), int):
+                check_format(path, record["format_version"])
+            manifests.append(Manifest.model_validate(record))
+        except (OSError, ValueError) as error:
+            report_damage(path, error)
+    return sorted(manifests, key=lambda manifest: (manifest.started_at, manifest.run_id))

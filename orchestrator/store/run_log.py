@@ -1,0 +1,122 @@
+"""What a run leaves in `logs/`: a log with a section for each attempt, and what it is doing right now."""
+
+import contextlib
+import os
+import re
+import socket
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel, Field
+
+from orchestrator.redact import redact
+from orchestrator.store.files import replace_file, safe_name, writing
+from orchestrator.tasks import Job, Outcome
+from orchestrator.text import describe, describe_progress, printable
+
+SILENCE = timedelta(minutes=5)
+"""A run on another machine that has not written for this long counts as killed."""
+_HEADING = re.compile(r"== \S+ run ([0-9a-f]+) ")
+
+
+class Busy(BaseModel):
+    """A job that a worker is on."""
+
+    trial: str
+    call: str
+    node: str
+    gpu_id: str | None
+    pid: int
+    seconds: float
+    log: str
+    """The worker's own output, on its node."""
+    phase: str | None = None
+    done: int = 0
+    total: int = 0
+    """The steps of the phase, or 0 where it does not count any."""
+
+    @property
+    def progress(self) -> str:
+        """The phase and its steps, for people."""
+        return describe_progress(self.phase, self.done, self.total)
+
+
+class Activity(BaseModel):
+    """`logs/<run_id>.json`: rewritten every few seconds, and removed when the run ends."""
+
+    host: str = Field(default_factory=socket.gethostname)
+    pid: int = Field(default_factory=os.getpid)
+    process_started: float = Field(default_factory=lambda: psutil.Process().create_time())
+    updated_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    seconds_left: float | None = None
+    workers: int = 0
+    running: list[Busy] = Field(default_factory=list)
+
+    @property
+    def alive(self) -> bool:
+        """Whether the driver that wrote this still runs."""
+        if self.host != socket.gethostname():
+            return datetime.now(UTC) - self.updated_at < SILENCE
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            same = abs(process.create_time() - self.process_started) < 5  # the clock may have been set
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+
+class RunLog:
+    """The two files of one run."""
+
+    def __init__(self, results: Path, run_id: str) -> None:
+        self.path = results / "logs" / f"{safe_name(run_id)}.log"
+        self._activity = self.path.with_suffix(".json")
+        self._unwritten: list[str] = []
+
+    def note(self, text: str) -> None:
+        """Adds a message."""
+        self._unwritten.append(f"== {_now()} note: {printable(redact(text))}\n")
+
+    def attempt(self, job: Job, outcome: Outcome, verdict: str) -> None:
+        """Adds a heading, and under it all that the job logged or printed."""
+        worker = outcome.worker
+        place = f" on {worker.node}, pid {worker.pid}" if worker else ""
+        place += f", GPU {worker.gpu_id}" if worker and worker.gpu_id else ""
+        heading = f"== {_now()} {job.call} {job.trial.trial_id} {describe(job.trial)}"
+        self._unwritten.append(f"{heading}: attempt {job.attempts}{place}: {printable(verdict)}\n")
+        self._unwritten += [f"   {line}\n" for line in outcome.log.splitlines()]
+
+    def flush(self) -> None:
+        """Writes what was added."""
+        lines, self._unwritten = self._unwritten, []
+        if lines:
+            with writing(self.path):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(lines)
+
+    def beat(self, activity: Activity) -> None:
+        """Says that the run lives, and what it does."""
+        replace_file(self._activity, activity.model_dump_json().encode(), durable=False)
+
+    def end(self) -> None:
+        """Says that it does so no more."""
+        with contextlib.suppress(OSError):
+            self._activity.unlink()
+
+    def activity(self) -> Activity | None:
+        """The last sign of life."""
+        with contextlib.suppress(OSError, ValueError):
+            return Activity.model_validate_json(self._activity.read_bytes())
+        return None
+
+    def places(self) -> dict[str, str]:
+        """`path:line` of each trial's last attempt, by `trial_id`."""
+        with contextlib.suppress(OSError), self.path.open(encoding="utf-8", errors="replace") as file:
+            found = ((_HEADING.match(line), number) for number, line in enumerate(file, 1))
+            return {match[1]: f"{self.path}:{number}" for match, number in found if match}
+        return {}
+
+
+def _now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,104 @@
+"""What the driver and its workers tell each other. Imports neither ray nor torch."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from quant.config.trial import Trial
+
+SESSION = "quant.runtime.session:Session"
+Call = Literal["check", "run", "screen", "race"]
+Fault = Literal["input", "node", "error", "crash", "timeout", "memory", "unwanted"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a stored row must match, besides its `trial_id`, to be reused. Each field is a column."""
+
+    device_name: str
+    torch_version: str
+    transformers_version: str
+    torchao_version: str
+
+    @property
+    def libraries(self) -> str:
+        """The versions, for a message."""
+        versions = {name: value for name, value in vars(self).items() if name != "device_name"}
+        return ", ".join(f"{name.removesuffix('_version')} {value}" for name, value in versions.items())
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What a worker is told before it imports torch."""
+
+    device: str
+    session: str = SESSION
+    threads: int | None = None
+    """None leaves the libraries' own choice."""
+    cache_bytes: int | None = None
+    device_share: float = 1.0
+    """The share of its GPU that the worker holds."""
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    """Replaces the node's own values."""
+    defaults: dict[str, str] = field(default_factory=dict, repr=False)
+    """Environment variables that are set only where the node has none."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """Where a worker runs."""
+
+    hardware: Hardware
+    host: str
+    pid: int
+    threads: int
+    node_id: str = ""
+    gpu_id: str | None = None
+    device_memory_bytes: int | None = None
+    stderr_path: str = ""
+    """On its node: where output that bypasses Python goes, such as that of a crash."""
+
+    @property
+    def node(self) -> str:
+        """The `node` column. Several Ray nodes can share a host name, so part of Ray's id follows it."""
+        return f"{self.host}/{self.node_id[:8]}" if self.node_id else self.host
+
+
+@dataclass
+class Outcome:
+    """How one attempt at a job ended."""
+
+    value: Any = None
+    fault: Fault | None = None
+    error: str | None = None
+    seconds: float | None = None
+    log: str = ""
+    worker: WorkerInfo | None = None
+    shared: bool = False
+    """Whether other workers may have used the device meanwhile."""
+
+
+@dataclass(eq=False)
+class Job:
+    """One call of a worker's session."""
+
+    call: Call
+    trial: Trial
+    """The trial that it is about, or one of them: it names the model and the dataset."""
+    done: Callable[["Job", Outcome], None]
+    """Called once, in the driver, when no attempt is left to make. It may submit more jobs."""
+    arguments: tuple[Any, ...] = ()
+    cost: float = 1.0
+    """The seconds that it is expected to take. Only the ratios between jobs steer anything."""
+    batch: Hashable | None = None
+    """Jobs of one model with the same batch are cheaper on one worker, which fits them together."""
+    follows: WorkerInfo | None = None
+    """The worker that already holds this trial's fit."""
+    wanted: Callable[["Job", WorkerInfo], bool] | None = None
+    """Asked just before the job is handed out. On False it ends with the fault `unwanted`."""
+    attempts: int = 0
+
+    @property
+    def model(self) -> tuple[str, str]:
+        """What a worker must load for it."""
+        return self.trial.model.fingerprint, self.trial.dtype

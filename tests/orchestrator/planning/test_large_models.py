@@ -1,0 +1,128 @@
+"""What `plan` and `run` say of Llama 3's shapes before any weights are there."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from huggingface_hub import constants
+
+from orchestrator.planning import machine
+from orchestrator.planning.disk import statistics_bytes
+from orchestrator.planning.plan import make_plan
+from orchestrator.planning.sizing import mapped_bytes, worker_bytes
+from orchestrator.spec import SweepSpec
+from quant.errors import DeviceError
+from quant.models import sources
+
+GB = 10**9
+LLAMA = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "vocab_size": 128256,
+}
+SIZES = {
+    8: {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32},
+    70: {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+
+
+@pytest.fixture
+def llama(sweep, fake_gpus, monkeypatch):
+    """Puts a Hub model of which only config.json is cached into the spec, on a node with one 80 GB GPU."""
+    snapshot = sweep.folder / "hub" / "models--acme--llama" / "snapshots" / ("a1" * 20)
+    snapshot.mkdir(parents=True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(sweep.folder / "hub"))
+    monkeypatch.setattr(sources, "_hub_snapshot", lambda *_: snapshot)
+    monkeypatch.setattr(sources, "_hub_summary", lambda *_: (None, None))
+    monkeypatch.setattr(sources, "fetch_model", lambda *_: snapshot)
+    monkeypatch.setattr(machine, "_cgroups", list)
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(sweep.folder / "cache"))
+    fake_gpus("0, GPU-aa, H100, 76294, Disabled")
+
+    def make(billions, disk=2000, memory=1000, dtype=None, **spec):
+        (snapshot / "config.json").write_text(json.dumps(LLAMA | SIZES[billions]))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=4000 * GB, free=disk * GB))
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory * GB))
+        sweep.change(
+            models=[{"path": "acme/llama", "dtype": dtype}], calibration={"path": "./other.txt"}, **spec
+        )
+        return snapshot
+
+    return make
+
+
+@pytest.fixture
+def plan(sweep, cli):
+    def run(expect=0):
+        return json.loads(cli("plan", sweep.path, "--results", sweep.results, "--json", expect=expect).out)
+
+    return run
+
+
+def trials_of(sweep):
+    return make_plan(SweepSpec.from_file(sweep.path)).trials("cuda")
+
+
+@pytest.mark.parametrize(
+    "billions, parameters, hessians", [(8, 8_030_261_248, 33), (70, 70_553_706_496, 327)]
+)
+def test_sizes_come_from_the_configuration(sweep, llama, billions, parameters, hessians):
+    settings = [{}, {"weighted": True}, {"rounding": "gptq"}, {"sequential": True}, {"method": "gptq"}]
+    llama(billions, methods=[{"method": "woq", "bits": 4, **each} for each in settings])
+    trials = [trial for trial in trials_of(sweep) if trial.method.bits]
+    assert trials[0].model.parameters == pytest.approx(parameters, rel=1e-4)
+    expected = [0, hessians, hessians, 0, hessians]
+    assert [statistics_bytes(trial) / GB for trial in trials] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype, mapped, cast", [(None, 141, 0), ("float32", 141, 0), ("float16", 0, 141)])
+def test_a_streamed_worker_holds_its_codes_and_hidden_states_and_any_cast(sweep, llama, dtype, mapped, cast):
+    llama(70, dtype=dtype, methods=[{"method": "woq", "bits": 4}])
+    trials = trials_of(sweep)
+    assert mapped_bytes(trials[0]) / GB == pytest.approx(mapped, abs=1)
+    assert worker_bytes(trials, 80 * GB) / GB == pytest.approx(2.5 + 35.3 + 9.8 + cast, abs=1)
+
+
+def test_a_model_that_fits_gets_no_remark(llama, plan):
+    llama(8, methods=[{"method": "gptq", "bits": 4}])
+    assert [plan()[key] for key in ("notes", "warnings", "refusal")] == [[], [], None]
+
+
+@pytest.mark.parametrize("billions, gpus, sizes", [(70, 1, ("141.1", "80.0")), (8, 0.25, ("16.1", "20.0"))])
+def test_a_larger_model_is_streamed_and_not_refused(
+    sweep, llama, plan, monkeypatch, capsys, billions, gpus, sizes
+):
+    llama(billions, resources={"gpus": gpus})
+    (note,) = plan()["notes"]
+    assert (
+        "takes {} GB in bfloat16 and a worker has {} GB of a GPU, so it will be streamed".format(*sizes)
+        in note
+    )
+    monkeypatch.setattr("tests.orchestrator.standin.ScriptedSession._act", lambda *_, **__: None)
+    assert [row.status for row in sweep.execute().rows] == ["ok"] * 3
+    assert capsys.readouterr().err.count(note) == 1
+
+
+def test_weights_that_the_disk_cannot_take_are_refused_until_they_are_there(sweep, llama, plan):
+    snapshot = llama(70, disk=100)
+    assert "download 141.1 GB of weights (llama)" in plan(expect=2)["refusal"]
+    with pytest.raises(DeviceError, match=r"hub has 100\.0 GB free"):
+        sweep.execute()
+    with open(snapshot / "model-00001-of-00002.safetensors", "wb") as shard:
+        shard.truncate(70 * GB)  # sparse
+    assert plan()["refusal"] is None
+
+
+def test_statistics_without_room_tight_memory_and_a_short_timeout_are_warnings(llama, plan):
+    llama(70, disk=400, memory=128, methods=[{"method": "gptq", "bits": 4}])
+    memory, disk, timeout = plan()["warnings"]
+    assert "which has 128.0 GB, so each pass will read the weights from disk again" in memory
+    assert "take 327.5 GB" in disk and "room for 258.9 GB after the downloads" in disk
+    assert "llama notes gptq fixed 4-bit may take" in timeout and "resources.timeout is 2 h" in timeout
+    llama(70, resources={"timeout": "12h"})
+    assert plan()["warnings"] == []
