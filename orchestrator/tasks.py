@@ -66,7 +66,7 @@ class WorkerInfo:
 
 @dataclass
 class Outcome:
-    """How one attempt at a job ended."""
+    """How one attempt at a task ended."""
 
     value: Any = None
     fault: Fault | None = None
@@ -79,23 +79,23 @@ class Outcome:
 
 
 @dataclass(eq=False)
-class Job:
+class Task:
     """One call of a worker's session."""
 
     call: Call
     trial: Trial
     """The trial that it is about, or one of them: it names the model and the dataset."""
-    done: Callable[["Job", Outcome], None]
-    """Called once, in the driver, when no attempt is left to make. It may submit more jobs."""
+    done: Callable[["Task", Outcome], None]
+    """Called once, in the driver, when no attempt is left to make. It may submit more tasks."""
     arguments: tuple[Any, ...] = ()
     cost: float = 1.0
-    """The seconds that it is expected to take. Only the ratios between jobs steer anything."""
-    batch: Hashable | None = None
-    """Jobs of one model with the same batch are cheaper on one worker, which fits them together."""
+    """The seconds that it is expected to take. Only the ratios between tasks steer anything."""
+    fit_key: Hashable | None = None
+    """Tasks of one model with the same fit_key are cheaper on one worker, which fits them together."""
     follows: WorkerInfo | None = None
     """The worker that already holds this trial's fit."""
-    wanted: Callable[["Job", WorkerInfo], bool] | None = None
-    """Asked just before the job is handed out. On False it ends with the fault `unwanted`."""
+    wanted: Callable[["Task", WorkerInfo], bool] | None = None
+    """Asked just before the task is handed out. On False it ends with the fault `unwanted`."""
     attempts: int = 0
 
     @property

@@ -9,7 +9,7 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, 
 from quant.errors import DeviceError
 
 if TYPE_CHECKING:
-    from orchestrator.planning.dry_run import Planned
+    from orchestrator.planning.dry_run import PlannedTrial
 
 
 def register(app: typer.Typer) -> None:
@@ -29,11 +29,11 @@ def plan(
 
     sweep = SweepSpec.from_file(spec)
 
-    from orchestrator.planning.dry_run import forecast
+    from orchestrator.planning.dry_run import dry_run
     from orchestrator.text import count, duration, printable
 
-    found = forecast(sweep, results, device, only)
-    stored = sum(planned.stored for planned in found.trials)
+    found = dry_run(sweep, results, device, only)
+    stored = sum(planned.reused for planned in found.trials)
     unknown = sum(planned.seconds is None for planned in found.trials)
     seconds = sum(planned.seconds or 0 for planned in found.trials)
     to_run = len(found.trials) - stored
@@ -77,7 +77,7 @@ def _refuse(refusal: str | None) -> None:
         raise DeviceError(refusal)
 
 
-def _entry(planned: "Planned") -> dict[str, Any]:
+def _entry(planned: "PlannedTrial") -> dict[str, Any]:
     trial = planned.trial
     return {
         "trial_id": trial.trial_id,
@@ -87,15 +87,15 @@ def _entry(planned: "Planned") -> dict[str, Any]:
         "params": trial.params_label,
         "bits": trial.nominal_bits,
         "clip": trial.method.clip,
-        "stored": planned.stored,
+        "stored": planned.reused,
         "seconds": planned.seconds,
     }
 
 
-def _groups(trials: "list[Planned]") -> list[list[Any]]:
+def _groups(trials: "list[PlannedTrial]") -> list[list[Any]]:
     from orchestrator.text import duration
 
-    groups: dict[tuple[str, str, str], list[Planned]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[PlannedTrial]] = defaultdict(list)
     for planned in trials:
         groups[planned.trial.model.name, planned.trial.dataset.name, planned.trial.method.method].append(
             planned
@@ -103,7 +103,7 @@ def _groups(trials: "list[Planned]") -> list[list[Any]]:
     rows = []
     for labels, group in groups.items():
         bits = sorted({each.trial.nominal_bits or each.trial.method.target_bits or 0 for each in group})
-        stored = sum(each.stored for each in group)
+        stored = sum(each.reused for each in group)
         seconds = sum(each.seconds or 0 for each in group)
         time = "?" if any(each.seconds is None for each in group) else duration(seconds) if seconds else None
         rows.append([*labels, " ".join(map(str, bits)), len(group), stored, len(group) - stored, time])

@@ -83,11 +83,11 @@ def best(
     as_json: Json = False,
 ) -> None:
     """Name the trial to ship, with its spec entry, its ties and the Pareto front."""
-    from orchestrator.query.best import Limits, find_boards, pick_each
+    from orchestrator.query.best import Limits, find_rankings, pick_each
     from orchestrator.report.answer import as_data, as_text
 
     limits = Limits(max_size_mb, max_bits, max_kl, max_wer, min_accuracy)
-    picks, refusals = pick_each(find_boards(results, model, dataset, setting), limits)
+    picks, refusals = pick_each(find_rankings(results, model, dataset, setting), limits)
     for refusal in refusals:
         typer.echo(refusal, err=True)
     if as_json:

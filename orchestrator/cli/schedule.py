@@ -49,7 +49,7 @@ def add(
 ) -> None:
     """Schedule a sweep. Adding it again changes its time and options."""
     from orchestrator.nightly import cron, units
-    from orchestrator.nightly.schedule import Job, carried_environment, parse_when
+    from orchestrator.nightly.schedule import Schedule, carried_environment, parse_when
     from orchestrator.nightly.webhook import URL_VARIABLE
     from orchestrator.spec import SweepSpec
     from orchestrator.store.files import replace_file, safe_name
@@ -63,7 +63,7 @@ def add(
         *(["--address", address] if address else []),
         *(["--workers", str(workers)] if workers else []),
     ]
-    job = Job(
+    schedule = Schedule(
         name=safe_name(name or sweep.name),
         when=when,
         spec=spec.parent.resolve() / spec.name,  # a link's relative paths start where the link is
@@ -73,13 +73,13 @@ def add(
         environment=carried_environment(),
     )
     if show is None:
-        verb = "Rescheduled" if cron.Crontab(crontab).add(job) else "Scheduled"
-        print(f"{verb} {job.name} at '{when}'. Its log: {cron.log_path(job)}")
+        verb = "Rescheduled" if cron.Crontab(crontab).add(schedule) else "Scheduled"
+        print(f"{verb} {schedule.name} at '{when}'. Its log: {cron.log_path(schedule)}")
     else:
         files = {
-            "cron": lambda: {f"{job.name}.cron": cron.cron_line(job) + "\n"},
-            "systemd": lambda: units.systemd_units(job),
-            "kubernetes": lambda: units.kubernetes_cronjob(job, image, claim),
+            "cron": lambda: {f"{schedule.name}.cron": cron.cron_line(schedule) + "\n"},
+            "systemd": lambda: units.systemd_units(schedule),
+            "kubernetes": lambda: units.kubernetes_cronjob(schedule, image, claim),
         }[show]()
         if out:
             for file, text in files.items():
@@ -125,8 +125,8 @@ def remove(
     from orchestrator.spec import SweepSpec
     from orchestrator.store.files import safe_name
 
-    table = Crontab(crontab)
-    if name not in [entry.name for entry in table.entries]:
+    installed = Crontab(crontab)
+    if name not in [entry.name for entry in installed.entries]:
         name = safe_name(SweepSpec.from_file(name).name if os.path.isfile(name) else name)
-    table.remove(name)
+    installed.remove(name)
     print(f"Removed {name}.")

@@ -34,7 +34,7 @@ def status(
     if json:
         print_json(
             [
-                dataclasses.asdict(each) | {"running": [job.model_dump() for job in each.running]}
+                dataclasses.asdict(each) | {"running": [task.model_dump() for task in each.running]}
                 for each in runs
             ]
         )
@@ -68,13 +68,22 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
         print("The same command runs the missing trials.")
     if run.running:
         print()
-        jobs = [
-            [job.trial, job.call, job.progress, duration(job.seconds), job.node, job.gpu_id, job.pid, job.log]
-            for job in run.running
+        tasks = [
+            [
+                task.trial,
+                task.call,
+                task.progress,
+                duration(task.seconds),
+                task.node,
+                task.gpu_id,
+                task.pid,
+                task.log,
+            ]
+            for task in run.running
         ]
         print_table(
             ["running", "job", "phase", "for", "node", "GPU", "pid", "its worker's output"],
-            jobs,
+            tasks,
             right=["for"],
         )
     if every_trial and run.trials:

@@ -24,7 +24,7 @@ from quant.errors import DeviceError, InputError
 _FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE")
 
 
-class Site:
+class Cluster:
     """This machine or a cluster: its device, its hardware, and what a worker gets of it."""
 
     def __init__(

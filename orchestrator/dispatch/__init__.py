@@ -1,1 +1,1 @@
-"""Handing jobs to workers, and seeing each to its end whatever dies."""
+"""Handing tasks to workers, and seeing each to its end whatever dies."""

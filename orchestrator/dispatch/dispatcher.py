@@ -1,4 +1,4 @@
-"""Runs jobs on Ray. The driver owns timeouts and retries, so that each job ends exactly once."""
+"""Runs tasks on Ray. The driver owns timeouts and retries, so that each task ends exactly once."""
 
 import contextlib
 import functools
@@ -8,14 +8,14 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.cluster import Site
+from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runner
 from orchestrator.dispatch.causes import death_cause, last_words
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
 from orchestrator.options import RunOptions
 from orchestrator.planning.plan import Plan
-from orchestrator.tasks import Hardware, Job, Outcome
+from orchestrator.tasks import Hardware, Outcome, Task
 from orchestrator.text import count, describe_progress, duration
 from quant.config.hardware import library_versions
 
@@ -24,20 +24,20 @@ _CHECK_SECONDS = 900.0  # a check imports a model's code and tokenizes, however 
 
 
 class Dispatcher(Runner):
-    """Hands the next job to whichever worker is free. Each job is one Ray task on one actor."""
+    """Hands the next task to whichever worker is free. Each task is one Ray task on one actor."""
 
     def __init__(
-        self, plan: Plan, site: Site, interrupts: Interrupts, observer: Observer, options: RunOptions
+        self, plan: Plan, cluster: Cluster, interrupts: Interrupts, observer: Observer, options: RunOptions
     ) -> None:
-        super().__init__(plan, site, interrupts, observer)
+        super().__init__(plan, cluster, interrupts, observer)
         self._resources = plan.spec.resources
-        self._pool = Pool(site, options.workers, options.wait, observer.note)
+        self._pool = Pool(cluster, options.workers, options.wait, observer.note)
         self._corpus = functools.cache(lambda dataset: ray.put(plan.corpora[dataset]))
         self._unreachable: dict[Any, Outcome] = {}
         self._versions = library_versions()
 
     def drain(self) -> None:
-        """Returns when every submitted job is done. Raises KeyboardInterrupt on a signal."""
+        """Returns when every submitted task is done. Raises KeyboardInterrupt on a signal."""
         with self._interrupts.held():
             while self.queue or self.running:
                 self._interrupts.check()
@@ -58,7 +58,7 @@ class Dispatcher(Runner):
             self._pool.release(member)
 
     def _hand_out(self) -> int:
-        """Gives each idle worker a job. Returns how many can take none of those that are left."""
+        """Gives each idle worker a task. Returns how many can take none of those that are left."""
         members = self._pool.members
         idle = [member for member in members if member.state == "ready" and member.awaited is None]
         workers = min(len(members), self._pool.capacity)
@@ -78,11 +78,11 @@ class Dispatcher(Runner):
         return 0
 
     def _send(self, member: Member, attempt: Attempt) -> None:
-        job = attempt.job
-        dataset = job.trial.dataset.name
+        task = attempt.task
+        dataset = task.trial.dataset.name
         corpus = None if member.dataset == dataset else self._corpus(dataset)
         member.dataset, member.question, member.asked = dataset, None, attempt.started
-        member.awaited = member.actor.perform.remote(job.call, job.trial, self._arguments(attempt), corpus)
+        member.awaited = member.actor.perform.remote(task.call, task.trial, self._arguments(attempt), corpus)
 
     def _ask_progress(self) -> None:
         """Takes the answers that have come and asks again, without ever waiting for a worker."""
@@ -92,7 +92,7 @@ class Dispatcher(Runner):
         answered = set(ray.wait(questions, num_returns=len(questions), timeout=0)[0] if questions else ())
         for member, attempt in busy:
             if member.question in answered:
-                with contextlib.suppress(ray.exceptions.RayError):  # the job's own outcome reports a death
+                with contextlib.suppress(ray.exceptions.RayError):  # the task's own outcome reports a death
                     attempt.progress = ray.get(member.question)
                 member.question = None
             if member.question is None and now - member.asked > PROGRESS_SECONDS:
@@ -100,7 +100,7 @@ class Dispatcher(Runner):
                 member.asked = now
 
     def _mark_shared(self) -> None:
-        request = self._site.request
+        request = self._cluster.request
         hosts = Counter(worker.host for worker in self.running)
         for worker, attempt in self.running.items():
             attempt.shared |= 0 < request.gpus < 1 or (request.device == "cpu" and hosts[worker.host] > 1)
@@ -150,7 +150,7 @@ class Dispatcher(Runner):
         now = time.monotonic()
         for member in list(self._pool.members):
             if member.info and (attempt := self.running.get(member.info)):
-                limit = max(self._resources.timeout, _CHECK_SECONDS if attempt.job.call == "check" else 0)
+                limit = max(self._resources.timeout, _CHECK_SECONDS if attempt.task.call == "check" else 0)
                 if now - attempt.started > limit:
                     error = f"timed out after {duration(limit)} (resources.timeout)"
                     error += (
@@ -161,35 +161,35 @@ class Dispatcher(Runner):
     def _conclude(self, member: Member, outcome: Outcome) -> None:
         assert member.info is not None
         attempt = self.running.pop(member.info)
-        job, member.awaited = attempt.job, None
+        task, member.awaited = attempt.task, None
         outcome.worker, outcome.shared = member.info, attempt.shared
         if outcome.seconds is None:
             outcome.seconds = time.monotonic() - attempt.started
         # After a CUDA error, every later call in that process may fail.
         poisoned = (
-            self._site.device == "cuda" and "cuda" in (outcome.error or "").lower() and _failed(outcome)
+            self._cluster.device == "cuda" and "cuda" in (outcome.error or "").lower() and _failed(outcome)
         )
         if outcome.fault in ("crash", "timeout", "memory") or poisoned:
             self._retire(member)
         if outcome.fault == "node":
-            self._bar(job, outcome)
+            self._bar(task, outcome)
             return
-        again = outcome.fault in ("crash", "memory") and job.attempts <= self._resources.retries
+        again = outcome.fault in ("crash", "memory") and task.attempts <= self._resources.retries
         if attempt.siblings and outcome.fault in ("crash", "memory", "timeout"):
             # Fitting the siblings may have been the cause, so the trial has not had its own chance yet.
             again = True
-            for each in (job, *attempt.siblings):
-                each.batch = None
-        self._observer.attempted(job, outcome, again)
+            for each in (task, *attempt.siblings):
+                each.fit_key = None
+        self._observer.attempted(task, outcome, again)
         if again:
-            job.batch = job.follows = None
-            self.submit([job], urgent=True)
+            task.fit_key = task.follows = None
+            self.submit([task], urgent=True)
             return
         if outcome.fault in ("crash", "memory"):
-            outcome.error = f"{outcome.error} ({count(job.attempts, 'attempt')})"
+            outcome.error = f"{outcome.error} ({count(task.attempts, 'attempt')})"
             if outcome.value:
                 outcome.value.error = outcome.error
-        job.done(job, outcome)
+        task.done(task, outcome)
 
     def _retire(self, member: Member) -> None:
         assert member.info is not None
@@ -197,18 +197,18 @@ class Dispatcher(Runner):
         self.workers.discard(member.info)
         self._pool.release(member)
 
-    def _bar(self, job: Job, outcome: Outcome) -> None:
+    def _bar(self, task: Task, outcome: Outcome) -> None:
         assert outcome.worker is not None
-        outcome.error = f"{outcome.worker.node} cannot get {job.trial.model.name}: {outcome.error}"
+        outcome.error = f"{outcome.worker.node} cannot get {task.trial.model.name}: {outcome.error}"
         self._observer.note(outcome.error)
-        self._unreachable[job.model] = outcome
-        self.queue.bar(job.model, outcome.worker.node)
-        job.attempts -= 1
-        job.follows = None
-        self.submit([job], urgent=True)
+        self._unreachable[task.model] = outcome
+        self.queue.bar(task.model, outcome.worker.node)
+        task.attempts -= 1
+        task.follows = None
+        self.submit([task], urgent=True)
 
     def _give_up_unreachable(self) -> None:
-        """Ends the jobs of a model that none of this run's nodes can get."""
+        """Ends the tasks of a model that none of this run's nodes can get."""
         if not self._unreachable:
             return
         members = self._pool.members
@@ -219,9 +219,9 @@ class Dispatcher(Runner):
             nodes = {worker.node for worker in self.workers}
         for model, outcome in self._unreachable.items():
             if nodes and nodes <= self.queue.barred(model):
-                for job in self.queue.drain(model):
-                    self._observer.attempted(job, outcome, again=False)
-                    job.done(job, outcome)
+                for task in self.queue.drain(model):
+                    self._observer.attempted(task, outcome, again=False)
+                    task.done(task, outcome)
 
 
 def _failed(outcome: Outcome) -> bool:

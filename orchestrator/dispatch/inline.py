@@ -1,4 +1,4 @@
-"""`--in-process`: one job after another, without Ray, timeouts or retries, for a debugger."""
+"""`--in-process`: one task after another, without Ray, timeouts or retries, for a debugger."""
 
 import contextlib
 import sys
@@ -17,10 +17,10 @@ class InlineRunner(Runner):
     _worker: Worker | None = None
 
     def drain(self) -> None:
-        """Returns when every submitted job is done."""
+        """Returns when every submitted task is done."""
         if self._worker is None:
             self._worker = Worker()
-            started = self._worker.start(self._site.setup(self._site.nodes()[0]), on_ray=False)
+            started = self._worker.start(self._cluster.setup(self._cluster.nodes()[0]), on_ray=False)
             if started.fault:
                 raise DeviceError(str(started.error))
             self.workers.add(started.value)
@@ -28,28 +28,30 @@ class InlineRunner(Runner):
         # A debugger's prompt must reach the terminal.
         capture = not (sys.stdin and sys.stdin.isatty())
         while attempt := self._next(info, 1):
-            job = attempt.job
+            task = attempt.task
             self._observer.tick(self)
-            corpus = self._plan.corpora[job.trial.dataset.name]
+            corpus = self._plan.corpora[task.trial.dataset.name]
             with self._watching(self._worker, attempt):
-                outcome = self._worker.perform(job.call, job.trial, self._arguments(attempt), corpus, capture)
+                outcome = self._worker.perform(
+                    task.call, task.trial, self._arguments(attempt), corpus, capture
+                )
             with self._interrupts.held():
                 outcome.worker = info
                 del self.running[info]
-                self._observer.attempted(job, outcome, again=False)
-                job.done(job, outcome)
+                self._observer.attempted(task, outcome, again=False)
+                task.done(task, outcome)
                 self._observer.tick(self)
             self._interrupts.check()
 
     @contextlib.contextmanager
     def _watching(self, worker: Worker, attempt: Attempt) -> Iterator[None]:
-        """The job keeps this thread, so another one tells the observer how far it is until it ends."""
+        """The task keeps this thread, so another one tells the observer how far it is until it ends."""
         ended = threading.Event()
 
         def watch() -> None:
             while not ended.wait(PROGRESS_SECONDS):
                 attempt.progress = worker.progress()
-                with contextlib.suppress(StoreError):  # the tick after the job meets the same fault
+                with contextlib.suppress(StoreError):  # the tick after the task meets the same fault
                     self._observer.tick(self)
 
         thread = threading.Thread(target=watch, name="progress", daemon=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import ray
 
-from orchestrator.cluster.cluster import Site
+from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.causes import death_cause
 from orchestrator.dispatch.worker import Worker
 from orchestrator.planning.machine import Node
@@ -41,17 +41,17 @@ class Member:
     dataset: str | None = None
     """The label of the data that it holds."""
     question: Any = None
-    """The reference of an unanswered question about its current job's progress."""
+    """The reference of an unanswered question about its current task's progress."""
     asked: float = 0.0
 
 
 class Pool:
     """Starts, replaces and releases workers. Actors that no node has room for are the autoscaler's demand."""
 
-    def __init__(self, site: Site, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
-        self._site, self._limit, self._wait, self._note = site, limit, wait, note
+    def __init__(self, cluster: Cluster, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
+        self._cluster, self._limit, self._wait, self._note = cluster, limit, wait, note
         as_actor = ray.remote(max_restarts=0, max_task_retries=0, concurrency_groups={PROGRESS_GROUP: 1})
-        self._actor_class = as_actor(Worker).options(**site.actor_options())
+        self._actor_class = as_actor(Worker).options(**cluster.actor_options())
         self.members: list[Member] = []
         self.nodes: list[Node] = []
         """The nodes that have room for a worker."""
@@ -60,13 +60,13 @@ class Pool:
         self._deaths = 0
         self._last_failure = ""
 
-    def resize(self, jobs: int, barred: int) -> None:
-        """Asks for a worker for each job, within reason, besides those that can take none of them."""
+    def resize(self, tasks: int, barred: int) -> None:
+        """Asks for a worker for each task, within reason, besides those that can take none of them."""
         if time.monotonic() - self._surveyed > SURVEY_SECONDS:
             self._survey()
         broken = sum(member.state == "broken" for member in self.members)
-        room = self.capacity if self._site.local else self.capacity + max(_SPARE_DEMAND, self.capacity)
-        wanted = min(min(jobs, self._limit or jobs) + broken + barred, room)
+        room = self.capacity if self._cluster.local else self.capacity + max(_SPARE_DEMAND, self.capacity)
+        wanted = min(min(tasks, self._limit or tasks) + broken + barred, room)
         while len(self.members) < wanted:
             actor = self._actor_class.remote()
             self.members.append(Member(actor, awaited=actor.locate.remote()))
@@ -84,14 +84,16 @@ class Pool:
             return
         member.awaited = None
         if member.state == "pending":
-            if not self._site.local and all(node.id != answer for node in self.nodes):
+            if not self._cluster.local and all(node.id != answer for node in self.nodes):
                 self._survey()
-            member.node = next((node for node in self.nodes if self._site.local or node.id == answer), None)
+            member.node = next(
+                (node for node in self.nodes if self._cluster.local or node.id == answer), None
+            )
             if member.node is None:
                 self.release(member)  # the node has gone again
                 return
             member.state, member.since = "starting", time.monotonic()
-            member.awaited = member.actor.start.remote(self._site.setup(member.node))
+            member.awaited = member.actor.start.remote(self._cluster.setup(member.node))
         elif answer.fault:
             self._broke(member, answer)
         else:
@@ -115,21 +117,21 @@ class Pool:
         if broken and broken >= self.capacity:
             raise DeviceError(self._last_failure)
         if not self.capacity:
-            unmet = self._site.unmet(self._site.nodes())
+            unmet = self._cluster.unmet(self._cluster.nodes())
             if not self._wait and now - self._stalled > EMPTY_SECONDS:
                 raise DeviceError(
                     f"{unmet}. The same command goes on from here; with --wait it waits for nodes"
                 )
             self._note(f"waiting: {unmet}")
-        elif now - self._stalled > _BUSY_NOTICE_SECONDS and not self._site.local:
+        elif now - self._stalled > _BUSY_NOTICE_SECONDS and not self._cluster.local:
             self._note(
-                f"waiting for Ray to place a worker ({self._site.request}); other jobs may hold the cluster"
+                f"waiting for Ray to place a worker ({self._cluster.request}); other jobs may hold the cluster"
             )
 
     def _survey(self) -> None:
-        self.nodes = self._site.usable(self._site.nodes())
+        self.nodes = self._cluster.usable(self._cluster.nodes())
         self.capacity = sum(
-            map(self._site.workers_on if self._site.local else self._site.request.slots, self.nodes)
+            map(self._cluster.workers_on if self._cluster.local else self._cluster.request.slots, self.nodes)
         )
         self._surveyed = time.monotonic()
         alive = {node.id for node in self.nodes}

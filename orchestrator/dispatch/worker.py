@@ -31,7 +31,7 @@ _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"
 
 
 class Worker:
-    """Holds one session, and the data of the last job."""
+    """Holds one session, and the data of the last task."""
 
     def __init__(self) -> None:
         self._session: Any = None
@@ -79,7 +79,7 @@ class Worker:
         corpus: "Corpus | None",
         capture: bool = True,
     ) -> Outcome:
-        """Does one job. `corpus` is None when it is that of the job before."""
+        """Does one task. `corpus` is None when it is that of the task before."""
         self._corpus = corpus = corpus or self._corpus
         assert corpus is not None
         self._left_over = getattr(self._session, "progress", None)
@@ -98,7 +98,7 @@ class Worker:
         return outcome
 
     def progress(self) -> Progress | None:
-        """How far the current job is. It is called from another thread, and so only reads."""
+        """How far the current task is. It is called from another thread, and so only reads."""
         if self._stage != "working":
             return Progress("load") if self._stage == "fetching" else None
         progress = getattr(self._session, "progress", None)
@@ -152,7 +152,7 @@ def _ray_placement() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _reporting(capture: bool) -> Iterator[Outcome]:
-    """Times a job, and turns its exception and what it logged or printed into an outcome."""
+    """Times a task, and turns its exception and what it logged or printed into an outcome."""
     outcome, log = Outcome(), io.StringIO()
     handler = logging.StreamHandler(log)
     loggers = [logging.getLogger(name) for name in ("quant", "transformers")]
@@ -168,7 +168,7 @@ def _reporting(capture: bool) -> Iterator[Outcome]:
             yield outcome
         except InputError as error:
             outcome.fault, outcome.error = "input", redact(str(error))
-        except Exception as error:  # noqa: BLE001 - one job's fault must not end the worker
+        except Exception as error:  # noqa: BLE001 - one task's fault must not end the worker
             ours = isinstance(error, QuantsweepError)
             outcome.fault = "memory" if isinstance(error, MemoryError) else "error"
             outcome.error = redact(str(error) if ours else f"{type(error).__name__}: {error}")

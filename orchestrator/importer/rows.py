@@ -81,9 +81,9 @@ def _rows(values: list[Row], run_id: str, name: str) -> list[Row]:
             row for row in group if all(math.isfinite(row[c]) for c in ("accuracy", "perplexity", "wer"))
         ]
         bases = [row for row in finite if row["method"] == "base"]
-        yardstick = max(bases or finite or group, key=lambda row: (row["accuracy"], -row["wer"]))
+        standard = max(bases or finite or group, key=lambda row: (row["accuracy"], -row["wer"]))
         for row in group:
-            row["error"] = _collapse(row, yardstick, "the base row's" if bases else "the best row's")
+            row["error"] = _collapse(row, standard, "the base row's" if bases else "the best row's")
             row["status"] = "collapsed" if row["error"] else "ok"
     return rows
 

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.nightly.schedule import Job
+from orchestrator.nightly.schedule import Schedule
 from orchestrator.store.files import writing
 from orchestrator.store.nightly_state import state_path
 from quant.errors import InputError
@@ -24,26 +24,28 @@ class Entry:
     """As the shell gets it."""
 
 
-def log_path(job: Job) -> Path:
-    return state_path(job.results, job.name, ".log")
+def log_path(schedule: Schedule) -> Path:
+    return state_path(schedule.results, schedule.name, ".log")
 
 
-def cron_line(job: Job) -> str:
-    log = log_path(job)
-    settings = [f"{name}={shlex.quote(value)}" for name, value in job.environment.items()]
+def cron_line(schedule: Schedule) -> str:
+    log = log_path(schedule)
+    settings = [f"{name}={shlex.quote(value)}" for name, value in schedule.environment.items()]
     steps = [f"mkdir -p {shlex.quote(str(log.parent))}", f"exec >>{shlex.quote(str(log))} 2>&1"]
     if settings:
         steps.append(f"export {' '.join(settings)}")
-    if job.env_file:
-        steps += ["set -a", f". {shlex.quote(str(job.env_file))}"]
+    if schedule.env_file:
+        steps += ["set -a", f". {shlex.quote(str(schedule.env_file))}"]
     # To cron, a bare % is a line break.
-    command = f"{' && '.join([*steps, shlex.join(job.command)])} # quantsweep:{job.name}".replace("%", r"\%")
+    command = f"{' && '.join([*steps, shlex.join(schedule.command)])} # quantsweep:{schedule.name}".replace(
+        "%", r"\%"
+    )
     if len(command.encode()) > LONGEST_COMMAND:
         raise InputError(
             f"the command is {len(command.encode())} bytes long, and cron takes {LONGEST_COMMAND}; use "
-            f"shorter paths, or move {', '.join(job.environment) or 'variables'} to an --env-file"
+            f"shorter paths, or move {', '.join(schedule.environment) or 'variables'} to an --env-file"
         )
-    return f"{job.when} {command}"
+    return f"{schedule.when} {command}"
 
 
 class Crontab:
@@ -57,16 +59,16 @@ class Crontab:
     def entries(self) -> list[Entry]:
         return [entry for line in self._lines if (entry := _entry(line))]
 
-    def add(self, job: Job) -> bool:
+    def add(self, schedule: Schedule) -> bool:
         """Returns whether it replaced an entry, as it does only for the same spec and results."""
-        line = cron_line(job) + "\n"
-        earlier = [entry for entry in self.entries if entry.name == job.name]
-        if any(f"{shlex.join(job.arguments[:4])} " not in f"{entry.command} " for entry in earlier):
+        line = cron_line(schedule) + "\n"
+        earlier = [entry for entry in self.entries if entry.name == schedule.name]
+        if any(f"{shlex.join(schedule.arguments[:4])} " not in f"{entry.command} " for entry in earlier):
             raise InputError(
-                f"{job.name} is already scheduled with another spec or results folder; remove it first, or "
+                f"{schedule.name} is already scheduled with another spec or results folder; remove it first, or "
                 "give this one a --name"
             )
-        kept = self._without(job.name)
+        kept = self._without(schedule.name)
         self._write([*kept, *(["\n"] if kept and not kept[-1].endswith("\n") else []), line])
         return bool(earlier)
 

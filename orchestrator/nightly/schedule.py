@@ -38,7 +38,7 @@ _SHORTHANDS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class Schedule:
     name: str
     when: str
     """Five cron fields."""
@@ -47,7 +47,7 @@ class Job:
     options: list[str] = field(default_factory=list)
     """Further options of `quantsweep nightly`."""
     env_file: Path | None = None
-    """The user's own file of secrets, which is read when the job starts."""
+    """The user's own file of secrets, which is read when the schedule starts."""
     environment: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A job as a systemd timer, or as a Kubernetes CronJob."""
+"""A schedule as a systemd timer, or as a Kubernetes CronJob."""
 
 import os
 import re
@@ -6,37 +6,37 @@ from pathlib import Path
 
 import yaml
 
-from orchestrator.nightly.schedule import WEEKDAYS, Job, expand
+from orchestrator.nightly.schedule import WEEKDAYS, Schedule, expand
 from quant.errors import InputError
 
 _SIZES = (60, 24, 31, 12, 7)
 
 
-def systemd_units(job: Job) -> dict[str, str]:
+def systemd_units(schedule: Schedule) -> dict[str, str]:
     """A user's service and its timer, by file name."""
     service = [
         "[Unit]",
-        f"Description=quantsweep nightly sweep {job.name}",
+        f"Description=quantsweep nightly sweep {schedule.name}",
         "",
         "[Service]",
         "Type=oneshot",
-        *(f"Environment={_quote(f'{name}={value}')}" for name, value in job.environment.items()),
-        *([f"EnvironmentFile={str(job.env_file).replace('%', '%%')}"] if job.env_file else []),
-        f"ExecStart=:{' '.join(map(_quote, job.command))}",  # the colon keeps $ in a path as it is
+        *(f"Environment={_quote(f'{name}={value}')}" for name, value in schedule.environment.items()),
+        *([f"EnvironmentFile={str(schedule.env_file).replace('%', '%%')}"] if schedule.env_file else []),
+        f"ExecStart=:{' '.join(map(_quote, schedule.command))}",  # the colon keeps $ in a path as it is
         "KillMode=mixed",
     ]
     timer = [
         "[Unit]",
-        f"Description=Schedule of the quantsweep sweep {job.name}",
+        f"Description=Schedule of the quantsweep sweep {schedule.name}",
         "",
         "[Timer]",
-        *(f"OnCalendar={moment}" for moment in on_calendar(job.when)),
+        *(f"OnCalendar={moment}" for moment in on_calendar(schedule.when)),
         "Persistent=true",
         "",
         "[Install]",
         "WantedBy=timers.target",
     ]
-    name = _object_name(job)
+    name = _object_name(schedule)
     return {f"{name}.service": "\n".join(service) + "\n", f"{name}.timer": "\n".join(timer) + "\n"}
 
 
@@ -58,9 +58,9 @@ def on_calendar(when: str) -> list[str]:
     return [f"{names}*-{month}-{numbers} {hour}:{minute}:00" for names, numbers in dates]
 
 
-def kubernetes_cronjob(job: Job, image: str, claim: str) -> dict[str, str]:
+def kubernetes_cronjob(schedule: Schedule, image: str, claim: str) -> dict[str, str]:
     """The volume is mounted at the folder that holds both the spec and the results, so paths stay valid."""
-    mount = Path(os.path.commonpath([job.spec.parent, job.results]))
+    mount = Path(os.path.commonpath([schedule.spec.parent, schedule.results]))
     if mount == mount.parent:
         raise InputError(
             "the spec and the results must lie under one folder, where the pod mounts its volume"
@@ -68,7 +68,7 @@ def kubernetes_cronjob(job: Job, image: str, claim: str) -> dict[str, str]:
     container = {
         "name": "nightly",
         "image": image,
-        "command": ["quantsweep", *(argument.replace("$", "$$") for argument in job.arguments)],
+        "command": ["quantsweep", *(argument.replace("$", "$$") for argument in schedule.arguments)],
         "envFrom": [{"secretRef": {"name": "quantsweep", "optional": True}}],
         "volumeMounts": [{"name": "work", "mountPath": str(mount)}],
     }
@@ -83,14 +83,14 @@ def kubernetes_cronjob(job: Job, image: str, claim: str) -> dict[str, str]:
     cronjob = {
         "apiVersion": "batch/v1",
         "kind": "CronJob",
-        "metadata": {"name": _object_name(job)},
+        "metadata": {"name": _object_name(schedule)},
         "spec": {
-            "schedule": _for_kubernetes(job.when),
+            "schedule": _for_kubernetes(schedule.when),
             "concurrencyPolicy": "Forbid",
             "jobTemplate": {"spec": template},
         },
     }
-    return {f"{_object_name(job)}.yaml": yaml.safe_dump(cronjob, sort_keys=False, allow_unicode=True)}
+    return {f"{_object_name(schedule)}.yaml": yaml.safe_dump(cronjob, sort_keys=False, allow_unicode=True)}
 
 
 def _for_kubernetes(when: str) -> str:
@@ -101,9 +101,9 @@ def _for_kubernetes(when: str) -> str:
     return " ".join([*fields, weekdays])
 
 
-def _object_name(job: Job) -> str:
+def _object_name(schedule: Schedule) -> str:
     """A name that both take: a CronJob's is a DNS label of at most 52 characters."""
-    return re.sub(r"[^a-z0-9]+", "-", f"quantsweep-{job.name.lower()}")[:52].rstrip("-")
+    return re.sub(r"[^a-z0-9]+", "-", f"quantsweep-{schedule.name.lower()}")[:52].rstrip("-")
 
 
 def _quote(word: str) -> str:

@@ -10,7 +10,7 @@ from orchestrator.planning.disk import check_disk
 from orchestrator.planning.estimate import Estimator
 from orchestrator.planning.machine import Node, local_node
 from orchestrator.planning.plan import Device, make_plan
-from orchestrator.planning.reuse import HARDWARE_COLUMNS, OUT_OF_TIME, Stored, hardware_of
+from orchestrator.planning.reuse import HARDWARE_COLUMNS, OUT_OF_TIME, ReuseIndex, hardware_of
 from orchestrator.planning.sizing import choose_device, gpu_sizes, make_request, memory_warning, too_large
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
 from orchestrator.spec import Resources, SweepSpec
@@ -22,24 +22,24 @@ from quant.errors import DeviceError
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedTrial:
     """One trial of the spec."""
 
     trial: Trial
-    stored: bool
+    reused: bool
     seconds: float | None
     """Of worker time: 0 if nothing is left to do, and None if no stored row tells."""
 
 
 @dataclass(frozen=True)
-class Forecast:
+class DryRun:
     """The trials, on hardware that can only be assumed."""
 
     device: Device
     device_names: list[str]
     assumed: str
     """Where the hardware is taken from."""
-    trials: list[Planned]
+    trials: list[PlannedTrial]
     warnings: list[str]
     notes: list[str]
     """Which models will be streamed."""
@@ -47,9 +47,7 @@ class Forecast:
     """Why a run on this machine would be refused for lack of disk."""
 
 
-def forecast(
-    spec: SweepSpec, results: Path, device: Device | None = None, only: str | None = None
-) -> Forecast:
+def dry_run(spec: SweepSpec, results: Path, device: Device | None = None, only: str | None = None) -> DryRun:
     """Assumes the hardware of the last run on that device, or else this machine's."""
     plan = make_plan(spec, only)
     if device is None and spec.resources.device != "auto":
@@ -67,16 +65,18 @@ def forecast(
         hardware, sizes = node.machine.hardware(device), gpu_sizes([node])
     trials = plan.trials(device)
     names = sorted({each.device_name for each in hardware})
-    stored, estimator = Stored(results, trials), Estimator(results, trials, names)
+    reusable, estimator = ReuseIndex(results, trials), Estimator(results, trials, names)
     planned, seen = [], set()
     for trial in trials:
         trial_id = trial.trial_id
-        found = stored.find(trial, hardware) is not None
+        found = reusable.find(trial, hardware) is not None
         if spec.search and not found:
-            found = any(_ruled_out(stored.pruned(trial_id, trial.trial_key(name))) for name in names)
-        planned.append(Planned(trial, found, 0.0 if found or trial_id in seen else estimator.seconds(trial)))
+            found = any(_ruled_out(reusable.pruned(trial_id, trial.trial_key(name))) for name in names)
+        planned.append(
+            PlannedTrial(trial, found, 0.0 if found or trial_id in seen else estimator.seconds(trial))
+        )
         seen.add(trial_id)
-    to_run, share = [each.trial for each in planned if not each.stored], spec.resources.gpus or 1
+    to_run, share = [each.trial for each in planned if not each.reused], spec.resources.gpus or 1
     warnings, refusal = [], None
     # Without a GPU, this machine is not where a sweep on CUDA will run, so its room says nothing.
     if to_run and here and (device == "cpu" or node.gpus):
@@ -87,9 +87,7 @@ def forecast(
             refusal = str(error)
     if sizes:
         warnings += timeout_warnings(to_run, min(sizes) * share, spec.resources.timeout, estimator.seconds)
-    return Forecast(
-        device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal
-    )
+    return DryRun(device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal)
 
 
 def _memory_warnings(resources: Resources, device: Device, node: Node, trials: list[Trial]) -> list[str]:

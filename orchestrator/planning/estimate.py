@@ -39,8 +39,8 @@ class Estimator:
         for row in table.select(_COLUMNS).slice(max(0, table.num_rows - _NEWEST_ROWS)).to_pylist():
             tokens = row["eval_tokens"] or (row["eval_samples"] or 0) * _TOKENS_PER_CLIP
             self._tokens[row["model"], row["dataset"], row["protocol"]] = tokens
-            family = "comb" if row["method"].startswith("comb_") else row["method"]
-            for key in _likeness(row["model"], family, row["params"]):
+            method = "comb" if row["method"].startswith("comb_") else row["method"]
+            for key in _likeness(row["model"], method, row["params"]):
                 rates[key].append(row["trial_s"] / (tokens + _FIXED_TOKENS))
         # The mean, since one trial pays for the fit of all its siblings.
         self._rates = {key: statistics.fmean(values) for key, values in rates.items()}
@@ -67,6 +67,6 @@ class Estimator:
         return seen or asked or _GUESSED_TOKENS
 
 
-def _likeness(model: str, family: str, params: str) -> list[Hashable]:
+def _likeness(model: str, method: str, params: str) -> list[Hashable]:
     """Ever wider groups of trials that take about as long."""
-    return [(model, family, params), (model, family), model]
+    return [(model, method, params), (model, method), model]

@@ -46,7 +46,7 @@ def hardware_of(row: Row) -> Hardware:
     return Hardware(*(row[name] for name in HARDWARE_COLUMNS))
 
 
-class Stored:
+class ReuseIndex:
     """An index of the rows that could answer some trials, as the store was when the run began."""
 
     def __init__(self, results: Path, trials: Sequence[Trial], since: datetime | None = None) -> None:

@@ -95,10 +95,10 @@ def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
 
 def mapped_bytes(trial: Trial) -> float:
     """The checkpoint, where workers map it and a node holds it once; 0 where each worker casts a copy."""
-    stored = trial.model.checkpoint_dtype or trial.model.config_dtype
+    on_disk = trial.model.checkpoint_dtype or trial.model.config_dtype
     # Widening is exact, so it is done on the way to a GPU. On the CPU the wide copy is in host memory.
-    if stored and (stored == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
-        return (trial.model.parameters or 0) * DTYPE_BITS[stored] / 8
+    if on_disk and (on_disk == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
+        return (trial.model.parameters or 0) * DTYPE_BITS[on_disk] / 8
     return 0
 
 

@@ -53,7 +53,7 @@ def timeout_warnings(
 
 
 def _guess_seconds(trial: Trial) -> float:
-    """As a worker's first trial, which also fetches the weights and scores the baseline."""
+    """As a worker's first trial, which also fetches the weights and scores the reference."""
     method, weights = trial.method, weight_bytes(trial)
     operations = 2 * (trial.model.parameters or 0) * scored_tokens(trial)
     one_pass = operations / _OPERATIONS[trial.dtype] + weights / _READ_BYTES

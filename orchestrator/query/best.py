@@ -13,9 +13,9 @@ from orchestrator.query.rankings import (
     ACCURACY,
     KL,
     WER,
-    Board,
-    boards_of,
+    Ranking,
     join_imported,
+    rankings_of,
     stored_bits,
 )
 from orchestrator.query.reliability import within_noise
@@ -54,7 +54,7 @@ class Limits:
 class Pick:
     """The answer, and how sure it is."""
 
-    board: Board
+    ranking: Ranking
     limits: Limits
     row: Row
     reason: str
@@ -67,8 +67,10 @@ class Pick:
     """Their KL differs from the pick's by less than `kl_noise`, which no amount of text settles."""
 
 
-def find_boards(results: Path, model: str | None, dataset: str | None, setting: str | None) -> list[Board]:
-    """The model's boards under one setting: its newest, or its imported files if it was never measured."""
+def find_rankings(
+    results: Path, model: str | None, dataset: str | None, setting: str | None
+) -> list[Ranking]:
+    """The model's rankings under one setting: its newest, or its imported files if it was never measured."""
     require_results(results)
     models = sorted(filter(None, read_rows(results, ["model"])["model"].unique().to_pylist()))
     if model is None and len(models) != 1:
@@ -84,12 +86,12 @@ def find_boards(results: Path, model: str | None, dataset: str | None, setting: 
         tables = [table for table in tables if table.imported_from]
     elif not (tables := _named(tables, setting)):
         raise InputError(f"{model} has no setting {setting!r}; choose from {', '.join(names)}")
-    boards = join_imported([board for table in tables for board in boards_of(table)])
-    if not boards:
+    rankings = join_imported([ranking for table in tables for ranking in rankings_of(table)])
+    if not rankings:
         raise InputError(f"no trial of {model} has been measured; `quantsweep status` says why")
-    if dataset is not None and dataset not in (datasets := sorted({board.dataset for board in boards})):
+    if dataset is not None and dataset not in (datasets := sorted({ranking.dataset for ranking in rankings})):
         raise InputError(f"{model} was not scored on {dataset!r}; {suggest(dataset, datasets)}")
-    return [board for board in boards if dataset in (None, board.dataset)]
+    return [ranking for ranking in rankings if dataset in (None, ranking.dataset)]
 
 
 def _named(tables: list[Table], setting: str) -> list[Table]:
@@ -117,9 +119,9 @@ def logits_warning(table: Table) -> str | None:
     return None
 
 
-def pick(board: Board, limits: Limits) -> Pick:
+def pick(ranking: Ranking, limits: Limits) -> Pick:
     """The best quality within the size limits or, given a quality limit, the smallest within all."""
-    metric, given = board.metric, limits.given()
+    metric, given = ranking.metric, limits.given()
     own = _QUALITY_LIMITS[metric]
     for name, value in given.items():
         option = f"--{name.replace('_', '-')}"
@@ -127,21 +129,21 @@ def pick(board: Board, limits: Limits) -> Pick:
             raise InputError(f"{option} is {value}; give a number that is 0 or more")
         if name in _QUALITY_LIMITS.values() and name != own:
             raise InputError(
-                f"{board.model} on {board.dataset} is ranked by {metric.label}, so {option} does not apply; "
+                f"{ranking.model} on {ranking.dataset} is ranked by {metric.label}, so {option} does not apply; "
                 f"use --{own.replace('_', '-')}"
             )
-    if not board.rows:
-        problem = f"{board.model} has no working quantized trial on {board.dataset} to choose from"
-        raise InputError(". ".join(filter(None, [problem, logits_warning(board.tables[0])])))
-    allowed = [row for row in board.rows if _meets(board, limits, row)]
+    if not ranking.rows:
+        problem = f"{ranking.model} has no working quantized trial on {ranking.dataset} to choose from"
+        raise InputError(". ".join(filter(None, [problem, logits_warning(ranking.tables[0])])))
+    allowed = [row for row in ranking.rows if _meets(ranking, limits, row)]
     if not allowed:
-        problem = _nothing_fits(board, limits)
-        raise InputError(". ".join(filter(None, [problem, logits_warning(board.tables[0])])))
-    row = min(allowed, key=board.size) if own in given else allowed[0]
-    result = Pick(board, limits, row, _reason(board, limits), [], [], paired=False)
+        problem = _nothing_fits(ranking, limits)
+        raise InputError(". ".join(filter(None, [problem, logits_warning(ranking.tables[0])])))
+    row = min(allowed, key=ranking.size) if own in given else allowed[0]
+    result = Pick(ranking, limits, row, _reason(ranking, limits), [], [], paired=False)
     result.paired = difference(metric.column, row, row) is not None
     margin = TIE * row[metric.column]
-    for other in sorted(allowed, key=board.size) if own in given else allowed:
+    for other in sorted(allowed, key=ranking.size) if own in given else allowed:
         noisy = other is not row and metric is KL and within_noise(other, row)
         if noisy:
             result.within_noise.append(other)
@@ -154,12 +156,12 @@ def pick(board: Board, limits: Limits) -> Pick:
     return result
 
 
-def pick_each(boards: list[Board], limits: Limits) -> tuple[list[Pick], list[str]]:
-    """A pick for each board that has one, and why the others have none. None at all is an error."""
+def pick_each(rankings: list[Ranking], limits: Limits) -> tuple[list[Pick], list[str]]:
+    """A pick for each ranking that has one, and why the others have none. None at all is an error."""
     picks, refusals = [], []
-    for board in boards:
+    for ranking in rankings:
         try:
-            picks.append(pick(board, limits))
+            picks.append(pick(ranking, limits))
         except InputError as error:
             refusals.append(str(error))
     if not picks:
@@ -169,26 +171,26 @@ def pick_each(boards: list[Board], limits: Limits) -> tuple[list[Pick], list[str
 
 def near_miss(chosen: Pick) -> Row | None:
     """A better trial that size limits 5% wider would let in, as 4.02 stored bits are to `--max-bits 4`."""
-    board, limits = chosen.board, chosen.limits
-    if _QUALITY_LIMITS[board.metric] in limits.given():
+    ranking, limits = chosen.ranking, chosen.limits
+    if _QUALITY_LIMITS[ranking.metric] in limits.given():
         return None
     wider = Limits(**{name: value * 1.05 for name, value in limits.given().items()})
-    best = next(row for row in board.rows if _meets(board, wider, row))
+    best = next(row for row in ranking.rows if _meets(ranking, wider, row))
     return None if best is chosen.row else best
 
 
-def recommend(board: Board) -> Pick | None:
+def recommend(ranking: Ranking) -> Pick | None:
     """The reports' pick: the smallest trial that stays close to the original, else the closest."""
-    if not board.rows:
+    if not ranking.rows:
         return None
     limits = Limits()
-    if board.metric is KL:
+    if ranking.metric is KL:
         limits = Limits(max_kl=0.05)
-    elif board.base and board.metric is WER:
-        limits = Limits(max_wer=round(board.base["wer"] + 0.01, 4))
-    elif board.base:
-        limits = Limits(min_accuracy=round(board.base["accuracy"] * 0.99, 4))
-    return pick(board, limits if _meets(board, limits, board.rows[0]) else Limits())
+    elif ranking.base and ranking.metric is WER:
+        limits = Limits(max_wer=round(ranking.base["wer"] + 0.01, 4))
+    elif ranking.base:
+        limits = Limits(min_accuracy=round(ranking.base["accuracy"] * 0.99, 4))
+    return pick(ranking, limits if _meets(ranking, limits, ranking.rows[0]) else Limits())
 
 
 def spec_entry(row: Row) -> str | None:
@@ -217,20 +219,20 @@ def _flow(value: object) -> str:
     ).strip()
 
 
-def _meets(board: Board, limits: Limits, row: Row) -> bool:
-    quality = getattr(limits, _QUALITY_LIMITS[board.metric])
+def _meets(ranking: Ranking, limits: Limits, row: Row) -> bool:
+    quality = getattr(limits, _QUALITY_LIMITS[ranking.metric])
     return (
-        (limits.max_size_mb is None or board.size(row) <= limits.max_size_mb)
+        (limits.max_size_mb is None or ranking.size(row) <= limits.max_size_mb)
         and (limits.max_bits is None or stored_bits(row) <= limits.max_bits)
-        and (quality is None or board.metric.loss(row) <= board.metric.sign * quality)
+        and (quality is None or ranking.metric.loss(row) <= ranking.metric.sign * quality)
     )
 
 
-def _reason(board: Board, limits: Limits) -> str:
-    metric = board.metric
+def _reason(ranking: Ranking, limits: Limits) -> str:
+    metric = ranking.metric
     sizes = [
-        limits.max_size_mb is not None and f"{limits.max_size_mb:g} MB of {board.size_label}",
-        limits.max_bits is not None and f"{limits.max_bits:g} {'' if board.imported else 'stored '}bits",
+        limits.max_size_mb is not None and f"{limits.max_size_mb:g} MB of {ranking.size_label}",
+        limits.max_bits is not None and f"{limits.max_bits:g} {'' if ranking.imported else 'stored '}bits",
     ]
     within = f" within {' and '.join(size for size in sizes if size)}" if any(sizes) else ""
     if (quality := getattr(limits, _QUALITY_LIMITS[metric])) is None:
@@ -238,19 +240,19 @@ def _reason(board: Board, limits: Limits) -> str:
     return f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:g}{within}"
 
 
-def _nothing_fits(board: Board, limits: Limits) -> str:
-    best, metric = board.rows[0], board.metric
+def _nothing_fits(ranking: Ranking, limits: Limits) -> str:
+    best, metric = ranking.rows[0], ranking.metric
     facts = []
     if limits.max_bits is not None:
-        fewest = min(board.rows, key=stored_bits)
-        counted = "" if board.imported else ", scales included"
+        fewest = min(ranking.rows, key=stored_bits)
+        counted = "" if ranking.imported else ", scales included"
         facts.append(
             f"the fewest bits per weight are {stored_bits(fewest):.6g}{counted} ({trial_name(fewest)})"
         )
     if limits.max_size_mb is not None:
-        smallest = min(board.rows, key=board.size)
-        facts.append(f"the smallest is {board.size(smallest):.6g} MB ({trial_name(smallest)})")
+        smallest = min(ranking.rows, key=ranking.size)
+        facts.append(f"the smallest is {ranking.size(smallest):.6g} MB ({trial_name(smallest)})")
     if getattr(limits, _QUALITY_LIMITS[metric]) is not None:
         facts.append(f"the {metric.superlative} is {number(best[metric.column])} ({trial_name(best)})")
-    subject = f"no working trial of {board.model} on {board.dataset}"
+    subject = f"no working trial of {ranking.model} on {ranking.dataset}"
     return f"{subject} meets {' '.join(limits.options)}: {'; '.join(facts)}"

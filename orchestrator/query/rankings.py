@@ -31,7 +31,7 @@ ACCURACY = Metric("accuracy", "accuracy", -1)
 
 
 @dataclass
-class Board:
+class Ranking:
     """One checkpoint on the same data under the same protocol."""
 
     model: str
@@ -71,31 +71,33 @@ def stored_bits(row: Row) -> float:
     return float(row["bits_per_weight"] or row["bits"] or math.inf)
 
 
-def boards_of(table: Table) -> list[Board]:
-    """One board for each dataset in the table."""
-    boards = []
+def rankings_of(table: Table) -> list[Ranking]:
+    """One ranking for each dataset in the table."""
+    rankings = []
     for (model, dataset), rows in by_dataset(table.rows).items():
         metric = _metric(rows)
         ok = [row for row in current_rows(rows) if row["status"] == "ok" and _finite(row[metric.column])]
         base = next((row for row in ok if row["method"] == "base"), None)
-        board = Board(model, dataset, [table], metric, base, [row for row in ok if row["method"] != "base"])
-        board.sort()
-        boards.append(board)
-    return boards
+        ranking = Ranking(
+            model, dataset, [table], metric, base, [row for row in ok if row["method"] != "base"]
+        )
+        ranking.sort()
+        rankings.append(ranking)
+    return rankings
 
 
-def join_imported(boards: list[Board]) -> list[Board]:
+def join_imported(rankings: list[Ranking]) -> list[Ranking]:
     """Joins imported files whose base rows have the same scores: they used one model, text and protocol."""
-    joined: dict[object, Board] = {}
-    for board in boards:
-        key: object = id(board)
-        if board.imported and board.base:
+    joined: dict[object, Ranking] = {}
+    for ranking in rankings:
+        key: object = id(ranking)
+        if ranking.imported and ranking.base:
             # Six digits are what a markdown table keeps.
-            scores = [f"{board.base[column]:g}" for column in ("accuracy", "perplexity", "wer")]
-            key = (board.model, board.dataset, *scores)
-        if (first := joined.setdefault(key, board)) is not board:
-            first.tables += board.tables
-            first.rows += board.rows
+            scores = [f"{ranking.base[column]:g}" for column in ("accuracy", "perplexity", "wer")]
+            key = (ranking.model, ranking.dataset, *scores)
+        if (first := joined.setdefault(key, ranking)) is not ranking:
+            first.tables += ranking.tables
+            first.rows += ranking.rows
             first.sort()
     return list(joined.values())
 

@@ -9,7 +9,7 @@ from orchestrator.query.runs import find_run, rows_of
 from orchestrator.store import StoreError, read_manifests
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
-from orchestrator.store.run_log import Activity, Busy, RunLog
+from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
 _PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "eval_s", "probe_s"]
@@ -31,7 +31,7 @@ class RunStatus:
     planned: int
     counts: dict[str, int]
     seconds_left: float | None
-    running: list[Busy]
+    running: list[RunningTask]
     log: str
     trials: list[Row]
     """The rows that this run made or reused, each with the place of its log."""
@@ -43,20 +43,20 @@ def run_statuses(results: Path, run: str | None = None, last: int = 10) -> list[
     if not manifests:
         raise StoreError(f"there are no runs in {results}; start one, or name their folder with --results")
     if run is None:
-        manifests = [m for m in manifests[:-last] if _activity(results, m)] + manifests[-last:]
+        manifests = [m for m in manifests[:-last] if _heartbeat(results, m)] + manifests[-last:]
     else:
         manifests = [manifests[-1] if run == "last" else find_run(manifests, run)]
     return [_status(results, manifest) for manifest in manifests]
 
 
-def _activity(results: Path, manifest: Manifest) -> Activity | None:
-    activity = RunLog(results, manifest.run_id).activity() if manifest.state == "running" else None
-    return activity if activity and activity.alive else None
+def _heartbeat(results: Path, manifest: Manifest) -> Heartbeat | None:
+    heartbeat = RunLog(results, manifest.run_id).heartbeat() if manifest.state == "running" else None
+    return heartbeat if heartbeat and heartbeat.alive else None
 
 
 def _status(results: Path, manifest: Manifest) -> RunStatus:
     rows = rows_of(results, manifest, [*_NAMING, *_COLUMNS, *_PHASES, "streamed", "notes", "created_at"])[0]
-    log, activity = RunLog(results, manifest.run_id), _activity(results, manifest)
+    log, heartbeat = RunLog(results, manifest.run_id), _heartbeat(results, manifest)
     # A manifest lists all of its rows only once the run has ended.
     statuses = {row.trial_key: row.status for row in manifest.rows} | {
         r["trial_key"]: r["status"] for r in rows
@@ -66,14 +66,14 @@ def _status(results: Path, manifest: Manifest) -> RunStatus:
         run_id=manifest.run_id,
         sweep=manifest.sweep,
         kind=manifest.kind,
-        state="killed" if manifest.state == "running" and not activity else manifest.state,
+        state="killed" if manifest.state == "running" and not heartbeat else manifest.state,
         error=manifest.environment.get("error"),
         started_at=manifest.started_at,
         finished_at=manifest.finished_at,
         planned=manifest.planned,
         counts=dict(Counter(statuses.values())),
-        seconds_left=activity.seconds_left if activity else None,
-        running=activity.running if activity else [],
+        seconds_left=heartbeat.seconds_left if heartbeat else None,
+        running=heartbeat.running if heartbeat else [],
         log=str(log.path),
         trials=[row | {"log": places[row["run_id"]].get(row["trial_id"])} for row in rows],
     )

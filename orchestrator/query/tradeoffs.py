@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.query.rankings import KL, Board, stored_bits
+from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.store.reader import Row
 
 
@@ -29,33 +29,33 @@ class Saving:
         return statistics.median(self.by_width.values())
 
 
-def pareto_front(board: Board) -> list[Row]:
+def pareto_front(ranking: Ranking) -> list[Row]:
     """The rows that no other beats in both size and quality, smallest first."""
     front: list[Row] = []
-    for row in sorted(board.rows, key=board.size):  # stable, so the better of two equal sizes is first
-        better = not front or board.metric.loss(row) < board.metric.loss(front[-1])
-        if better and math.isfinite(board.size(row)):
+    for row in sorted(ranking.rows, key=ranking.size):  # stable, so the better of two equal sizes is first
+        better = not front or ranking.metric.loss(row) < ranking.metric.loss(front[-1])
+        if better and math.isfinite(ranking.size(row)):
             front.append(row)
     return front
 
 
-def savings(board: Board) -> list[Saving]:
+def savings(ranking: Ranking) -> list[Saving]:
     """Each method's best variant, largest saving first. Nothing is extrapolated past `woq`'s own widths."""
     curve: list[Row] = []
-    for row in sorted(filter(_is_plain_woq, board.rows), key=stored_bits):
-        if not curve or _level(board, row) < _level(board, curve[-1]):
+    for row in sorted(filter(_is_plain_woq, ranking.rows), key=stored_bits):
+        if not curve or _level(ranking, row) < _level(ranking, curve[-1]):
             curve.append(row)
     if len(curve) < 2:
         return []
-    levels = [_level(board, row) for row in reversed(curve)]
+    levels = [_level(ranking, row) for row in reversed(curve)]
     widths = [stored_bits(row) for row in reversed(curve)]
     variants: dict[tuple[str, str | None, str, float, str | None], dict[int, float]] = defaultdict(dict)
-    for row in board.rows:
+    for row in ranking.rows:
         # Bits per weight compare only where the same weights were quantized.
         same_layers = math.isclose(row["quantized_fraction"] or 0, curve[0]["quantized_fraction"] or 0)
-        if same_layers and not _is_plain_woq(row) and levels[0] <= _level(board, row) <= levels[-1]:
+        if same_layers and not _is_plain_woq(row) and levels[0] <= _level(ranking, row) <= levels[-1]:
             variant = (row["method"], row["function"], row["params"], row["clip"] or 0, row["imported_from"])
-            needed = float(np.interp(_level(board, row), levels, widths))
+            needed = float(np.interp(_level(ranking, row), levels, widths))
             variants[variant][row["bits"]] = needed - stored_bits(row)
     found = [Saving(*variant, dict(sorted(by_width.items()))) for variant, by_width in variants.items()]
     best: dict[object, Saving] = {}
@@ -68,7 +68,7 @@ def _is_plain_woq(row: Row) -> bool:
     return row["method"] == "woq" and row["params"] == "fixed" and not row["clip"]
 
 
-def _level(board: Board, row: Row) -> float:
+def _level(ranking: Ranking, row: Row) -> float:
     """KL falls about fourfold with each bit, so it is interpolated by its logarithm."""
-    loss = board.metric.loss(row)
-    return math.log(max(loss, 1e-30)) if board.metric is KL else loss
+    loss = ranking.metric.loss(row)
+    return math.log(max(loss, 1e-30)) if ranking.metric is KL else loss

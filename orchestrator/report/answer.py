@@ -27,19 +27,19 @@ _FIELDS = (
 
 
 def as_text(pick: Pick, results: Path) -> str:
-    board, row, metric = pick.board, pick.row, pick.board.metric
-    source = ", ".join(table.setting for table in board.tables)
+    ranking, row, metric = pick.ranking, pick.row, pick.ranking.metric
+    source = ", ".join(table.setting for table in ranking.tables)
     lines = [
-        f"{board.model} on {board.dataset} ({'imported from ' if board.imported else ''}{source})",
+        f"{ranking.model} on {ranking.dataset} ({'imported from ' if ranking.imported else ''}{source})",
         "",
-        f"Ship {_name(row)}: {pick.reason}, of {count(len(board.rows), 'working trial')}.",
-        f"  {figures_line(board, row)}",
+        f"Ship {_name(row)}: {pick.reason}, of {count(len(ranking.rows), 'working trial')}.",
+        f"  {figures_line(ranking, row)}",
         *(f"  {line}" for line in caveats(pick, most=12)),
     ]
     if better := near_miss(pick):
         lines.append(
             f"  Just past the limit, {_name(better)} has {metric.label} {number(better[metric.column])} at "
-            f"{stored_bits(better):.4g} bits and {number(board.size(better))} MB."
+            f"{stored_bits(better):.4g} bits and {number(ranking.size(better))} MB."
         )
     if entry := spec_entry(row):
         where = "" if results == Path("results") else f" --results {shlex.quote(str(results))}"
@@ -49,13 +49,16 @@ def as_text(pick: Pick, results: Path) -> str:
     front = [
         [
             _name(other) + (" *" if other is row else ""),
-            *map(number, (board.size(other), stored_bits(other), other[metric.column])),
+            *map(number, (ranking.size(other), stored_bits(other), other[metric.column])),
             number(other["time_ms"]) + (" (eager)" if fell_back_to_eager(other) else ""),
         ]
-        for other in pareto_front(board)
+        for other in pareto_front(ranking)
     ]
-    lines += ["", _table(front, ["Pareto front", f"{board.size_label} MB", "bits", metric.label, "step ms"])]
-    if quiet := [other for other in pareto_front(board) if below_noise(other)]:
+    lines += [
+        "",
+        _table(front, ["Pareto front", f"{ranking.size_label} MB", "bits", metric.label, "step ms"]),
+    ]
+    if quiet := [other for other in pareto_front(ranking) if below_noise(other)]:
         lines.append(f"KL is below the noise of 16-bit arithmetic for: {names(quiet, 12)}.")
     saved = [
         [
@@ -63,7 +66,7 @@ def as_text(pick: Pick, results: Path) -> str:
             f"{saving.bits:+.2f}",
             ", ".join(f"{bits:+.2f} at {width}" for width, bits in saving.by_width.items()),
         ]
-        for saving in savings(board)
+        for saving in savings(ranking)
     ]
     if saved:
         lines += [
@@ -79,22 +82,22 @@ def as_text(pick: Pick, results: Path) -> str:
 
 
 def as_data(pick: Pick) -> dict[str, Any]:
-    board = pick.board
+    ranking = pick.ranking
     return {
-        "model": board.model,
-        "dataset": board.dataset,
-        "settings": [table.setting for table in board.tables],
-        "metric": board.metric.column,
+        "model": ranking.model,
+        "dataset": ranking.dataset,
+        "settings": [table.setting for table in ranking.tables],
+        "metric": ranking.metric.column,
         "reason": pick.reason,
         "best": _fields(pick.row),
-        "remarks": board.remarks(pick.row),
-        "warnings": [warning for table in board.tables if (warning := logits_warning(table))],
+        "remarks": ranking.remarks(pick.row),
+        "warnings": [warning for table in ranking.tables if (warning := logits_warning(table))],
         "within_noise": [_fields(row) for row in pick.within_noise],
         "spec_entry": spec_entry(pick.row),
         "tied": [_fields(row) for row in pick.tied] if pick.paired else None,
         "cannot_tell_apart": [_fields(row) for row in pick.undecided] if pick.paired else None,
-        "pareto_front": [_fields(row) for row in pareto_front(board)],
-        "bits_saved": [{**vars(saving), "bits": saving.bits} for saving in savings(board)],
+        "pareto_front": [_fields(row) for row in pareto_front(ranking)],
+        "bits_saved": [{**vars(saving), "bits": saving.bits} for saving in savings(ranking)],
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from orchestrator.query.best import TIE, Pick, logits_warning
 from orchestrator.query.labels import number, protocol_words, trial_name
-from orchestrator.query.rankings import ACCURACY, KL, Board, stored_bits
+from orchestrator.query.rankings import ACCURACY, KL, Ranking, stored_bits
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, timed_alike
 from orchestrator.query.tables import Table
 from orchestrator.store.reader import Row
@@ -13,9 +13,9 @@ from orchestrator.text import count, printable
 from quant.config import functions as pool
 
 
-def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
+def figures(ranking: Ranking, row: Row) -> list[tuple[str, str, str]]:
     """A trial's main figures: what each is, its value, and how that stands to the unquantized model's."""
-    base = board.base or {}
+    base = ranking.base or {}
 
     def against(column: str) -> str:
         return f"{row[column] / base[column] - 1:+z.1%} on base" if base.get(column) else ""
@@ -24,17 +24,19 @@ def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
         return f"{row[column] / base[column]:.0%} of base" if base.get(column) else ""
 
     found = []
-    if size := row[board.size_column]:
-        found.append((board.size_label, f"{number(size)} MB", share(board.size_column)))
+    if size := row[ranking.size_column]:
+        found.append((ranking.size_label, f"{number(size)} MB", share(ranking.size_column)))
     if row["bits_per_weight"]:
         found.append(("stored bits", f"{stored_bits(row):.2f}", "per weight"))
-    score = number(row[board.metric.column], 3 if board.metric is KL else 4)
-    if board.metric is KL:
+    score = number(row[ranking.metric.column], 3 if ranking.metric is KL else 4)
+    if ranking.metric is KL:
         agreement = row["top1_agreement"]
         found.append(("KL", score, "" if agreement is None else f"{agreement:.1%} same top token"))
     else:
-        found.append((board.metric.label, score, f"base {number(base[board.metric.column])}" if base else ""))
-    if row["perplexity"] and board.metric in (KL, ACCURACY):
+        found.append(
+            (ranking.metric.label, score, f"base {number(base[ranking.metric.column])}" if base else "")
+        )
+    if row["perplexity"] and ranking.metric in (KL, ACCURACY):
         found.append(("perplexity", number(row["perplexity"]), against("perplexity")))
     if row["time_ms"]:
         note = share("time_ms") if base and timed_alike(row, base) else ""
@@ -44,17 +46,17 @@ def figures(board: Board, row: Row) -> list[tuple[str, str, str]]:
     return found
 
 
-def figures_line(board: Board, row: Row) -> str:
+def figures_line(ranking: Ranking, row: Row) -> str:
     return ", ".join(
-        f"{what} {value}" + (f" ({note})" if note else "") for what, value, note in figures(board, row)
+        f"{what} {value}" + (f" ({note})" if note else "") for what, value, note in figures(ranking, row)
     )
 
 
 def caveats(pick: Pick, most: int = 4) -> list[str]:
     """How sure the pick is."""
-    label = pick.board.metric.label
-    lines = [warning for table in pick.board.tables if (warning := logits_warning(table))]
-    lines += [f"This row: {remark}." for remark in pick.board.remarks(pick.row)]
+    label = pick.ranking.metric.label
+    lines = [warning for table in pick.ranking.tables if (warning := logits_warning(table))]
+    lines += [f"This row: {remark}." for remark in pick.ranking.remarks(pick.row)]
     lines += row_notes(pick.row)
     if pick.within_noise:
         floor = max(row["kl_noise"] or 0 for row in (pick.row, *pick.within_noise))
@@ -62,20 +64,20 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
             f"Its KL differs by less than the noise of 16-bit arithmetic (kl_noise {number(floor, 2)}) from: "
             f"{names(pick.within_noise, most)}. Such a difference means nothing."
         )
-    if pick.board.imported and pick.row["function"]:
+    if pick.ranking.imported and pick.row["function"]:
         lines.append(f"{pick.row['method']} is numbered by {pick.row['imported_from']}, not by quantsweep.")
     if pick.tied:
         lines.append(f"Tied with it, within {TIE:.0%} of its {label}: {names(pick.tied, most)}.")
     if pick.undecided:
         lines.append(f"The data cannot tell it from: {names(pick.undecided, most)}. Scoring more would.")
-    if not pick.paired and len(pick.board.rows) > 1:
+    if not pick.paired and len(pick.ranking.rows) > 1:
         why = (
             "Imported tables hold no scores per window"
-            if pick.board.imported
+            if pick.ranking.imported
             else "One window or clip was scored"
         )
         lines.append(f"{why}, so ties cannot be tested.")
-    elif not (pick.tied or pick.undecided or pick.within_noise) and len(pick.board.rows) > 1:
+    elif not (pick.tied or pick.undecided or pick.within_noise) and len(pick.ranking.rows) > 1:
         lines.append("No other trial within these limits is tied with it or too close to call.")
     return lines
 
@@ -101,10 +103,10 @@ def names(rows: list[Row], most: int) -> str:
 
 def best_command(pick: Pick, name_dataset: bool, name_setting: bool) -> str:
     """The command that gives the same answer."""
-    board = pick.board
-    words = ["quantsweep", "best", "--model", board.model]
-    words += ["--dataset", board.dataset] if name_dataset else []
-    words += ["--setting", board.tables[0].setting] if name_setting else []
+    ranking = pick.ranking
+    words = ["quantsweep", "best", "--model", ranking.model]
+    words += ["--dataset", ranking.dataset] if name_dataset else []
+    words += ["--setting", ranking.tables[0].setting] if name_setting else []
     return " ".join([shlex.join(words), *pick.limits.options])
 
 

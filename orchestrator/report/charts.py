@@ -7,13 +7,13 @@ from markupsafe import Markup
 
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import Difference, difference
-from orchestrator.query.rankings import KL, Board, stored_bits
+from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
 from orchestrator.store.reader import Row
 
 # A method has the same colour and shape in every report.
-_FAMILIES = (
+_SERIES = (
     "comb",
     "woq",
     "ao_woq",
@@ -27,131 +27,139 @@ _FAMILIES = (
 )
 
 
-def size_chart(board: Board, picked: Row, style: str = "") -> Markup:
+def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
     """Every ranked trial, the Pareto front and the pick. Collapsed trials lie in a band above them."""
-    rows = [row for row in board.rows if math.isfinite(board.size(row))]
+    rows = [row for row in ranking.rows if math.isfinite(ranking.size(row))]
     collapsed = [
         row
-        for row in board.tables[0].rows
-        if (row["status"], row["model"], row["dataset"]) == ("collapsed", board.model, board.dataset)
-        and math.isfinite(board.size(row))
+        for row in ranking.tables[0].rows
+        if (row["status"], row["model"], row["dataset"]) == ("collapsed", ranking.model, ranking.dataset)
+        and math.isfinite(ranking.size(row))
     ]
-    series, column = _series(board), board.metric.column
-    sizes = [board.size(row) for row in rows + collapsed] or [1.0]
+    series, column = _series(ranking), ranking.metric.column
+    sizes = [ranking.size(row) for row in rows + collapsed] or [1.0]
     x = Scale.around(sizes, log=max(sizes) > 5 * min(sizes))
     x.label = "{:,.6g}".format
     legend: list[tuple[str, int | None]] = [*series.items(), *([("collapsed", None)] if collapsed else [])]
-    titles = (f"{board.size_label}, MB{' (log scale)' if x.log else ''}", _quality_title(board))
+    titles = (f"{ranking.size_label}, MB{' (log scale)' if x.log else ''}", _quality_title(ranking))
     plot = Plot(
-        x, _quality_scale(board, [row[column] for row in rows]), titles, legend=legend, strip=bool(collapsed)
+        x,
+        _quality_scale(ranking, [row[column] for row in rows]),
+        titles,
+        legend=legend,
+        strip=bool(collapsed),
     )
-    _base_line(plot, board)
+    _base_line(plot, ranking)
     if collapsed:
         band = {"x": plot.left, "y": plot.top - 24, "width": plot.right - plot.left, "height": 18, "rx": 4}
         plot.parts.append(tag("rect", "", class_="band", **band))
     for row in collapsed:
         tip = f"{trial_name(row)}\ncollapsed: {row['error']}"
         plot.parts.append(
-            mark(plot.x(board.size(row)), plot.top - 15, None, data_tip=tip, data_key=row["trial_key"])
+            mark(plot.x(ranking.size(row)), plot.top - 15, None, data_tip=tip, data_key=row["trial_key"])
         )
 
-    front = pareto_front(board)
-    corners = [(plot.x(board.size(row)), plot.y(row[column])) for row in front]
+    front = pareto_front(ranking)
+    corners = [(plot.x(ranking.size(row)), plot.y(row[column])) for row in front]
     ends = [x for x, _ in corners[1:]] + [plot.right]
     plot.line(
         [point for (x, y), end in zip(corners, ends, strict=False) for point in ((x, y), (end, y))], "front"
     )
     on_front = {row["trial_key"] for row in front}
     rows.reverse()  # what is drawn last lies on top
-    for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, _family(row) != "comb")):
+    for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, _series_name(row) != "comb")):
         kind = "" if row["trial_key"] in on_front else "faint"
-        plot.parts.append(_point(board, row, plot.x(board.size(row)), plot.y(row[column]), series, kind))
-    if math.isfinite(board.size(picked)):
+        plot.parts.append(_point(ranking, row, plot.x(ranking.size(row)), plot.y(row[column]), series, kind))
+    if math.isfinite(ranking.size(picked)):
         _call_out(
-            plot, plot.x(board.size(picked)), plot.y(picked[column]), trial_name(picked), board.metric.sign
+            plot,
+            plot.x(ranking.size(picked)),
+            plot.y(picked[column]),
+            trial_name(picked),
+            ranking.metric.sign,
         )
-    return plot.svg(f"{board.metric.label} against {board.size_label}, with the Pareto front", style)
+    return plot.svg(f"{ranking.metric.label} against {ranking.size_label}, with the Pareto front", style)
 
 
-def bits_chart(board: Board) -> Markup:
+def bits_chart(ranking: Ranking) -> Markup:
     """Each kind of method's best trial at each code width, with its 95% interval."""
-    series, column = _series(board), board.metric.column
+    series, column = _series(ranking), ranking.metric.column
     best: dict[tuple[str, int], Row] = {}
-    for row in board.rows:
+    for row in ranking.rows:
         if math.isfinite(stored_bits(row)):
-            best.setdefault((_family(row), row["bits"]), row)
-    intervals = {key: _interval(board, row) for key, row in best.items()}
+            best.setdefault((_series_name(row), row["bits"]), row)
+    intervals = {key: _interval(ranking, row) for key, row in best.items()}
     ends = [end for interval in intervals.values() for end in interval or () if end > 0]
     plot = Plot(
         Scale.around(map(stored_bits, best.values()), least=1),
-        _quality_scale(board, [row[column] for row in best.values()] + ends),
-        ("code width, bits" if board.imported else "stored bits per weight", _quality_title(board)),
+        _quality_scale(ranking, [row[column] for row in best.values()] + ends),
+        ("code width, bits" if ranking.imported else "stored bits per weight", _quality_title(ranking)),
         legend=list(series.items()),
     )
-    _base_line(plot, board)
-    for family, index in series.items():
-        rows = sorted((row for (name, _), row in best.items() if name == family), key=stored_bits)
+    _base_line(plot, ranking)
+    for label, index in series.items():
+        rows = sorted((row for (name, _), row in best.items() if name == label), key=stored_bits)
         style = f"s{index % COLOURS}"
         plot.line([(plot.x(stored_bits(row)), plot.y(row[column])) for row in rows], f"trend {style}")
         for row in rows:
             x = plot.x(stored_bits(row))
-            if interval := intervals[family, row["bits"]]:
+            if interval := intervals[label, row["bits"]]:
                 low, high = map(plot.y, interval)
                 caps = [(x - 4, low), (x + 4, low), (x, low), (x, high), (x - 4, high), (x + 4, high)]
                 plot.line(caps, f"error {style}")
-            plot.parts.append(_point(board, row, x, plot.y(row[column]), series))
-    return plot.svg(f"{board.metric.label} against bits per weight")
+            plot.parts.append(_point(ranking, row, x, plot.y(row[column]), series))
+    return plot.svg(f"{ranking.metric.label} against bits per weight")
 
 
-def _interval(board: Board, row: Row) -> tuple[float, float] | None:
-    score = row[board.metric.column]
-    if board.metric is KL:  # each window's KL is already a difference from base
+def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:
+    score = row[ranking.metric.column]
+    if ranking.metric is KL:  # each window's KL is already a difference from base
         windows = row["window_kl"] or []
         if len(windows) < 2:
             return None
         return Difference(
             score, float(np.std(windows, ddof=1)) / math.sqrt(len(windows)), len(windows)
         ).interval
-    gap = board.base and difference(board.metric.column, row, board.base)
+    gap = ranking.base and difference(ranking.metric.column, row, ranking.base)
     return Difference(score, gap.stderr, gap.pairs).interval if gap else None
 
 
-def _family(row: Row) -> str:
-    family = "comb" if row["method"].startswith("comb_") else row["method"]
-    return f"{family}, calibrated" if row["calibration"] and family in ("comb", "woq") else str(family)
+def _series_name(row: Row) -> str:
+    label = "comb" if row["method"].startswith("comb_") else row["method"]
+    return f"{label}, calibrated" if row["calibration"] and label in ("comb", "woq") else str(label)
 
 
-def _series(board: Board) -> dict[str, int]:
-    present = {_family(row) for row in board.rows}
-    series = {family: index for index, family in enumerate(_FAMILIES) if family in present}
-    for family in sorted(present - series.keys()):
-        series[family] = next(index for index in range(len(present) + 1) if index not in series.values())
+def _series(ranking: Ranking) -> dict[str, int]:
+    present = {_series_name(row) for row in ranking.rows}
+    series = {label: index for index, label in enumerate(_SERIES) if label in present}
+    for label in sorted(present - series.keys()):
+        series[label] = next(index for index in range(len(present) + 1) if index not in series.values())
     return series
 
 
-def _quality_scale(board: Board, values: list[float]) -> Scale:
-    if board.metric is KL:
+def _quality_scale(ranking: Ranking, values: list[float]) -> Scale:
+    if ranking.metric is KL:
         return Scale.around(values, log=True)
-    return Scale.around([*values, *([board.base[board.metric.column]] if board.base else [])])
+    return Scale.around([*values, *([ranking.base[ranking.metric.column]] if ranking.base else [])])
 
 
-def _quality_title(board: Board) -> str:
-    if board.metric is KL:
+def _quality_title(ranking: Ranking) -> str:
+    if ranking.metric is KL:
         return "KL from the original, log scale (lower is better)"
-    return f"{board.metric.label} ({'lower' if board.metric.sign > 0 else 'higher'} is better)"
+    return f"{ranking.metric.label} ({'lower' if ranking.metric.sign > 0 else 'higher'} is better)"
 
 
-def _base_line(plot: Plot, board: Board) -> None:
-    if board.base and board.metric is not KL:
-        y = plot.y(board.base[board.metric.column])
+def _base_line(plot: Plot, ranking: Ranking) -> None:
+    if ranking.base and ranking.metric is not KL:
+        y = plot.y(ranking.base[ranking.metric.column])
         plot.line([(plot.left, y), (plot.right, y)], "base")
         plot.text(plot.right, y - 5, "base", "tick halo", "end")
 
 
-def _point(board: Board, row: Row, x: float, y: float, series: dict[str, int], kind: str = "") -> Markup:
-    score = f"{board.metric.label} {number(row[board.metric.column])}"
-    tip = f"{trial_name(row)}\n{score} · {number(board.size(row))} MB · {stored_bits(row):.3g} bits"
-    return mark(x, y, series[_family(row)], kind, data_tip=tip, data_key=row["trial_key"])
+def _point(ranking: Ranking, row: Row, x: float, y: float, series: dict[str, int], kind: str = "") -> Markup:
+    score = f"{ranking.metric.label} {number(row[ranking.metric.column])}"
+    tip = f"{trial_name(row)}\n{score} · {number(ranking.size(row))} MB · {stored_bits(row):.3g} bits"
+    return mark(x, y, series[_series_name(row)], kind, data_tip=tip, data_key=row["trial_key"])
 
 
 def _call_out(plot: Plot, x: float, y: float, name: str, sign: int) -> None:

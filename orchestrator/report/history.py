@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.rankings import WER, Board
+from orchestrator.query.rankings import WER, Ranking
 from orchestrator.query.reliability import timed_alike
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store import read_rows
@@ -48,16 +48,16 @@ def read_history(results: Path, models: Collection[str]) -> pa.Table:
     return read_rows(results, columns, wanted & (pc.field("status") != "pruned")).sort_by("created_at")
 
 
-def history(board: Board, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:
+def history(ranking: Ranking, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:
     """Follows base, the pick, trials with an alarm, and those that moved most. None before a second run."""
-    shown = {row["trial_key"]: row for row in board.tables[0].rows if row["dataset"] == board.dataset}
+    shown = {row["trial_key"]: row for row in ranking.tables[0].rows if row["dataset"] == ranking.dataset}
     text = max(shown.values(), key=lambda row: row["created_at"])["dataset_fingerprint"]
     past = past.filter(pc.field("trial_key").isin(list(shown)))
     rounded = ROUNDED_LOGITS | ~pc.field("status").isin(MEASURED)
-    past = past.filter(rounded if board.tables[0].rounded_logits else ~ROUNDED_LOGITS)
+    past = past.filter(rounded if ranking.tables[0].rounded_logits else ~ROUNDED_LOGITS)
     if text is not None:  # scores on other text are no history of these
         past = past.filter(pc.field("dataset_fingerprint") == text)
-    quality = "wer" if board.metric is WER else "perplexity"
+    quality = "wer" if ranking.metric is WER else "perplexity"
     ranges = past.group_by("trial_key").aggregate([(quality, "min"), (quality, "max"), ("run_id", "count")])
     moved = {
         row["trial_key"]: (row[f"{quality}_max"] or 0) / (row[f"{quality}_min"] or math.inf)
@@ -67,7 +67,7 @@ def history(board: Board, picked: Row | None, past: pa.Table, alarmed: Collectio
     movers = sorted(
         (key for key in moved if shown[key]["status"] == "ok"), key=lambda key: (-moved[key], key)
     )
-    wanted = [row["trial_key"] for row in (board.base, picked) if row] + sorted(alarmed) + movers
+    wanted = [row["trial_key"] for row in (ranking.base, picked) if row] + sorted(alarmed) + movers
     keys = [key for key in dict.fromkeys(wanted) if key in moved][:_MOST_LINES]
     if not keys:
         return None

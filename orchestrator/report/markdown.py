@@ -14,16 +14,16 @@ from orchestrator.text import count
 
 
 def recommendation(pick: Pick, plot: str) -> str:
-    """One board's pick, with the plot that lies beside the report under the name `plot`."""
-    board = pick.board
+    """One ranking's pick, with the plot that lies beside the report under the name `plot`."""
+    ranking = pick.ranking
     blocks = [
-        f"**Ship {escape(trial_name(pick.row))}**: on {escape(board.dataset)}, {escape(pick.reason)}.",
-        _bullets([escape(figures_line(board, pick.row)) + ".", *map(escape, caveats(pick))]),
+        f"**Ship {escape(trial_name(pick.row))}**: on {escape(ranking.dataset)}, {escape(pick.reason)}.",
+        _bullets([escape(figures_line(ranking, pick.row)) + ".", *map(escape, caveats(pick))]),
     ]
     if entry := spec_entry(pick.row):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", entry))])
         blocks.append(f"{fence}yaml\n{entry}\n{fence}")
-    blocks.append(f"![{board.metric.label} against {board.size_label}]({quote(plot)})")
+    blocks.append(f"![{ranking.metric.label} against {ranking.size_label}]({quote(plot)})")
     return "\n\n".join(blocks)
 
 

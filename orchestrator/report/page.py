@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.rankings import ACCURACY, KL, WER, Board
+from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking
 from orchestrator.query.reliability import fell_back_to_eager
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
@@ -42,7 +42,7 @@ _FIGURES = (
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class PageContext:
     """What a page shows besides its own table."""
 
     title: str
@@ -61,16 +61,16 @@ def asset(name: str) -> Markup:
     return Markup((_ASSETS / name).read_text(encoding="utf-8"))
 
 
-def model_page(table: Table, picks: list[tuple[Board, Pick | None]], around: Surroundings) -> str:
+def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: PageContext) -> str:
     """The recommendation first, then the charts, then every trial."""
-    boards = [board for board, _ in picks]
+    rankings = [ranking for ranking, _ in picks]
     everything = table.rows + table.unmeasured
     template = _environment().get_template("model.html.j2")
     return template.render(
-        around=around,
+        context=context,
         table=table,
         statuses=status_counts(table),
-        sections=[_section(board, pick, around, len(boards) > 1) for board, pick in picks],
+        sections=[_section(ranking, pick, context, len(rankings) > 1) for ranking, pick in picks],
         columns=[figure for figure in _FIGURES if any(row[figure[1]] for row in everything)],
         lines=_lines(table, picks),
         widths=sorted({row["bits"] for row in everything if row["bits"]}),
@@ -92,41 +92,41 @@ def status_counts(table: Table) -> list[tuple[str, int]]:
     return [(status, counts[status]) for status in _STATUSES if counts[status]]
 
 
-def _section(board: Board, pick: Pick | None, around: Surroundings, several: bool) -> dict[str, Any]:
-    alarmed = [alarm.trial_key for alarm in around.alarms]
+def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several: bool) -> dict[str, Any]:
+    alarmed = [alarm.trial_key for alarm in context.alarms]
     section: dict[str, Any] = {
-        "board": board,
+        "ranking": ranking,
         "pick": pick,
-        "heat_maps": heat_maps(board),
+        "heat_maps": heat_maps(ranking),
         "history": None
-        if board.imported
-        else history(board, pick.row if pick else None, around.past, alarmed),
+        if ranking.imported
+        else history(ranking, pick.row if pick else None, context.past, alarmed),
     }
     if pick is None:
         return section
     by_width: dict[int, Row] = {}
-    for row in board.rows:
+    for row in ranking.rows:
         by_width.setdefault(row["bits"] or 0, row)
     return section | {
-        "figures": captions.figures(board, pick.row),
+        "figures": captions.figures(ranking, pick.row),
         "caveats": captions.caveats(pick),
         "entry": spec_entry(pick.row),
-        "command": captions.best_command(pick, several, not around.is_default),
-        "size_chart": size_chart(board, pick.row),
-        "bits_chart": bits_chart(board),
+        "command": captions.best_command(pick, several, not context.is_default),
+        "size_chart": size_chart(ranking, pick.row),
+        "bits_chart": bits_chart(ranking),
         "by_width": [by_width[width] for width in sorted(by_width)],
-        "savings": savings(board),
+        "savings": savings(ranking),
     }
 
 
-def _lines(table: Table, picks: list[tuple[Board, Pick | None]]) -> list[dict[str, Any]]:
+def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[str, Any]]:
     """Base, the ranked rows by rank, and then all that are not ranked."""
     lines: dict[str, dict[str, Any]] = {}
-    for group, (board, pick) in enumerate(picks):
-        front = {row["trial_key"] for row in pareto_front(board)}
-        if board.base:
-            lines[board.base["trial_key"]] = {"row": board.base, "rank": 0, "group": group}
-        for rank, row in enumerate(board.rows, 1):
+    for group, (ranking, pick) in enumerate(picks):
+        front = {row["trial_key"] for row in pareto_front(ranking)}
+        if ranking.base:
+            lines[ranking.base["trial_key"]] = {"row": ranking.base, "rank": 0, "group": group}
+        for rank, row in enumerate(ranking.rows, 1):
             facts = {"front": row["trial_key"] in front, "picked": pick is not None and row is pick.row}
             lines[row["trial_key"]] = {"row": row, "rank": rank, "group": group, **facts}
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):

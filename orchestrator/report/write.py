@@ -13,20 +13,20 @@ import pyarrow as pa
 
 from orchestrator.query.best import logits_warning, recommend
 from orchestrator.query.labels import trial_name
-from orchestrator.query.rankings import boards_of
+from orchestrator.query.rankings import rankings_of
 from orchestrator.query.tables import Table, load_tables
 from orchestrator.report import captions, markdown
 from orchestrator.report.cells import to_tsv
 from orchestrator.report.charts import size_chart
 from orchestrator.report.history import read_history
-from orchestrator.report.page import Surroundings, asset, index_page, model_page, status_counts
+from orchestrator.report.page import PageContext, asset, index_page, model_page, status_counts
 from orchestrator.store import read_rows
 from orchestrator.store.files import locked, replace_file, safe_name
 from orchestrator.store.nightly_state import Alarm, read_states
 
 _INDEX = "index.html"
 # For each table: the files that were written, so that only ours are ever removed, and its line in the index.
-_LEDGER = ".written.json"
+_WRITTEN = ".written.json"
 _BESIDE_A_RECIPE = ("base", "woq", "ao_woq")
 
 
@@ -43,30 +43,30 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
             (row["model"], row["imported_from"]) for row in present.to_pylist() if row["model"] is not None
         ]
         stems = _stems(pairs)
-        before = _read_ledger(folder)
+        before = _read_written(folder)
         asked = {
             stems[pair] for pair in pairs if models is None or pair[0] in models or stems[pair] not in before
         }
         wanted = {pair[0] for pair in pairs if stems[pair] in asked}
 
-        families: dict[str, list[Table]] = defaultdict(list)
+        by_stem: dict[str, list[Table]] = defaultdict(list)
         for table in load_tables(results, wanted):
             if (stem := stems.get((table.model, table.imported_from))) in asked:
-                families[stem].append(table)
+                by_stem[stem].append(table)
         past, states = read_history(results, wanted), read_states(results)
         alarms = [alarm for state in states if state.verdict for alarm in state.verdict.alarms]
 
         files: dict[str, str] = {}
-        ledger = {stem: entry for stem, entry in before.items() if stem in stems.values()}
-        for stem, tables in families.items():
-            made, summary = _family(stem, tables, past, alarms)
+        written = {stem: entry for stem, entry in before.items() if stem in stems.values()}
+        for stem, tables in by_stem.items():
+            made, summary = _files_of(stem, tables, past, alarms)
             files |= made
-            ledger[stem] = {"files": list(made), **summary}
-        files[_INDEX] = index_page([entry for _, entry in sorted(ledger.items())], states)
+            written[stem] = {"files": list(made), **summary}
+        files[_INDEX] = index_page([entry for _, entry in sorted(written.items())], states)
         for name, content in files.items():
             replace_file(folder / name, content.encode(), durable=False)
-        _remove_stale(folder, before, ledger)
-        replace_file(folder / _LEDGER, json.dumps(ledger, sort_keys=True).encode(), durable=False)
+        _remove_stale(folder, before, written)
+        replace_file(folder / _WRITTEN, json.dumps(written, sort_keys=True).encode(), durable=False)
     return [folder / name for name in files]
 
 
@@ -99,7 +99,7 @@ def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[
     return names
 
 
-def _family(
+def _files_of(
     stem: str, tables: list[Table], past: pa.Table, alarms: list[Alarm]
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """All the files of one model or imported file. The first table gets the plain names."""
@@ -124,11 +124,11 @@ def _family(
             if s != own
         ]
 
-        picks = [(board, recommend(board)) for board in boards_of(table)]
+        picks = [(ranking, recommend(ranking)) for ranking in rankings_of(table)]
         recommendations = []
         for index, pick in enumerate(pick for _, pick in picks if pick):
             plot = f"{name}/plot-{index + 1}.svg" if index else f"{name}.svg"
-            files[posixpath.join(here, plot)] = size_chart(pick.board, pick.row, str(asset("chart.css")))
+            files[posixpath.join(here, plot)] = size_chart(pick.ranking, pick.row, str(asset("chart.css")))
             recommendations.append(markdown.recommendation(pick, plot))
         links = [("The interactive report", f"{name}.html")]
         links += [(f"Recipe {recipe}", f"{name}/{file}.md") for recipe, (file, _) in recipes.items()]
@@ -137,7 +137,7 @@ def _family(
         files[f"{own}.tsv"] = to_tsv(table.rows)
 
         keys = {row["trial_key"] for row in table.rows + table.unmeasured}
-        around = Surroundings(
+        context = PageContext(
             title=title,
             index=posixpath.relpath(f"/{_INDEX}", f"/{here}"),
             links=[("Markdown", f"{name}.md"), ("TSV", f"{name}.tsv")],
@@ -146,7 +146,7 @@ def _family(
             alarms=[alarm for alarm in alarms if alarm.trial_key in keys],
             past=past,
         )
-        files[f"{own}.html"] = model_page(table, picks, around)
+        files[f"{own}.html"] = model_page(table, picks, context)
         summaries.append(
             {
                 "title": title,
@@ -157,7 +157,7 @@ def _family(
                 "warning": logits_warning(table),
                 "statuses": status_counts(table),
                 "picks": [
-                    [p.board.dataset, trial_name(p.row), p.reason, captions.figures(p.board, p.row)]
+                    [p.ranking.dataset, trial_name(p.row), p.reason, captions.figures(p.ranking, p.row)]
                     for _, p in picks
                     if p
                 ],
@@ -180,12 +180,12 @@ def _recipes(table: Table, reserved: set[str]) -> dict[str, tuple[str, Table]]:
     return recipes
 
 
-def _read_ledger(folder: Path) -> dict[str, Any]:
+def _read_written(folder: Path) -> dict[str, Any]:
     try:
-        ledger = json.loads((folder / _LEDGER).read_bytes())
+        written = json.loads((folder / _WRITTEN).read_bytes())
         return {
             stem: entry
-            for stem, entry in ledger.items()
+            for stem, entry in written.items()
             if all((folder / f).is_file() for f in entry["files"][-1:])
         }
     except (OSError, ValueError, AttributeError, KeyError, TypeError):

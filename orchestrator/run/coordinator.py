@@ -1,10 +1,10 @@
-"""Turns a run's open trials into jobs, and the jobs' outcomes into rows."""
+"""Turns a run's open trials into tasks, and the tasks' outcomes into rows."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 
-from orchestrator.cluster.cluster import Site
+from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import Runner
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.options import RunOptions
@@ -12,73 +12,73 @@ from orchestrator.planning.estimate import Estimator
 from orchestrator.planning.plan import Plan, raise_together
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
 from orchestrator.run.monitor import Monitor
-from orchestrator.run.recorder import Ledger
-from orchestrator.tasks import Job, Outcome, WorkerInfo
+from orchestrator.run.recorder import Recorder
+from orchestrator.tasks import Outcome, Task, WorkerInfo
 from quant.config.trial import Trial
 
 _OWN_TO_EACH_SIBLING = {"function", "params", "bits"}
 
 
-def batch_of(trial: Trial) -> Hashable | None:
+def sibling_key(trial: Trial) -> Hashable | None:
     """Trials of `comb` that differ only in function, recipe and width share their sorted rows and sums."""
     if trial.method.method != "comb":
         return None
     return trial.dataset.name, trial.method.model_dump_json(exclude=_OWN_TO_EACH_SIBLING)
 
 
-class Schedule:
-    """Collects jobs, and starts workers only if there are any."""
+class Coordinator:
+    """Collects tasks, and starts workers only if there are any."""
 
     def __init__(
         self,
         plan: Plan,
-        site: Site,
-        ledger: Ledger,
+        cluster: Cluster,
+        recorder: Recorder,
         monitor: Monitor,
         interrupts: Interrupts,
         options: RunOptions,
     ) -> None:
-        self.plan, self.site, self.ledger, self.monitor = plan, site, ledger, monitor
+        self.plan, self.cluster, self.recorder, self.monitor = plan, cluster, recorder, monitor
         self._interrupts, self._options = interrupts, options
-        names = {hardware.device_name for hardware in site.hardware}
-        self.estimator = Estimator(options.results, ledger.open_trials, names)
-        self._waiting: list[Job] = []
+        names = {hardware.device_name for hardware in cluster.hardware}
+        self.estimator = Estimator(options.results, recorder.open_trials, names)
+        self._waiting: list[Task] = []
         self._runner: Runner | None = None
         self._later = (0, 0.0)
         self._problems: list[str] = []
         self._announced: set[str] = set()
 
-    def submit(self, jobs: Iterable[Job]) -> None:
-        """Queues jobs, or holds them until the checks have passed."""
+    def submit(self, tasks: Iterable[Task]) -> None:
+        """Queues tasks, or holds them until the checks have passed."""
         if self._runner is None:
-            self._waiting += jobs
+            self._waiting += tasks
         else:
-            self._runner.submit(jobs)
+            self._runner.submit(tasks)
 
-    def expect(self, jobs: int, cost: float) -> None:
-        """Announces jobs that depend on those under way, so that workers are kept for them."""
-        self._later = jobs, cost
+    def expect(self, tasks: int, cost: float) -> None:
+        """Announces tasks that depend on those under way, so that workers are kept for them."""
+        self._later = tasks, cost
         if self._runner is not None:
             self._runner.expected, self._runner.expected_cost = self._later
 
-    def measure(self, trial: Trial, follows: WorkerInfo | None = None) -> Job:
-        """The job that scores a trial in full."""
+    def measure(self, trial: Trial, follows: WorkerInfo | None = None) -> Task:
+        """The task that scores a trial in full."""
         cost = self.estimator.cost(trial)
-        return Job("run", trial, self.record, (), cost, batch_of(trial), follows, wanted=self._unanswered)
+        return Task("run", trial, self.record, (), cost, sibling_key(trial), follows, wanted=self._unanswered)
 
-    def record(self, job: Job, outcome: Outcome) -> None:
-        """Gives the job's trial its row."""
-        if outcome.fault != "unwanted" and self.ledger.is_open(job.trial):
-            hardware = outcome.worker.hardware if outcome.worker else self.site.fallback_hardware()
-            self.ledger.record(job.trial, outcome, hardware, job.attempts)
+    def record(self, task: Task, outcome: Outcome) -> None:
+        """Gives the task's trial its row."""
+        if outcome.fault != "unwanted" and self.recorder.is_open(task.trial):
+            hardware = outcome.worker.hardware if outcome.worker else self.cluster.fallback_hardware()
+            self.recorder.record(task.trial, outcome, hardware, task.attempts)
 
     def run(self, stack: ExitStack) -> None:
-        """Checks every model against its data, and then sees every job to its end."""
+        """Checks every model against its data, and then sees every task to its end."""
         if not self._waiting:
             return
-        trials = self.ledger.open_trials
-        self._announce_streaming(trials, self.site.gpu_sizes)
-        self.site.start(trials)
+        trials = self.recorder.open_trials
+        self._announce_streaming(trials, self.cluster.gpu_sizes)
+        self.cluster.start(trials)
         self._interrupts.install()
         runner = self._make_runner()
         stack.callback(runner.close)
@@ -93,7 +93,7 @@ class Schedule:
         runner.drain()
 
     def _make_runner(self) -> Runner:
-        shared = (self.plan, self.site, self._interrupts, self.monitor)
+        shared = (self.plan, self.cluster, self._interrupts, self.monitor)
         if self._options.in_process:
             from orchestrator.dispatch.inline import InlineRunner
 
@@ -102,27 +102,29 @@ class Schedule:
 
         return Dispatcher(*shared, self._options)
 
-    def _checks(self, trials: list[Trial]) -> list[Job]:
+    def _checks(self, trials: list[Trial]) -> list[Task]:
         kinds: dict[tuple[str, str], dict[Hashable, Trial]] = defaultdict(dict)
         for trial in trials:
             kinds[trial.model.name, trial.dataset.name][trial.method.method, trial.method.calibrated] = trial
         samples = [tuple(sample.values()) for sample in kinds.values()]
-        return [Job("check", sample[0], self._checked, sample) for sample in samples]
+        return [Task("check", sample[0], self._checked, sample) for sample in samples]
 
-    def _checked(self, job: Job, outcome: Outcome) -> None:
+    def _checked(self, task: Task, outcome: Outcome) -> None:
         size = outcome.worker and outcome.worker.device_memory_bytes
         if outcome.fault in ("input", "node"):
             self._problems.append(str(outcome.error))
         elif outcome.fault:
             self._problems.append(
-                f"cannot check {job.trial.model.name} on {job.trial.dataset.name}: {outcome.error}"
+                f"cannot check {task.trial.model.name} on {task.trial.dataset.name}: {outcome.error}"
             )
-        elif size and not self.site.gpu_sizes:  # the device was not known before a worker held it
-            trials = [trial for trial in self.ledger.open_trials if trial.model.name == job.trial.model.name]
+        elif size and not self.cluster.gpu_sizes:  # the device was not known before a worker held it
+            trials = [
+                trial for trial in self.recorder.open_trials if trial.model.name == task.trial.model.name
+            ]
             self._announce_streaming(trials, [size])
 
     def _announce_streaming(self, trials: list[Trial], gpu_sizes: list[int]) -> None:
-        share = self.site.request.gpus
+        share = self.cluster.request.gpus
         for notice in streaming_notices(trials, gpu_sizes, share):
             if notice not in self._announced:
                 self._announced.add(notice)
@@ -132,8 +134,8 @@ class Schedule:
             for warning in timeout_warnings(trials, min(gpu_sizes) * share, timeout, self.estimator.seconds):
                 self.monitor.note(warning)
 
-    def _unanswered(self, job: Job, worker: WorkerInfo) -> bool:
+    def _unanswered(self, task: Task, worker: WorkerInfo) -> bool:
         """A worker on hardware that was not foreseen may find its trial stored after all."""
-        if worker.hardware not in self.site.hardware:
-            self.ledger.reuse([job.trial], [worker.hardware])
-        return self.ledger.is_open(job.trial)
+        if worker.hardware not in self.cluster.hardware:
+            self.recorder.reuse([task.trial], [worker.hardware])
+        return self.recorder.is_open(task.trial)

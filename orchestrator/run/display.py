@@ -11,32 +11,32 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from orchestrator.store.run_log import Busy
+from orchestrator.store.run_log import RunningTask
 from orchestrator.text import duration, printable
 
 _BUSY_SHOWN = 12
 
 
 @dataclass
-class Standing:
+class RunProgress:
     """How far a run is."""
 
     planned: int = 0
     done: int = 0
     failed: int = 0
     seconds_left: float | None = None
-    running: list[Busy] = field(default_factory=list)
+    running: list[RunningTask] = field(default_factory=list)
 
     def __str__(self) -> str:
         left = "" if not self.seconds_left else f", about {duration(self.seconds_left)} left"
         return f"{self.done:,}/{self.planned:,} done, {len(self.running)} running, {self.failed} failed{left}"
 
 
-class Progress:
-    """Shows messages, finished trials and the standing of one run."""
+class Display:
+    """Shows messages, finished trials and the progress of one run."""
 
     def __init__(self) -> None:
-        self._stream = sys.stderr  # a job in this process redirects sys.stderr into its own log
+        self._stream = sys.stderr  # a task in this process redirects sys.stderr into its own log
         console = Console(file=self._stream, highlight=False, markup=False, emoji=False)
         live = console.is_terminal and not console.is_dumb_terminal
         self._live = Live(console=console, transient=True, refresh_per_second=4) if live else None
@@ -58,39 +58,39 @@ class Progress:
         except OSError:
             return  # a closed pipe or a full log disk is no reason to stop measuring
 
-    def finished(self, text: str, standing: Standing, failed: bool) -> None:
-        """A trial has ended. A log has no status line, so there the standing goes with it."""
-        self.say(text if self._live else f"{text} [{standing}]", "red" if failed else "")
+    def finished(self, text: str, progress: RunProgress, failed: bool) -> None:
+        """A trial has ended. A log has no status line, so there the progress goes with it."""
+        self.say(text if self._live else f"{text} [{progress}]", "red" if failed else "")
 
-    def still_running(self, job: Busy) -> None:
-        """A job is taking long. A terminal shows that all the time, and a log gets a line."""
+    def still_running(self, task: RunningTask) -> None:
+        """A task is taking long. A terminal shows that all the time, and a log gets a line."""
         if not self._live:
             self.say(
-                f"{_name(job)}: running for {duration(job.seconds)}{job.progress and ', ' + job.progress}"
+                f"{_name(task)}: running for {duration(task.seconds)}{task.progress and ', ' + task.progress}"
             )
 
     def waiting(self, text: str) -> None:
-        """What a terminal shows before there is a standing."""
+        """What a terminal shows before there is a progress."""
         if self._live:
             self._live.update(Spinner("dots", Text(text)))
             self._live.start()
 
-    def show(self, standing: Standing) -> None:
+    def show(self, progress: RunProgress) -> None:
         """Updates the live part."""
         if not self._live:
             return
         bar = Table.grid(padding=(0, 1))
-        bar.add_row(ProgressBar(standing.planned, standing.done, width=24), Text(str(standing)))
+        bar.add_row(ProgressBar(progress.planned, progress.done, width=24), Text(str(progress)))
         busy = Table.grid(padding=(0, 2))
-        for job in standing.running[:_BUSY_SHOWN]:
-            place = job.node + (f" GPU {job.gpu_id}" if job.gpu_id else "")
-            took = Text(duration(job.seconds), "dim")
-            busy.add_row(Text(f"  {_name(job)}"), Text(job.progress), took, Text(place, "dim"))
-        if hidden := len(standing.running[_BUSY_SHOWN:]):
+        for task in progress.running[:_BUSY_SHOWN]:
+            place = task.node + (f" GPU {task.gpu_id}" if task.gpu_id else "")
+            took = Text(duration(task.seconds), "dim")
+            busy.add_row(Text(f"  {_name(task)}"), Text(task.progress), took, Text(place, "dim"))
+        if hidden := len(progress.running[_BUSY_SHOWN:]):
             busy.add_row(Text(f"  and {hidden} more", "dim"))
-        self._live.update(Group(bar, busy if standing.running else Spinner("dots", "starting workers")))
+        self._live.update(Group(bar, busy if progress.running else Spinner("dots", "starting workers")))
         self._live.start()
 
 
-def _name(job: Busy) -> str:
-    return job.trial if job.call == "run" else f"{job.call}: {job.trial}"
+def _name(task: RunningTask) -> str:
+    return task.trial if task.call == "run" else f"{task.call}: {task.trial}"

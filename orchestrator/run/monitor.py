@@ -4,10 +4,10 @@ import time
 
 from orchestrator.dispatch.base import Runner
 from orchestrator.redact import redact
-from orchestrator.run.display import Progress, Standing
-from orchestrator.run.recorder import Ledger
-from orchestrator.store.run_log import Activity, Busy, RunLog
-from orchestrator.tasks import Job, Outcome, WorkerInfo
+from orchestrator.run.display import Display, RunProgress
+from orchestrator.run.recorder import Recorder
+from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
+from orchestrator.tasks import Outcome, Task, WorkerInfo
 from orchestrator.text import describe, duration
 
 _SHOW_SECONDS = 0.25
@@ -16,82 +16,82 @@ _LINE_SECONDS = 60.0
 
 
 class Monitor:
-    """The observer of a run's jobs."""
+    """The observer of a run's tasks."""
 
-    def __init__(self, log: RunLog, progress: Progress) -> None:
-        self._log, self._progress = log, progress
-        self.ledger: Ledger | None = None
+    def __init__(self, log: RunLog, display: Display) -> None:
+        self._log, self._display = log, display
+        self.recorder: Recorder | None = None
         self.notes: list[str] = []
         self.worker_seconds = 0.0
-        """Of all attempts at all jobs."""
+        """Of all attempts at all tasks."""
         self._ended: list[tuple[str, bool]] = []
         self._spent = self._expected = 0.0
         self._shown = self._beaten = 0.0
         self._lines: dict[WorkerInfo, float] = {}
-        """When the log last got a line about each worker's job."""
+        """When the log last got a line about each worker's task."""
         self._busy = False
 
     def say(self, text: str) -> None:
         """Tells the user, and the log."""
         self._log.note(text)
-        self._progress.say(redact(text))
+        self._display.say(redact(text))
 
     def note(self, text: str) -> None:
         """Warns, once."""
         if (text := redact(text)) not in self.notes:
             self.notes.append(text)
             self._log.note(text)
-            self._progress.say(f"warning: {text}", "yellow")
+            self._display.say(f"warning: {text}", "yellow")
 
-    def attempted(self, job: Job, outcome: Outcome, again: bool) -> None:
-        """Logs an attempt, and learns from it how long jobs take."""
-        verdict = _verdict(job, outcome) + ("; it runs again" if again else "")
-        self._log.attempt(job, outcome, verdict)
+    def attempted(self, task: Task, outcome: Outcome, again: bool) -> None:
+        """Logs an attempt, and learns from it how long tasks take."""
+        verdict = _verdict(task, outcome) + ("; it runs again" if again else "")
+        self._log.attempt(task, outcome, verdict)
         self.worker_seconds += outcome.seconds or 0.0
         if again:
-            self._progress.say(f"{describe(job.trial)}: {verdict}", "yellow")
-        elif job.call == "run":
+            self._display.say(f"{describe(task.trial)}: {verdict}", "yellow")
+        elif task.call == "run":
             failed = outcome.value is None or outcome.value.status == "failed"
-            self._ended.append((f"{describe(job.trial)}: {verdict}", failed))
-        if job.call != "check" and outcome.fault is None and outcome.seconds:
+            self._ended.append((f"{describe(task.trial)}: {verdict}", failed))
+        if task.call != "check" and outcome.fault is None and outcome.seconds:
             self._spent += outcome.seconds
-            self._expected += job.cost
+            self._expected += task.cost
 
     def tick(self, runner: Runner) -> None:
         """Writes what has come in since the last call. Rows go first."""
-        assert self.ledger is not None
-        self.ledger.flush()
+        assert self.recorder is not None
+        self.recorder.flush()
         self._log.flush()
         now = time.monotonic()
-        # Without Ray, the next tick comes only when the job that is about to start has run for a while.
+        # Without Ray, the next tick comes only when the task that is about to start has run for a while.
         began = bool(runner.running) and not self._busy
         self._busy = bool(runner.running)
         if not (self._ended or began) and now - self._shown < _SHOW_SECONDS:
             return
-        standing = self._standing(runner, now)
+        progress = self._progress(runner, now)
         for text, failed in self._ended:
-            self._progress.finished(text, standing, failed)
+            self._display.finished(text, progress, failed)
         self._ended.clear()
-        for (worker, attempt), job in zip(runner.running.items(), standing.running, strict=True):
+        for (worker, attempt), task in zip(runner.running.items(), progress.running, strict=True):
             if now - max(attempt.started, self._lines.get(worker, 0.0)) > _LINE_SECONDS:
-                self._progress.still_running(job)
+                self._display.still_running(task)
                 self._lines[worker] = now
-        self._progress.show(standing)
+        self._display.show(progress)
         self._shown = now
         if now - self._beaten > _BEAT_SECONDS:
             workers = len(runner.workers)
             self._log.beat(
-                Activity(seconds_left=standing.seconds_left, workers=workers, running=standing.running)
+                Heartbeat(seconds_left=progress.seconds_left, workers=workers, running=progress.running)
             )
             self._beaten = now
 
-    def _standing(self, runner: Runner, now: float) -> Standing:
-        assert self.ledger is not None
+    def _progress(self, runner: Runner, now: float) -> RunProgress:
+        assert self.recorder is not None
         attempts = runner.running.values()
         running = [
-            Busy(
-                trial=describe(attempt.job.trial),
-                call=attempt.job.call,
+            RunningTask(
+                trial=describe(attempt.task.trial),
+                call=attempt.task.call,
                 node=attempt.worker.node,
                 gpu_id=attempt.worker.gpu_id,
                 pid=attempt.worker.pid,
@@ -104,15 +104,15 @@ class Monitor:
         left = None
         if self._expected and runner.workers:
             pace = self._spent / self._expected
-            rests = [max(0.0, attempt.job.cost * pace - (now - attempt.started)) for attempt in attempts]
+            rests = [max(0.0, attempt.task.cost * pace - (now - attempt.started)) for attempt in attempts]
             queued = (max(0.0, runner.queue.cost) + runner.expected_cost) * pace
             left = _time_left(queued, rests, len(runner.workers))
-        counts = self.ledger.counts
-        return Standing(self.ledger.planned, counts.total(), counts["failed"], left, running)
+        counts = self.recorder.counts
+        return RunProgress(self.recorder.planned, counts.total(), counts["failed"], left, running)
 
 
 def _time_left(queued: float, rests: list[float], workers: int) -> float | None:
-    """From the seconds of the queued jobs and of each running one. None once the last have outlasted theirs.
+    """From the seconds of the queued tasks and of each running one. None once the last have outlasted theirs.
 
     >>> _time_left(100, [10, 30], 2), _time_left(0, [10, 30], 2), _time_left(1e-9, [0, 0], 2)
     (70.0, 30, None)
@@ -121,12 +121,12 @@ def _time_left(queued: float, rests: list[float], workers: int) -> float | None:
     return left if left >= 1 else None
 
 
-def _verdict(job: Job, outcome: Outcome) -> str:
+def _verdict(task: Task, outcome: Outcome) -> str:
     took = f" ({duration(outcome.seconds)})" if outcome.seconds is not None else ""
     cause = (outcome.error or "").strip().partition("\n")[0][:300]
     if outcome.fault:
         return f"failed: {cause}"
-    if job.call != "run":
+    if task.call != "run":
         return f"done{took}"
     found = outcome.value
     if found.status != "ok":

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from orchestrator.planning.reuse import Stored, read_whole
+from orchestrator.planning.reuse import ReuseIndex, read_whole
 from orchestrator.run.rows import Row, build_row, naming_columns
 from orchestrator.store import RunWriter
 from orchestrator.store.manifest import Manifest, RowRef
@@ -13,7 +13,7 @@ from quant.config.measurement import Measurement
 from quant.config.trial import Trial
 
 
-class Ledger:
+class Recorder:
     """Gives each trial one row. Trials that differ only in their labels are measured once."""
 
     def __init__(
@@ -22,9 +22,9 @@ class Ledger:
         manifest: Manifest,
         writer: RunWriter,
         trials: Iterable[Trial],
-        stored: Stored | None,
+        reusable: ReuseIndex | None,
     ) -> None:
-        self._results, self._manifest, self._writer, self._stored = results, manifest, writer, stored
+        self._results, self._manifest, self._writer, self._reusable = results, manifest, writer, reusable
         self._open: dict[str, list[Trial]] = defaultdict(list)
         for trial in trials:
             self._open[trial.trial_id].append(trial)
@@ -46,11 +46,11 @@ class Ledger:
 
     def reuse(self, trials: Iterable[Trial], hardware: Collection[Hardware]) -> None:
         """Closes those of the trials that were measured on this hardware before."""
-        if self._stored is None:
+        if self._reusable is None:
             return
         found = {}
         for trial_id in (trial.trial_id for trial in trials):
-            matches = [(twin, self._stored.find(twin, hardware)) for twin in self._open.get(trial_id, ())]
+            matches = [(twin, self._reusable.find(twin, hardware)) for twin in self._open.get(trial_id, ())]
             if answered := [(twin, match) for twin, match in matches if match]:
                 found[trial_id] = answered
         repeated = [match.row for answered in found.values() for _, match in answered if not match.current]
@@ -81,7 +81,7 @@ class Ledger:
         outcome = Outcome(Measurement(status="pruned", error=reason))
         for twin in self._open.pop(trial.trial_id, ()):
             row = build_row(twin, outcome, hardware, attempts=0) | {"evidence": evidence}
-            earlier = self._stored and self._stored.pruned(row["trial_id"], row["trial_key"])
+            earlier = self._reusable and self._reusable.pruned(row["trial_id"], row["trial_key"])
             if earlier and earlier["evidence"] == evidence:
                 self._refer(earlier)
             else:
@@ -92,7 +92,7 @@ class Ledger:
         rows, self._unwritten = self._unwritten, []
         self._writer.add_many(rows)
         for row in rows:
-            self._manifest.rows.append(_reference(row))
+            self._manifest.rows.append(_row_ref(row))
 
     def _repeat(self, source: Row, trial: Trial) -> Row:
         origin = source.get("reused_from") or source["run_id"]
@@ -105,9 +105,9 @@ class Ledger:
         self.counts[row["status"]] += 1
 
     def _refer(self, row: Row) -> None:
-        self._manifest.rows.append(_reference(row))
+        self._manifest.rows.append(_row_ref(row))
         self.counts[row["status"]] += 1
 
 
-def _reference(row: Row) -> RowRef:
+def _row_ref(row: Row) -> RowRef:
     return RowRef(**{name: row[name] for name in RowRef.model_fields})

@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.cluster.cluster import Site
+from orchestrator.cluster.cluster import Cluster
 from orchestrator.cluster.joined import refuse_job_folder
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.options import RunOptions
 from orchestrator.planning.plan import Plan, make_plan
-from orchestrator.planning.reuse import Stored
+from orchestrator.planning.reuse import ReuseIndex
 from orchestrator.redact import redact
-from orchestrator.run.coordinator import Schedule
-from orchestrator.run.display import Progress
+from orchestrator.run.coordinator import Coordinator
+from orchestrator.run.display import Display
 from orchestrator.run.monitor import Monitor
-from orchestrator.run.recorder import Ledger
+from orchestrator.run.recorder import Recorder
 from orchestrator.run.rows import own_version
 from orchestrator.run.search.searcher import Searcher
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
 from orchestrator.store.manifest import Manifest
-from orchestrator.store.run_log import Activity, RunLog
+from orchestrator.store.run_log import Heartbeat, RunLog
 from orchestrator.text import count
 from quant.config.hardware import library_versions
 from quant.config.trial import Trial
@@ -80,10 +80,10 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
         run_id=run_id, sweep=spec.name, kind=options.kind, started_at=now, spec=spec.model_dump(mode="json")
     )
     log = RunLog(options.results, run_id)
-    with Interrupts() as interrupts, Progress() as progress:
-        progress.waiting("reading models and data")
+    with Interrupts() as interrupts, Display() as display:
+        display.waiting("reading models and data")
         plan = make_plan(spec, options.only)
-        monitor = Monitor(log, progress)
+        monitor = Monitor(log, display)
         try:
             with contextlib.ExitStack() as stack:
                 _run(plan, options, manifest, log, monitor, interrupts, stack)
@@ -96,11 +96,11 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
                 with contextlib.suppress(StoreError):  # the first error is the one to tell
                     _finish(manifest, options, log, monitor, interrupts)
                 raise
-        progress.waiting("writing reports")
+        display.waiting("writing reports")
         _finish(manifest, options, log, monitor, interrupts)
         if manifest.state == "interrupted":
             kept = f"{len(manifest.rows):,} of {count(manifest.planned, 'row')} are stored"
-            progress.say(
+            display.say(
                 f"interrupted: {kept}; the same command runs the rest" if manifest.planned else "interrupted"
             )
             raise KeyboardInterrupt
@@ -116,41 +116,41 @@ def _run(
     interrupts: Interrupts,
     stack: contextlib.ExitStack,
 ) -> None:
-    site = Site(plan, options, stack, monitor.note)
+    cluster = Cluster(plan, options, stack, monitor.note)
     interrupts.install()
-    trials = site.trials if options.trial_keys is None else _with_keys(site.trials, options)
+    trials = cluster.trials if options.trial_keys is None else _with_keys(cluster.trials, options)
     writer = stack.enter_context(RunWriter(options.results, manifest.run_id))
-    stored = None if options.force else Stored(options.results, trials, options.fresh_since)
-    manifest.planned, manifest.environment = len(trials), _environment(site, options)
+    reusable = None if options.force else ReuseIndex(options.results, trials, options.fresh_since)
+    manifest.planned, manifest.environment = len(trials), _environment(cluster, options)
     with interrupts.held():
-        ledger = monitor.ledger = Ledger(options.results, manifest, writer, trials, stored)
-        ledger.reuse(trials, site.hardware)
-        ledger.flush()
-        log.beat(Activity())
+        recorder = monitor.recorder = Recorder(options.results, manifest, writer, trials, reusable)
+        recorder.reuse(trials, cluster.hardware)
+        recorder.flush()
+        log.beat(Heartbeat())
         write_manifest(options.results, manifest)
     interrupts.check()
     monitor.say(
-        f"{manifest.sweep}: {count(len(trials), 'trial')}, {ledger.reused:,} stored; run {manifest.run_id}"
+        f"{manifest.sweep}: {count(len(trials), 'trial')}, {recorder.reused:,} stored; run {manifest.run_id}"
     )
 
-    schedule = Schedule(plan, site, ledger, monitor, interrupts, options)
-    direct = ledger.open_trials
+    coordinator = Coordinator(plan, cluster, recorder, monitor, interrupts, options)
+    direct = recorder.open_trials
     if plan.spec.search and options.trial_keys is None:
-        direct = Searcher(schedule, plan.spec.search, options, manifest.run_id).begin(trials)
-    schedule.submit(map(schedule.measure, direct))
-    if ledger.open_trials:
-        monitor.say(f"running on {site}")
-    schedule.run(stack)
+        direct = Searcher(coordinator, plan.spec.search, options, manifest.run_id).begin(trials)
+    coordinator.submit(map(coordinator.measure, direct))
+    if recorder.open_trials:
+        monitor.say(f"running on {cluster}")
+    coordinator.run(stack)
 
 
 def _finish(
     manifest: Manifest, options: RunOptions, log: RunLog, monitor: Monitor, interrupts: Interrupts
 ) -> None:
-    if monitor.ledger is None:
+    if monitor.recorder is None:
         return  # refused before it began
     with interrupts.held():
         try:
-            monitor.ledger.flush()
+            monitor.recorder.flush()
             manifest.finished_at = datetime.now(UTC)
             manifest.environment |= {"warnings": monitor.notes, "worker_seconds": monitor.worker_seconds}
             write_manifest(options.results, manifest)
@@ -160,7 +160,7 @@ def _finish(
     if manifest.rows:
         from orchestrator.report import write_reports
 
-        write_reports(options.results, sorted(monitor.ledger.models))
+        write_reports(options.results, sorted(monitor.recorder.models))
 
 
 def _with_keys(trials: list[Trial], options: RunOptions) -> list[Trial]:
@@ -173,16 +173,16 @@ def _with_keys(trials: list[Trial], options: RunOptions) -> list[Trial]:
     return [trial for trial in trials if any(trial.trial_key(name) in keys for name in names)]
 
 
-def _environment(site: Site, options: RunOptions) -> dict[str, Any]:
+def _environment(cluster: Cluster, options: RunOptions) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "python": platform.python_version(),
         "quantsweep_version": own_version(),
         **library_versions(),
-        "address": site.address and redact(site.address),
-        "joined": not site.local,
+        "address": cluster.address and redact(cluster.address),
+        "joined": not cluster.local,
         "only": options.only,
-        "device": site.device,
-        "gpu_bytes": sorted(set(site.gpu_sizes)),
-        "hardware": [vars(hardware) for hardware in sorted(site.hardware, key=repr)],
+        "device": cluster.device,
+        "gpu_bytes": sorted(set(cluster.gpu_sizes)),
+        "hardware": [vars(hardware) for hardware in sorted(cluster.hardware, key=repr)],
     }

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from orchestrator.redact import redact
 from orchestrator.store.files import replace_file, safe_name, writing
-from orchestrator.tasks import Job, Outcome
+from orchestrator.tasks import Outcome, Task
 from orchestrator.text import describe, describe_progress, printable
 
 SILENCE = timedelta(minutes=5)
@@ -20,8 +20,8 @@ SILENCE = timedelta(minutes=5)
 _HEADING = re.compile(r"== \S+ run ([0-9a-f]+) ")
 
 
-class Busy(BaseModel):
-    """A job that a worker is on."""
+class RunningTask(BaseModel):
+    """A task that a worker is on."""
 
     trial: str
     call: str
@@ -42,7 +42,7 @@ class Busy(BaseModel):
         return describe_progress(self.phase, self.done, self.total)
 
 
-class Activity(BaseModel):
+class Heartbeat(BaseModel):
     """`logs/<run_id>.json`: rewritten every few seconds, and removed when the run ends."""
 
     host: str = Field(default_factory=socket.gethostname)
@@ -51,7 +51,7 @@ class Activity(BaseModel):
     updated_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     seconds_left: float | None = None
     workers: int = 0
-    running: list[Busy] = Field(default_factory=list)
+    running: list[RunningTask] = Field(default_factory=list)
 
     @property
     def alive(self) -> bool:
@@ -70,20 +70,20 @@ class RunLog:
 
     def __init__(self, results: Path, run_id: str) -> None:
         self.path = results / "logs" / f"{safe_name(run_id)}.log"
-        self._activity = self.path.with_suffix(".json")
+        self._heartbeat = self.path.with_suffix(".json")
         self._unwritten: list[str] = []
 
     def note(self, text: str) -> None:
         """Adds a message."""
         self._unwritten.append(f"== {_now()} note: {printable(redact(text))}\n")
 
-    def attempt(self, job: Job, outcome: Outcome, verdict: str) -> None:
-        """Adds a heading, and under it all that the job logged or printed."""
+    def attempt(self, task: Task, outcome: Outcome, verdict: str) -> None:
+        """Adds a heading, and under it all that the task logged or printed."""
         worker = outcome.worker
         place = f" on {worker.node}, pid {worker.pid}" if worker else ""
         place += f", GPU {worker.gpu_id}" if worker and worker.gpu_id else ""
-        heading = f"== {_now()} {job.call} {job.trial.trial_id} {describe(job.trial)}"
-        self._unwritten.append(f"{heading}: attempt {job.attempts}{place}: {printable(verdict)}\n")
+        heading = f"== {_now()} {task.call} {task.trial.trial_id} {describe(task.trial)}"
+        self._unwritten.append(f"{heading}: attempt {task.attempts}{place}: {printable(verdict)}\n")
         self._unwritten += [f"   {line}\n" for line in outcome.log.splitlines()]
 
     def flush(self) -> None:
@@ -95,19 +95,19 @@ class RunLog:
                 with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                     file.writelines(lines)
 
-    def beat(self, activity: Activity) -> None:
+    def beat(self, heartbeat: Heartbeat) -> None:
         """Says that the run lives, and what it does."""
-        replace_file(self._activity, activity.model_dump_json().encode(), durable=False)
+        replace_file(self._heartbeat, heartbeat.model_dump_json().encode(), durable=False)
 
     def end(self) -> None:
         """Says that it does so no more."""
         with contextlib.suppress(OSError):
-            self._activity.unlink()
+            self._heartbeat.unlink()
 
-    def activity(self) -> Activity | None:
+    def heartbeat(self) -> Heartbeat | None:
         """The last sign of life."""
         with contextlib.suppress(OSError, ValueError):
-            return Activity.model_validate_json(self._activity.read_bytes())
+            return Heartbeat.model_validate_json(self._heartbeat.read_bytes())
         return None
 
     def places(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Runs the races of a sweep as jobs. Each race goes on by itself, as its scores come in."""
+"""Runs the races of a sweep as tasks. Each race goes on by itself, as its scores come in."""
 
 import json
 import math
@@ -10,18 +10,18 @@ from typing import Any
 
 from orchestrator.options import RunOptions
 from orchestrator.planning.reuse import OUT_OF_TIME
-from orchestrator.run.coordinator import Schedule, batch_of
+from orchestrator.run.coordinator import Coordinator, sibling_key
 from orchestrator.run.search.journal import Journal
 from orchestrator.run.search.race import Drop, Race
 from orchestrator.spec import Search
-from orchestrator.tasks import Hardware, Job, Outcome, WorkerInfo
+from orchestrator.tasks import Hardware, Outcome, Task, WorkerInfo
 from orchestrator.text import count, describe
 from quant.config.catalog import method_info
 from quant.config.trial import Trial, digest
 
 # Raise it when `Session.screen` or `Session.race` changes what it returns.
 SCORES_VERSION = 2
-# A round's share of a whole trial's time. It only feeds the order of jobs and the time left.
+# A round's share of a whole trial's time. It only feeds the order of tasks and the time left.
 _ROUND_COST = 0.15
 
 
@@ -33,7 +33,7 @@ class Bracket:
     """By their names in messages and evidence."""
     race: Race
     hardware: Hardware
-    steps: Iterator[list[Job]] = field(init=False)
+    steps: Iterator[list[Task]] = field(init=False)
     outstanding: int = 0
     holders: dict[str, WorkerInfo] = field(default_factory=dict)
     exempt: list[str] = field(default_factory=list)
@@ -51,51 +51,51 @@ def group_candidates(trials: list[Trial]) -> list[list[Trial]]:
 
 
 class Searcher:
-    """Submits screening and racing jobs, prunes the losers, and submits the finalists."""
+    """Submits screening and racing tasks, prunes the losers, and submits the finalists."""
 
-    def __init__(self, schedule: Schedule, rules: Search, options: RunOptions, run_id: str) -> None:
-        self._schedule, self._rules = schedule, rules
+    def __init__(self, coordinator: Coordinator, rules: Search, options: RunOptions, run_id: str) -> None:
+        self._coordinator, self._rules = coordinator, rules
         self._journal = Journal(options.results, run_id)
         if not options.force:
-            self._journal.load(schedule.site.hardware, options.fresh_since)
+            self._journal.load(coordinator.cluster.hardware, options.fresh_since)
         self._open: set[Bracket] = set()
         self._deadline: float | None = None
 
     def begin(self, trials: list[Trial]) -> list[Trial]:
         """Starts the races, and returns the open trials that are in none."""
-        ledger = self._schedule.ledger
+        recorder = self._coordinator.recorder
         racing = set()
         for group in group_candidates(trials):
             # Stored candidates race too, so that the outcome does not depend on what was run before.
-            if len(group) > self._rules.finalists and any(map(ledger.is_open, group)):
+            if len(group) > self._rules.finalists and any(map(recorder.is_open, group)):
                 named = {describe(trial): trial for trial in group}
                 bracket = Bracket(
-                    named, Race(self._rules, list(named)), self._schedule.site.fallback_hardware()
+                    named, Race(self._rules, list(named)), self._coordinator.cluster.fallback_hardware()
                 )
                 bracket.steps = self._steps(bracket)
                 racing |= {trial.trial_id for trial in named.values()}
                 self._open.add(bracket)
                 self._advance(bracket)
-        return [trial for trial in ledger.open_trials if trial.trial_id not in racing]
+        return [trial for trial in recorder.open_trials if trial.trial_id not in racing]
 
     def _advance(self, bracket: Bracket) -> None:
         """Goes on to the bracket's next step that the journal does not answer."""
-        jobs = next((jobs for jobs in bracket.steps if jobs), [])
-        bracket.outstanding = len(jobs)
-        if not jobs:
+        tasks = next((tasks for tasks in bracket.steps if tasks), [])
+        bracket.outstanding = len(tasks)
+        if not tasks:
             self._open.remove(bracket)
             finalists = {name: bracket.trials[name] for name in (*bracket.race.alive, *bracket.exempt)}
-            jobs = [
-                self._schedule.measure(trial, bracket.holders.get(name))
+            tasks = [
+                self._coordinator.measure(trial, bracket.holders.get(name))
                 for name, trial in finalists.items()
-                if self._schedule.ledger.is_open(trial)
+                if self._coordinator.recorder.is_open(trial)
             ]
-        self._schedule.submit(jobs)
+        self._coordinator.submit(tasks)
         leaders = [each.trials[each.race.alive[0]] for each in self._open if each.race.alive]
-        cost = self._rules.finalists * sum(map(self._schedule.estimator.cost, leaders))
-        self._schedule.expect(sum(len(each.race.alive) for each in self._open), cost)
+        cost = self._rules.finalists * sum(map(self._coordinator.estimator.cost, leaders))
+        self._coordinator.expect(sum(len(each.race.alive) for each in self._open), cost)
 
-    def _steps(self, bracket: Bracket) -> Iterator[list[Job]]:
+    def _steps(self, bracket: Bracket) -> Iterator[list[Task]]:
         race = bracket.race
         if self._rules.screen is not None:
             yield from self._screen(bracket)
@@ -107,7 +107,7 @@ class Searcher:
             order = sorted(race.alive, key=lambda name: race.errors.get(name, 0.0))
             asked = {name: self._question(bracket.trials[name], start, stop) for name in order}
             yield [
-                self._job(bracket, [name], {name: question}, (start, stop))
+                self._task(bracket, [name], {name: question}, (start, stop))
                 for name, question in asked.items()
                 if question not in self._journal.answers
             ]
@@ -118,7 +118,7 @@ class Searcher:
                 why = OUT_OF_TIME
                 break
             if race.alive and not any(race.scores.values()):
-                self._schedule.monitor.note(
+                self._coordinator.monitor.note(
                     "the validation text is too short to race on, so all trials are scored"
                 )
                 return
@@ -128,31 +128,31 @@ class Searcher:
                 break
         self._prune(bracket, race.close(why))
 
-    def _screen(self, bracket: Bracket) -> Iterator[list[Job]]:
-        batches: dict[Hashable, list[str]] = defaultdict(list)
+    def _screen(self, bracket: Bracket) -> Iterator[list[Task]]:
+        siblings: dict[Hashable, list[str]] = defaultdict(list)
         for name, trial in bracket.trials.items():
-            batches[batch_of(trial)].append(name)
-        groups = {key: names for key, names in batches.items() if key and len(names) > self._rules.finalists}
+            siblings[sibling_key(trial)].append(name)
+        groups = {key: names for key, names in siblings.items() if key and len(names) > self._rules.finalists}
         asked = {name: self._question(bracket.trials[name]) for names in groups.values() for name in names}
         missing = (
             [name for name in names if asked[name] not in self._journal.answers] for names in groups.values()
         )
-        yield [self._job(bracket, names, asked) for names in missing if names]
+        yield [self._task(bracket, names, asked) for names in missing if names]
         for name, question in asked.items():
             if (error := self._answer(bracket, question)) is not None:
                 bracket.race.errors[name] = error if math.isfinite(error) else math.inf
         self._prune(bracket, bracket.race.screen(groups))
 
-    def _job(
+    def _task(
         self,
         bracket: Bracket,
         names: list[str],
         asked: dict[str, str],
         windows: tuple[int, int] | None = None,
-    ) -> Job:
+    ) -> Task:
         """Races one candidate on these windows or, without any, screens several."""
 
-        def done(job: Job, outcome: Outcome) -> None:
+        def done(task: Task, outcome: Outcome) -> None:
             if outcome.worker and not outcome.fault:
                 for name, answer in zip(names, [outcome.value] if windows else outcome.value, strict=True):
                     self._journal.add(asked[name], answer, outcome.worker.hardware)
@@ -163,33 +163,33 @@ class Searcher:
                 if outcome.fault in ("input", "error"):
                     bracket.exempt.append(names[0])
                 else:
-                    self._schedule.record(job, outcome)
+                    self._coordinator.record(task, outcome)
             elif outcome.fault != "unwanted":
-                self._schedule.monitor.note(f"screening failed, so all candidates race: {outcome.error}")
+                self._coordinator.monitor.note(f"screening failed, so all candidates race: {outcome.error}")
             bracket.outstanding -= 1
             if not bracket.outstanding:
                 self._advance(bracket)
 
         trials = tuple(bracket.trials[name] for name in names)
-        cost = _ROUND_COST * self._schedule.estimator.cost(trials[0])
+        cost = _ROUND_COST * self._coordinator.estimator.cost(trials[0])
         if windows is None:
-            return Job("screen", trials[0], done, trials, cost, wanted=self._in_time)
+            return Task("screen", trials[0], done, trials, cost, wanted=self._in_time)
         holder = bracket.holders.get(names[0])
-        batch = None if holder else batch_of(trials[0])
-        return Job("race", trials[0], done, windows, cost, batch, holder, wanted=self._in_time)
+        fit_key = None if holder else sibling_key(trials[0])
+        return Task("race", trials[0], done, windows, cost, fit_key, holder, wanted=self._in_time)
 
-    def _in_time(self, job: Job, worker: WorkerInfo) -> bool:
-        """The budget's clock starts with the first job, so that starting workers is not held against it."""
+    def _in_time(self, task: Task, worker: WorkerInfo) -> bool:
+        """The budget's clock starts with the first task, so that starting workers is not held against it."""
         if self._rules.budget is None:
             return True
         self._deadline = self._deadline or time.monotonic() + self._rules.budget
         if time.monotonic() < self._deadline:
             return True
-        self._schedule.monitor.note("search.budget is used up; the same command goes on with the races")
+        self._coordinator.monitor.note("search.budget is used up; the same command goes on with the races")
         return False
 
     def _question(self, trial: Trial, *windows: int) -> str:
-        corpus = self._schedule.plan.corpora[trial.dataset.name]
+        corpus = self._coordinator.plan.corpora[trial.dataset.name]
         assert corpus.calibration is not None
         question = [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
         # A plug-in may compute in 16 bits without its id showing it, and older scores had rounded logits then.
@@ -202,7 +202,7 @@ class Searcher:
     def _prune(self, bracket: Bracket, drops: list[Drop]) -> None:
         for drop in drops:
             evidence = json.dumps(drop.evidence, allow_nan=False, ensure_ascii=False)
-            self._schedule.ledger.prune(
+            self._coordinator.recorder.prune(
                 bracket.trials[drop.candidate], drop.reason, evidence, bracket.hardware
             )
         if drops:
@@ -210,7 +210,7 @@ class Searcher:
             width = f"{first.method.bits or first.method.target_bits} bits"
             windows = drops[0].evidence.get("windows")
             basis = "by their fits" if windows is None else f"after {count(windows, 'window')}"
-            self._schedule.monitor.say(
+            self._coordinator.monitor.say(
                 f"{first.model.name} {first.dataset.name} at {width}: "
                 f"dropped {count(len(drops), 'candidate')} {basis}, {len(bracket.race.alive)} left"
             )

@@ -147,7 +147,7 @@ def test_two_runs_from_one_python_process_leave_its_environment_alone(sweep):
     assert not ray.is_initialized()
 
 
-def test_a_busy_worker_tells_its_phase_and_keeps_its_jobs_on_one_thread(sweep, cli):
+def test_a_busy_worker_tells_its_phase_and_keeps_its_tasks_on_one_thread(sweep, cli):
     sweep.script({"run 4": "gate"})
     process = sweep.start("--workers", "1")
     until(lambda: sweep.events("run 4"))

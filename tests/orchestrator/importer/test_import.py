@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from orchestrator.importer import import_tables, layout
-from orchestrator.query.best import Limits, find_boards, pick
+from orchestrator.query.best import Limits, find_rankings, pick
 from orchestrator.report import write_reports
 from orchestrator.store import load_results, read_rows
 from orchestrator.store.schema import TABLE_COLUMNS
@@ -114,9 +114,9 @@ def test_files_share_neither_functions_nor_reports_nor_a_ranking_with_each_other
     assert {"table.tsv", "table-2.tsv", "modèle.tsv", "nlr.tsv"} == {
         p.name for p in write_reports(tmp_path) if p.suffix == ".tsv"
     }
-    assert [board.imported for board in find_boards(tmp_path, None, None, None)] == [False]
-    boards = find_boards(tmp_path, None, None, "imported")
-    assert sorted(pick(board, Limits()).row["method"] for board in boards) == ["comb_3", "woq"]
+    assert [ranking.imported for ranking in find_rankings(tmp_path, None, None, None)] == [False]
+    rankings = find_rankings(tmp_path, None, None, "imported")
+    assert sorted(pick(ranking, Limits()).row["method"] for ranking in rankings) == ["comb_3", "woq"]
 
 
 @pytest.mark.parametrize("suffix", [".tsv", ".md"])
@@ -142,7 +142,7 @@ def test_a_speech_table_is_ranked_by_wer(tmp_path):
     ]
     text = "".join("\t".join(map(str, line)) + "\n" for line in [TABLE_COLUMNS, *lines])
     assert import_tables([save(tmp_path, text)], tmp_path)[0].collapsed == 1
-    assert pick(find_boards(tmp_path, "w", None, None)[0], Limits()).row["bits"] == 8
+    assert pick(find_rankings(tmp_path, "w", None, None)[0], Limits()).row["bits"] == 8
 
 
 def test_the_reference_tables(tmp_path, shared):
@@ -160,5 +160,5 @@ def test_the_reference_tables(tmp_path, shared):
     assert " ".join(table).split() == (source / "llama3_norm_nlr.md").read_text().split()
 
     answer = quantsweep("best", "--model", "llama3", "--max-bits", 4, "--results", tmp_path, "--json")
-    (best,) = (board["best"] for board in json.loads(answer.out))
+    (best,) = (ranking["best"] for ranking in json.loads(answer.out))
     assert (best["method"], best["bits"], round(best["accuracy"], 4)) == ("ao_woq", 4, 0.4278)

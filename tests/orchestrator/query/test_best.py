@@ -5,7 +5,7 @@ import pytest
 import yaml
 from scipy import stats
 
-from orchestrator.query.best import Limits, find_boards, pick, spec_entry
+from orchestrator.query.best import Limits, find_rankings, pick, spec_entry
 from orchestrator.query.paired import difference
 from orchestrator.query.tradeoffs import pareto_front, savings
 from quant.config import MethodConfig
@@ -14,17 +14,17 @@ from tests.orchestrator.command import quantsweep
 from tests.orchestrator.rows import WINDOWS, comb, large_sweep, row, store_run
 
 
-def board_of(results, *nights):
+def ranking_of(results, *nights):
     for night, rows in enumerate(nights):
         store_run(results, rows, night)
-    (board,) = find_boards(results, None, None, None)
-    return board
+    (ranking,) = find_rankings(results, None, None, None)
+    return ranking
 
 
 @pytest.fixture
-def board(tmp_path):
+def ranking(tmp_path):
     broken = comb("cube", kl=1e-9, status="collapsed", perplexity=1.1)
-    return board_of(tmp_path, [row("base"), *(row(bits=b) for b in (3, 4, 5, 6, 8)), comb(kl=0.16), broken])
+    return ranking_of(tmp_path, [row("base"), *(row(bits=b) for b in (3, 4, 5, 6, 8)), comb(kl=0.16), broken])
 
 
 @pytest.mark.parametrize(
@@ -39,8 +39,8 @@ def board(tmp_path):
         (Limits(max_kl=0.1, max_bits=7), ("woq", 6)),
     ],
 )
-def test_the_pick(board, limits, expected):
-    chosen = pick(board, limits).row
+def test_the_pick(ranking, limits, expected):
+    chosen = pick(ranking, limits).row
     assert (chosen["method"], chosen["bits"]) == expected
 
 
@@ -53,17 +53,17 @@ def test_the_pick(board, limits, expected):
         (Limits(max_size_mb=float("nan")), "--max-size-mb is nan"),
     ],
 )
-def test_limits_that_nothing_meets_say_what_is_nearest(board, limits, message):
+def test_limits_that_nothing_meets_say_what_is_nearest(ranking, limits, message):
     with pytest.raises(InputError, match=message):
-        pick(board, limits)
+        pick(ranking, limits)
 
 
 @pytest.mark.parametrize(
     "old", [{"checkpoint": "old"}, {"text": "old"}, {"window": 64}, {"device_name": "Other"}]
 )
 def test_rows_of_other_content_or_protocols_are_never_ranked_together(tmp_path, old):
-    board = board_of(tmp_path, [row(bits=8, **old)], [row("base"), row(bits=4)])
-    assert [r["bits"] for r in board.rows] == [4]
+    ranking = ranking_of(tmp_path, [row(bits=8, **old)], [row("base"), row(bits=4)])
+    assert [r["bits"] for r in ranking.rows] == [4]
 
 
 def test_tied_is_not_the_same_as_cannot_tell(tmp_path):
@@ -75,7 +75,7 @@ def test_tied_is_not_the_same_as_cannot_tell(tmp_path):
         "tanh": WINDOWS * 0.1 + 0.02 + 0.001 * wobble,  # surely 20% worse
     }
     rows = [comb(name, kl=float(kl.mean()), window_kl=kl.tolist()) for name, kl in windows.items()]
-    chosen = pick(board_of(tmp_path, rows), Limits())
+    chosen = pick(ranking_of(tmp_path, rows), Limits())
     found = [[r["function"] for r in group] for group in ([chosen.row], chosen.tied, chosen.undecided)]
     assert found == [["asinh"], ["log"], ["erf"]]
 
@@ -98,10 +98,10 @@ def test_the_error_of_a_wer_difference_agrees_with_a_bootstrap():
 
 
 def test_speech_is_ranked_by_wer(tmp_path):
-    board = board_of(
+    ranking = ranking_of(
         tmp_path, [row(bits=b, wer=wer, kl_divergence=None) for b, wer in ((4, 0.3), (6, 0.15), (8, 0.16))]
     )
-    assert [pick(board, limits).row["bits"] for limits in (Limits(), Limits(max_wer=0.3))] == [6, 4]
+    assert [pick(ranking, limits).row["bits"] for limits in (Limits(), Limits(max_wer=0.3))] == [6, 4]
 
 
 def test_the_front_is_exactly_the_rows_that_nothing_dominates(tmp_path):
@@ -110,14 +110,14 @@ def test_the_front_is_exactly_the_rows_that_nothing_dominates(tmp_path):
         r | {"model_size_mb": r.get("model_size_mb", 0) + s}
         for r, s in zip(large_sweep(), sizes, strict=True)
     ]
-    board = board_of(tmp_path, rows)
+    ranking = ranking_of(tmp_path, rows)
     points = {
         (r["model_size_mb"], r["kl_divergence"])
         for r in rows
         if r["status"] == "ok" and r["method"] != "base"
     }
     expected = sorted(p for p in points if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points))
-    assert [(r["model_size_mb"], r["kl_divergence"]) for r in pareto_front(board)] == expected
+    assert [(r["model_size_mb"], r["kl_divergence"]) for r in pareto_front(ranking)] == expected
 
 
 def test_bits_saved_follow_woqs_curve_and_stop_at_its_ends(tmp_path):
@@ -129,7 +129,7 @@ def test_bits_saved_follow_woqs_curve_and_stop_at_its_ends(tmp_path):
         comb("erf", kl=1e-9),
     ]
     others.append(comb("tan", kl=0.1, quantized_fraction=0.1))
-    found = savings(board_of(tmp_path, [row(bits=3), row(bits=4), row(bits=8), *others]))
+    found = savings(ranking_of(tmp_path, [row(bits=3), row(bits=4), row(bits=8), *others]))
     assert {s.function: s.bits for s in found} == pytest.approx({"log": 1.5, "asinh": 0.5, "cube": -1.5})
 
 

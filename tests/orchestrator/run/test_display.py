@@ -13,7 +13,7 @@ from tests.orchestrator.sweeps import until
 
 def phases(sweep):
     runs = run_statuses(sweep.results) if read_manifests(sweep.results) else []
-    return [job.progress for run in runs for job in run.running]
+    return [task.progress for run in runs for task in run.running]
 
 
 def test_in_process_a_long_trial_gets_lines_in_a_log_and_the_next_does_not_inherit_its_phase(

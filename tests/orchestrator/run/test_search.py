@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from orchestrator import SweepSpec, run_sweep
-from orchestrator.planning.dry_run import forecast
+from orchestrator.planning.dry_run import dry_run
 from orchestrator.run.search import searcher
 from orchestrator.run.search.race import Race
 from orchestrator.spec import Search
@@ -88,7 +88,7 @@ def test_a_search_again_does_nothing_and_a_plain_run_measures_the_pruned(search)
     calls = len(search.events("race")), len(search.events("check"))
     assert len(search.execute().rows) == len(search.rows()) == 20
     assert (len(search.events("race")), len(search.events("check"))) == calls
-    assert all(each.stored for each in forecast(SweepSpec.from_file(search.path), search.results).trials)
+    assert all(each.reused for each in dry_run(SweepSpec.from_file(search.path), search.results).trials)
     search.change(search=None)
     search.execute()
     assert len(search.events()) == 20
