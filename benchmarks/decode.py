@@ -32,12 +32,13 @@ from quant.config import DatasetConfig
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Measurement
 from quant.data import load_data
-from quant.formats.grid import Grid
+from quant.formats.curved import CurvedFormat
 from quant.formats.kernels import FUSED_TOKENS
 from quant.formats.packed import PackedWeight
+from quant.formats.uniform import UniformFormat
 from quant.metrics.latency import probe, timed
-from quant.metrics.memory import held_bytes
 from quant.models.loading import silence_libraries
+from quant.models.memory import held_bytes
 from quant.models.modules import QuantizedLinear
 from quant.models.swap import stored_weights
 from quant.packing import encode_scale
@@ -172,9 +173,11 @@ def random_weight(
     zeros = torch.full(shape, 7, dtype=torch.uint8, device=device) if zero else None
     form = torch.tensor([0, -2, 2], dtype=torch.float16, device=device).view(torch.int16).repeat(*shape, 1)
     scales = encode_scale(torch.ones(columns, device=device)) if column_scale else None
-    return PackedWeight(
-        codes, Grid(4, scale, zeros, function, form if function else None), columns, group_size, scales
+    format = (
+        CurvedFormat(4, group_size, function=function) if function else UniformFormat(4, group_size, zero)
     )
+    tensors = {"codes": codes, "scale": scale, "zero": zeros, "form": form if function else None}
+    return PackedWeight(format, columns, tensors | {"column_scale": scales})
 
 
 def decoding_ms(base: Any, rounds: int = 3) -> dict[str, float]:

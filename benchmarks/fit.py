@@ -9,7 +9,9 @@ from quant.cache import Cache
 from quant.config.functions import POOL
 from quant.config.measurement import Measurement
 from quant.metrics.latency import timed
+from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.quantizer import layers_of, method_of, quantize_trial
 from quant.runtime.session import Session
 
 
@@ -19,13 +21,13 @@ def main() -> None:
     trials = {f.name: case.trial(method="comb", function=f.name, params="nlr", bits=4)[0] for f in POOL}
     one = trials["asinh"]
     loaded = LoadedModel(one, session.device, session.device_name, Cache(2**33))
-    evaluator, original = loaded.evaluator(one, case.data), loaded.original
+    evaluator, original = make_evaluator(one, loaded, case.data), loaded.original
     reference = evaluator.reference()
-    model = original.copy(loaded.quantize(one, None)[0].weights)
+    model = original.copy(quantize_trial(loaded, one, None)[0].weights)
 
     def fit(*chosen: str) -> None:
-        first, *others = (loaded.method(trials[name]) for name in chosen)
-        for _ in first.fitted_weights(loaded.layers(one), original.weight, others):
+        first, *others = (method_of(loaded, trials[name]) for name in chosen)
+        for _ in first.fitted_weights(layers_of(loaded, one), original.weight, others):
             pass
 
     def seconds(action, repeats: int) -> float:
@@ -37,7 +39,7 @@ def main() -> None:
     )
     for label, action, repeats, target in [
         ("fitting one function", lambda: fit("asinh"), 3, 1),
-        ("the same, with rounding and packing", lambda: loaded.quantize(one, None), 3, None),
+        ("the same, with rounding and packing", lambda: quantize_trial(loaded, one, None), 3, None),
         ("fitting all 19 together", lambda: fit(*trials), 1, 8),
     ]:
         taken = seconds(action, repeats)

@@ -31,7 +31,11 @@ def main() -> None:
     for function in POOL:
         stored = quantize(row, "comb", function=function.name, bits=4)[0].stored
         bottom.plot(
-            stored.grid.levels().flatten(), [function.id] * 16, "|", markersize=11, markeredgewidth=1.8
+            stored.format.table(stored.decoded()[1]).flatten(),
+            [function.id] * 16,
+            "|",
+            markersize=11,
+            markeredgewidth=1.8,
         )
     bottom.set_yticks(range(len(POOL)), [f"comb_{function.id} {function.name}" for function in POOL])
     bottom.invert_yaxis()

@@ -16,6 +16,7 @@ from tabulate import tabulate
 from benchmarks.real import Case, parser
 from quant.cache import Cache
 from quant.config.measurement import Measurement
+from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.session import Session
 
@@ -41,7 +42,7 @@ def score_peer(case: Case, session: Session, folder: Path) -> Measurement:
     """Someone else's restored weights, against our reference on our windows."""
     base = case.trial(method="base")[0]
     loaded = LoadedModel(base, session.device, session.device_name, Cache(2**33))
-    evaluator, about = loaded.evaluator(base, case.data), json.loads((folder / "peer.json").read_text())
+    evaluator, about = make_evaluator(base, loaded, case.data), json.loads((folder / "peer.json").read_text())
     row = Measurement(bits_per_weight=about["bits_per_weight"], quantize_s=about["quantize_s"])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
     evaluator.score(row, model, evaluator.reference())

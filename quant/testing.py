@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from quant.config import MethodConfig
 from quant.errors import InputError, UnsupportedError, suggest
 from quant.methods.contract import Job, method_class
-from quant.metrics.memory import held_bytes
 from quant.models.layers import Layer, find_layers
+from quant.models.memory import held_bytes
 from quant.models.swap import stored_weights
 from quant.runtime.apply import quantize
 from quant.stored import StoredWeight, narrowed

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from quant.config.trial import Trial
 from quant.export.parts import quantized_modules
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 
 Row = Mapping[str, Any]
 

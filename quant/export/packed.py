@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
@@ -13,10 +12,11 @@ from quant.config.functions import parts as function_parts
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION, MANIFEST, TENSORS, Manifest, SavedLayer, SavedWeight
 from quant.export.parts import quantized_modules, stored_in, unquantized
-from quant.formats.grid import Grid
+from quant.formats.curved import CurvedFormat
 from quant.formats.kernels.operands import operands
-from quant.formats.packed import PackedWeight
+from quant.formats.packed import PackedFormat, PackedWeight
 from quant.formats.torchao import AoWeight, Fp8Weight, Int4Weight, Int8Weight, Nf4Weight
+from quant.formats.uniform import UniformFormat
 from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
 
@@ -81,10 +81,11 @@ def put_together(saved: SavedWeight, parts: dict[str, Tensor], kernel: Kernel) -
     if saved.storage != "packed":
         cls = _TORCHAO[saved.storage]
         return cls.from_portable(saved.rows, saved.columns, saved.bits, saved.group_size, **parts)
-    if saved.function is not None:
+    if saved.function is None:
+        format: PackedFormat = UniformFormat(saved.bits, saved.group_size, has_offset="zero" in parts)
+    else:
         function_parts(saved.function)
-    codes: torch.Tensor = parts["codes"]
-    grid = Grid(saved.bits, parts["scale"], parts.get("zero"), saved.function, parts.get("form"))
-    weight = PackedWeight(codes, grid, saved.columns, saved.group_size, parts.get("column_scale"), kernel)
-    operands(weight, codes.device)
+        format = CurvedFormat(saved.bits, saved.group_size, function=saved.function)
+    weight = PackedWeight(format, saved.columns, parts, kernel)
+    operands(weight, weight.codes.device)
     return weight

@@ -14,6 +14,7 @@ from quant.export.folder import staged
 from quant.export.save import write
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
+from quant.runtime.quantizer import quantize_trial
 from quant.runtime.session import Session
 
 _CACHE_BYTES = 1 << 30
@@ -37,7 +38,7 @@ def export_trial(
             torch.manual_seed(trial.seed)
             loaded = session.load(here)
             widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
-            quantized, _ = loaded.quantize(here, calibration, known_widths=widths)
+            quantized, _ = quantize_trial(loaded, here, calibration, widths=widths)
         finally:
             torch.set_num_threads(threads)
         warning = _difference(quantized.layer_errors(), row.get("layer_errors") or [])

@@ -7,6 +7,19 @@ import torch
 from torch import Tensor
 
 
+def grouped(matrix: Tensor, group_size: int | None, fill: float | None = None) -> Tensor:
+    """Cuts [rows, columns] into [rows, groups, size]. A short last group is padded.
+
+    The padding is `fill`, or else the last column again, which leaves the group's range as it is.
+    """
+    rows, columns = matrix.shape
+    size = min(group_size or columns, columns)
+    if missing := -columns % size:
+        last = matrix[:, -1:].expand(rows, missing)
+        matrix = torch.cat([matrix, last if fill is None else torch.full_like(last, fill)], dim=1)
+    return matrix.reshape(rows, -1, size)
+
+
 class Levels(NamedTuple):
     """Code q of a group stands for scale · codebook[q] + offset."""
 

@@ -1,76 +1,76 @@
-"""The stored form of `woq` and `comb`: bit-packed codes and their grid."""
+"""What the formats of `woq` and `comb` share: bit-packed codes with 16-bit scales, and compiled kernels for them."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quant.config import Kernel
 from quant.formats import kernels
-from quant.formats.grid import Grid, grouped
-from quant.packing import decode_scale, unpack
-from quant.stored import StoredWeight, narrowed
-
-_RESTORE_CHUNK = 1 << 22  # weights at a time, which bounds the temporaries
+from quant.formats.base import CodedWeight, Format, Parameters
+from quant.packing import decode_scale, encode_scale, pack, unpack
+from quant.stored import narrowed
 
 
-class PackedWeight(StoredWeight):
-    """weight[r, j] = (the value of code [r, j] on the grid of row r's group j // group_size) · column_scale[j].
+@dataclass(frozen=True)
+class PackedFormat(Format):
+    """Its parameters are a positive `scale`, and a whole `zero` or a curve's `form` where it has one."""
 
-    The levels are worked out on each call: kept, they would cost more than the codes at 8 bits.
-    """
+    function: str | None = None
+
+    def rounded(self, parameters: Parameters) -> Parameters:
+        return self._widened(self._narrowed(parameters))
+
+    def encode(self, codes: Tensor, parameters: Parameters) -> dict[str, Tensor]:
+        return {"codes": pack(codes, self.bits), **self._narrowed(parameters)}
+
+    def decode(self, tensors: dict[str, Tensor], columns: int) -> tuple[Tensor, Parameters]:
+        return unpack(tensors["codes"], self.bits, columns), self._widened(tensors)
+
+    def stored(self, columns: int, tensors: dict[str, Tensor], **options: Any) -> "PackedWeight":
+        return PackedWeight(self, columns, tensors, **options)
+
+    def _narrowed(self, parameters: Parameters) -> dict[str, Tensor]:
+        """A form is float16 seen as int16, so that `model.to(dtype)` leaves it alone."""
+        tensors = {"scale": encode_scale(parameters["scale"])}
+        if "zero" in parameters:
+            tensors["zero"] = parameters["zero"].round().clamp(0, 2**self.bits - 1).to(torch.uint8)
+        if "form" in parameters:
+            tensors["form"] = parameters["form"].half().view(torch.int16)
+        return tensors
+
+    def _widened(self, tensors: dict[str, Tensor]) -> Parameters:
+        parameters = {"scale": decode_scale(tensors["scale"])}
+        if "zero" in tensors:
+            parameters["zero"] = tensors["zero"].float()
+        if "form" in tensors:
+            parameters["form"] = tensors["form"].view(torch.float16).float()
+        return parameters
+
+
+class PackedWeight(CodedWeight):
+    """Its levels are worked out inside each product, since at 8 bits they would take more room than the codes."""
 
     codes: Tensor
     scale: Tensor
     zero: Tensor | None
     form: Tensor | None
-    column_scale: Tensor | None
 
     def __init__(
-        self,
-        codes: Tensor,
-        grid: Grid,
-        columns: int,
-        group_size: int | None = None,
-        column_scale: Tensor | None = None,
-        kernel_choice: Kernel = "auto",
+        self, format: PackedFormat, columns: int, tensors: dict[str, Any], kernel: Kernel = "auto"
     ) -> None:
-        """Takes `codes` from `pack`, and `column_scale` [columns] from `encode_scale`."""
-        super().__init__(len(codes), columns, grid.bits)
-        self.group_size = min(group_size or columns, columns)
-        self.function = grid.function
-        self.kernel_choice = kernel_choice
-        self.register_buffer("codes", codes)
-        self.register_buffer("scale", grid.scale)
-        self.register_buffer("zero", grid.zero)
-        self.register_buffer("form", grid.form)
-        self.register_buffer("column_scale", column_scale)
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(self.bits, self.scale, self.zero, self.function, self.form)
+        super().__init__(
+            format, columns, {"codes": tensors["codes"], "scale": None, "zero": None, "form": None} | tensors
+        )
+        self.function, self.kernel_choice = format.function, kernel
 
     def restore(self) -> Tensor:
-        """The matrix in float32."""
         return self.restore_as(torch.float32)
 
     def restore_as(self, dtype: torch.dtype) -> Tensor:
         """The matrix in this type, saturating: by the plain path on the CPU, and in one launch on a GPU."""
         return narrowed(self.restore_plain(), dtype) if self.codes.is_cpu else kernels.restore(self, dtype)
-
-    def restore_plain(self) -> Tensor:
-        """The plain path, in float32. Every kernel is checked against it."""
-        weight = torch.empty(self.rows, self.columns, dtype=torch.float32, device=self.codes.device)
-        step = max(1, _RESTORE_CHUNK // self.columns)
-        for start in range(0, self.rows, step):
-            weight[start : start + step] = self.restore_rows(slice(start, start + step))
-        return weight
-
-    def restore_rows(self, index: Tensor | slice) -> Tensor:
-        grid = self.grid[index]
-        codes = grouped(unpack(self.codes[index], self.bits, self.columns), self.group_size)
-        looked_up = self.function is not None and 2**self.bits < self.group_size
-        values = grid.levels().gather(-1, codes.long()) if looked_up else grid.values(codes)
-        weight = values.flatten(1)[:, : self.columns]
-        return weight if self.column_scale is None else weight * decode_scale(self.column_scale)
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return kernels.linear(self, x, bias)

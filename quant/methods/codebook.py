@@ -1,4 +1,4 @@
-"""What `woq` and `comb` share: fit a grid, round onto it, pack the codes."""
+"""What joins any format to the shared algorithms: fit each group, choose the codes, and store them."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,15 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quant.algorithms.allocation import Option, allocate
+from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
 from quant.data.corpus import evenly_spaced
-from quant.formats.grid import Grid, grouped
-from quant.formats.levels import Levels
-from quant.formats.packed import PackedWeight
+from quant.errors import UnsupportedError
+from quant.formats.base import CodedWeight, Format, Parameters
+from quant.formats.levels import Levels, grouped
 from quant.methods.contract import Job, Method
-from quant.packing import decode_scale, encode_scale, pack
+from quant.models.layers import Layer
+from quant.models.original import Original
+from quant.packing import decode_scale, encode_scale
 
-SAMPLE_ROWS = 128
+_SAMPLE_ROWS, _HARM_ROWS = 128, 64
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)
 _SCALE_RANGE = 64.0
 
@@ -30,98 +35,143 @@ def clipped(weight: Tensor, clip: float) -> Tensor:
     return weight.clamp(-limit, limit)
 
 
-class Choice(NamedTuple):
+class _Choice(NamedTuple):
     """What is decided for a layer as a whole."""
 
-    function: str | None
+    format: Format
     column_scale: Tensor | None
 
 
 class CodebookMethod(Method):
-    """A method whose stored form is a `PackedWeight`."""
+    """A subclass supplies `formats`, and gets weighted fitting, GPTQ rounding, column scales and mixed widths."""
+
+    settings = ("clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits")
 
     @abstractmethod
+    def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
+        """The layer's format at this width, or several of one size, among which calibration data chooses."""
+
     def fit(
-        self, job: Job, groups: Tensor, importance: Tensor | None, functions: Sequence[str | None]
-    ) -> list[Grid]:
-        """A grid for [rows, groups, size] under each of the functions."""
+        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
+    ) -> list[Parameters]:
+        """The parameters for [rows, groups, size] in each of the formats."""
+        if importance is None:
+            return [format.covering(groups.amin(dim=-1), groups.amax(dim=-1)) for format in formats]
+        return [least_squares(format, groups, importance) for format in formats]
 
-    def round(self, groups: Tensor, grid: Grid) -> Tensor:
-        """The nearest codes."""
-        return grid.nearest(groups)
-
-    def functions(self) -> Sequence[str | None]:
-        """The functions that a layer may choose from."""
-        return [None]
+    def round(self, format: Format, groups: Tensor, parameters: Parameters) -> Tensor:
+        """The codes, where they are not chosen by GPTQ rounding."""
+        return format.nearest(groups, parameters)
 
     def scale_candidates(self, weight: Tensor, cost: Tensor) -> list[Tensor]:
-        """Column scales to try. In the noise model, (column's size / √cost)^½ is the best."""
+        """Column scales to try. If errors are noise, (the column's size / √cost)^½ is the best."""
         size = weight.square().mean(dim=0)
         ratio = ((size + 1e-3 * size.mean() + 1e-30) / cost).sqrt()
         return [ratio**power for power in _SCALE_POWERS]
 
-    def quantize(self, job: Job) -> PackedWeight:
+    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
+        """Under `target_bits`, weighs each layer's output error at one width by the sensitivity of its rows.
+
+        That harm falls with the square of the number of steps between the levels.
+        """
+        if (target := self.config.target_bits) is None or self.widths:
+            return
+        fisher = calibration.sensitivities(original, layers, self.seed)
+        widths = sorted(self.supported_bits)
+        tried = min(widths, key=lambda bits: abs(bits - round(target)))
+        options = {}
+        for group, hessian, factor in calibration.hessians(original, layers):
+            for layer in group:
+                weight = original.weight(layer)
+                sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
+                stored = self.quantize(Job(layer, sample, tried, hessian, factor))
+                # A row's error goes with its size, which is known for the rows outside the sample too.
+                error = output_error(stored.restore() - sample, hessian).sum()
+                relative = error / sample.square().sum().clamp(min=1e-30)
+                harm = (relative * (fisher[layer] * weight.square().sum(dim=1)).sum()).item()
+                options[layer] = [Option(8 * self._bytes(layer, b), harm * (2**b - 1) ** -2) for b in widths]
+        count = sum(layer.rows * layer.columns for layer in layers)
+        if (least := sum(each[0].size for each in options.values()) / count) > target:
+            raise UnsupportedError(
+                f"target_bits is {target}, but {widths[0]}-bit codes take {least:.3f} here"
+            )
+        self.widths = {
+            layer.name: widths[index] for layer, index in allocate(options, target * count).items()
+        }
+
+    def _bytes(self, layer: Layer, bits: int) -> int:
+        row = self.formats(layer, bits)[0].row_bytes(layer.columns)
+        return layer.rows * row + 2 * layer.columns * self.config.column_scales
+
+    def quantize(self, job: Job) -> CodedWeight:
+        return self.quantize_as(job, self.formats(job.layer, job.bits))
+
+    def quantize_as(self, job: Job, formats: Sequence[Format]) -> CodedWeight:
+        """The matrix in the best of these formats."""
         weight = clipped(job.weight, self.config.clip)
         factor = None
         if job.hessian is not None and self.config.rounding == "gptq":
             factor = job.factor or HessianFactor.of(job.hessian)
-        choice = self._choose(job, weight, factor)
-        (grid,), codes = self._code(job, weight, [choice], factor)
-        scale = None if choice.column_scale is None else encode_scale(choice.column_scale)
-        return PackedWeight(pack(codes, job.bits), grid, weight.shape[1], self.group_size, scale, self.kernel)
+        format, column_scale = choice = self._choose(job, weight, formats, factor)
+        (parameters,), codes = self._code(job, weight, [choice], factor)
+        stored = format.stored(weight.shape[1], format.encode(codes, parameters), kernel=self.kernel)
+        if column_scale is not None:
+            stored.scale_columns(column_scale)
+        return stored
 
-    def _choose(self, job: Job, weight: Tensor, factor: HessianFactor | None) -> Choice:
-        """Picks the column scales and then the function, by output error on a sample of the rows."""
-        functions = self.functions()
-        choice = Choice(functions[0], None)
-        if job.hessian is None or not (self.config.column_scales or len(functions) > 1):
+    def _choose(
+        self, job: Job, weight: Tensor, formats: Sequence[Format], factor: HessianFactor | None
+    ) -> _Choice:
+        """Picks the column scales and then the format, by output error on a sample of the rows."""
+        choice = _Choice(formats[0], None)
+        if job.hessian is None or not (self.config.column_scales or len(formats) > 1):
             return choice
-        hessian, sample = job.hessian, weight[evenly_spaced(len(weight), SAMPLE_ROWS)]
+        hessian, sample = job.hessian, weight[evenly_spaced(len(weight), _SAMPLE_ROWS)]
 
-        def best(choices: list[Choice]) -> Choice:
-            grids, codes = self._code(job, sample, choices, factor)
+        def best(choices: list[_Choice]) -> _Choice:
+            fitted, codes = self._code(job, sample, choices, factor)
             errors = []
-            for tried, grid, part in zip(choices, grids, codes.split(len(sample)), strict=True):
-                restored = grid.values(grouped(part, self.group_size)).flatten(1)[:, : sample.shape[1]]
-                scale = 1.0 if tried.column_scale is None else tried.column_scale
-                errors.append(output_error(restored * scale - sample, hessian).sum())
+            for (format, scale), parameters, part in zip(
+                choices, fitted, codes.split(len(sample)), strict=True
+            ):
+                restored = format.matrix(part, parameters) * (1.0 if scale is None else scale)
+                errors.append(output_error(restored - sample, hessian).sum())
             return choices[int(torch.stack(errors).argmin())]
 
         if self.config.column_scales:
             cost = factor.cost if factor else damped_diagonal(hessian)
-            choice = best([Choice(functions[0], _storable(s)) for s in self.scale_candidates(weight, cost)])
-        if len(functions) > 1:
-            choice = best([Choice(function, choice.column_scale) for function in functions])
+            choice = best([_Choice(formats[0], _storable(s)) for s in self.scale_candidates(weight, cost)])
+        if len(formats) > 1:
+            choice = best([_Choice(format, choice.column_scale) for format in formats])
         return choice
 
     def _code(
-        self, job: Job, weight: Tensor, choices: list[Choice], factor: HessianFactor | None
-    ) -> tuple[list[Grid], Tensor]:
-        """Each choice's grid, and their codes one under the other. They differ in scales or in function."""
-        size, columns = self.group_size, weight.shape[1]
+        self, job: Job, weight: Tensor, choices: list[_Choice], factor: HessianFactor | None
+    ) -> tuple[list[Parameters], Tensor]:
+        """Each choice's parameters, and their codes one under the other. They differ in scales or in format."""
+        size, columns = choices[0].format.group_size, weight.shape[1]
         scales = [choice.column_scale for choice in choices]
         shared = all(scale is scales[0] for scale in scales)
-        grids, codes = [], []
+        fitted, codes = [], []
         for together in [choices] if shared else [[choice] for choice in choices]:
-            scale = together[0].column_scale
+            scale, formats = together[0].column_scale, [choice.format for choice in together]
             groups = grouped(weight if scale is None else weight / scale, size)
             importance = None
             if self.config.weighted and job.hessian is not None:
                 cost = damped_diagonal(job.hessian) * (1.0 if scale is None else scale.square())
                 importance = grouped((cost / cost.mean())[None], size, fill=0.0)
-            for grid in self.fit(job, groups, importance, [choice.function for choice in together]):
-                grids.append(grid)
+            for format, parameters in zip(formats, self.fit(job, groups, importance, formats), strict=True):
+                fitted.append(parameters)
                 if factor is None:
-                    codes.append(self.round(groups, grid).flatten(1)[:, :columns])
+                    codes.append(self.round(format, groups, parameters).flatten(1)[:, :columns])
         if factor is None:
-            return grids, torch.cat(codes)
+            return fitted, torch.cat(codes)
         # One pass over the columns serves all the choices.
-        by_row = [
-            scale.expand(len(weight) if len(scales) > 1 else 1, -1) for scale in scales if scale is not None
-        ]
-        levels = Levels.stacked([grid.for_rounding() for grid in grids])
+        levels = Levels.stacked([c.format.levels(p) for c, p in zip(choices, fitted, strict=True)])
+        rows = len(weight) if len(choices) > 1 else 1
+        by_row = [scale.expand(rows, -1) for scale in scales if scale is not None]
         stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
-        return grids, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
+        return fitted, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
 
 
 def _storable(scale: Tensor) -> Tensor:

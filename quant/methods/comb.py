@@ -15,8 +15,10 @@ from quant.algorithms.fitting.curve_problem import Problem
 from quant.algorithms.fitting.sums import batch_rows, summed_batches
 from quant.config.functions import AUTO, POOL
 from quant.config.recipe import parse_recipe
+from quant.formats.base import Format, Parameters
+from quant.formats.curved import CurvedFormat
 from quant.formats.curves import curve
-from quant.formats.grid import Grid, grouped
+from quant.formats.levels import grouped
 from quant.methods.codebook import CodebookMethod, clipped
 from quant.methods.contract import Job
 from quant.models.layers import Layer
@@ -29,46 +31,45 @@ class Comb(CodebookMethod):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fitted: dict[str, Grid] = {}
-        """Grids that `fitted_weights` has made already, by layer."""
+        self.fitted: dict[str, Parameters] = {}
+        """The parameters that `fitted_weights` has made already, by layer."""
 
     def fitted_weights(
-        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], others: Sequence[Any] = ()
+        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], siblings: Sequence[Any] = ()
     ) -> Iterator[tuple[Layer, Tensor]]:
-        """The `others` share `clip` and `group_size` with this trial. They keep only their grids, on the host."""
+        """The siblings are fitted on the same sorted rows, and keep only their parameters, in host memory."""
         if self.fitted:
             yield from super().fitted_weights(layers, weight_of)
             return
-        methods = [self, *others]
+        methods = [self, *siblings]
         wanted = [(method, method.config.function, method.config.bits) for method in methods]
         for bundle in _bundles(layers, self.group_size, self.device):
             start = time.perf_counter()
             weights = [weight_of(layer) for layer in bundle]
             rows = torch.cat([clipped(weight, self.config.clip) for weight in weights])
-            grids = _fit(grouped(rows, self.group_size), None, bundle[0].name, wanted)
-            spans = [slice(*ends) for ends in pairwise([0, *accumulate(layer.rows for layer in bundle)])]
-            for method, grid in zip(methods, grids, strict=True):
-                kept = grid if method is self else grid.to("cpu")
-                method.fitted |= {layer.name: kept[span] for layer, span in zip(bundle, spans, strict=True)}
+            fits = _fit(grouped(rows, self.group_size), None, bundle[0].name, wanted)
+            for method, parameters in zip(methods, fits, strict=True):
+                kept = {name: part if method is self else part.cpu() for name, part in parameters.items()}
+                ends = pairwise([0, *accumulate(layer.rows for layer in bundle)])
+                for layer, (first, last) in zip(bundle, ends, strict=True):
+                    method.fitted[layer.name] = {name: part[first:last] for name, part in kept.items()}
             share = (time.perf_counter() - start) / len(methods)
-            for other in others:
+            for other in siblings:
                 other.shared_seconds += share
             del rows
             yield from zip(bundle, weights, strict=True)
 
-    def functions(self) -> Sequence[str | None]:
-        if self.config.function != AUTO:
-            return [self.config.function]
-        return sorted((function.name for function in POOL), key=lambda name: name != _AUTO_FIRST)
+    def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
+        every = sorted((function.name for function in POOL), key=lambda name: name != _AUTO_FIRST)
+        functions = every if self.config.function == AUTO else [str(self.config.function)]
+        return [CurvedFormat(bits, self.group_size, function=function) for function in functions]
 
     def fit(
-        self, job: Job, groups: Tensor, importance: Tensor | None, functions: Sequence[str | None]
-    ) -> list[Grid]:
-        if job.layer.name in self.fitted:
-            return [self.fitted.pop(job.layer.name).to(groups.device)]
-        return _fit(
-            groups, importance, job.layer.name, [(self, function, job.bits) for function in functions]
-        )
+        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Any]
+    ) -> list[Parameters]:
+        if fitted := self.fitted.pop(job.layer.name, None):
+            return [{name: part.to(groups.device) for name, part in fitted.items()}]
+        return _fit(groups, importance, job.layer.name, [(self, each.function, job.bits) for each in formats])
 
 
 def _fit(
@@ -76,25 +77,19 @@ def _fit(
     importance: Tensor | None,
     name: str,
     wanted: Sequence[tuple[Comb, str | None, int | None]],
-) -> list[Grid]:
+) -> list[Parameters]:
     """Several functions, widths and recipes on the same sorted rows. None of them affects another."""
     generators = [
         torch.Generator().manual_seed(zlib.crc32(f"{method.seed} {name}".encode())) for method, _, _ in wanted
     ]
-    parts: list[list[Grid]] = [[] for _ in wanted]
+    parts: list[list[Parameters]] = [[] for _ in wanted]
     for sums in summed_batches(groups, importance):
         for (method, function, bits), generator, found in zip(wanted, generators, parts, strict=True):
             assert function and bits and method.config.params
             problem = Problem(sums, curve(function), bits)
-            found.append(problem.grid(fit(problem, parse_recipe(method.config.params), generator)))
-    shape = groups.shape[:2]
+            found.append(problem.parameters(fit(problem, parse_recipe(method.config.params), generator)))
     return [
-        Grid(
-            found[0].bits,
-            torch.cat([grid.scale for grid in found]).view(shape),
-            function=found[0].function,
-            form=torch.cat([grid.form for grid in found if grid.form is not None]).view(*shape, 3),
-        )
+        {key: torch.cat([batch[key] for batch in found]).unflatten(0, groups.shape[:2]) for key in found[0]}
         for found in parts
     ]
 

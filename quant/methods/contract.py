@@ -9,10 +9,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
 from quant.config import Kernel, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
 from quant.models.layers import Layer
+from quant.models.original import Original
 from quant.stored import StoredWeight
 
 
@@ -57,18 +59,23 @@ class Method(ABC):
         """The type that the model will compute in. `prepare` may change it, and the row says so."""
         self.group_size = config.group_size
         """The `group_size` column. `prepare` may choose one."""
+        self.widths: dict[str, int] = {}
+        """The `Job.bits` of each layer by name, where `allocate` has chosen them."""
         self.shared_seconds = 0.0
         """Its share of the time of a fit that another trial made for it."""
 
     def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
         """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""
 
+    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:  # noqa: B027
+        """For a calibrated trial, decides what depends on all the layers together, such as their widths."""
+
     def fitted_weights(
-        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], others: Sequence["Method"] = ()
+        self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], siblings: Sequence["Method"] = ()
     ) -> Iterator[tuple[Layer, Tensor]]:
         """For an uncalibrated trial, each layer with its weight, just before it is quantized.
 
-        A method that fits many layers at once, or fits the `others` of its trials along with this one, does so here.
+        A method that fits many layers at once, or fits its `siblings` along with this trial, does so here.
         """
         return ((layer, weight_of(layer)) for layer in layers)
 

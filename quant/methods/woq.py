@@ -2,25 +2,34 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from quant.algorithms.fitting import ranges as uniform
-from quant.formats.grid import Grid
+from quant.algorithms.fitting.ranges import narrowed_range
+from quant.formats.base import Format, Parameters
+from quant.formats.uniform import UniformFormat
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
+from quant.models.layers import Layer
 
 
 class Woq(CodebookMethod):
     """The levels cover each row or group. With `weighted`, the range is narrowed where that pays."""
 
-    def fit(
-        self, job: Job, groups: Tensor, importance: Tensor | None, functions: Sequence[str | None]
-    ) -> list[Grid]:
-        if importance is not None:
-            return [uniform.fitted(groups, importance, job.bits, self.config.symmetric)]
-        return [uniform.covering(groups.amin(dim=-1), groups.amax(dim=-1), job.bits, self.config.symmetric)]
+    def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
+        return [UniformFormat(bits, self.group_size, has_offset=not self.config.symmetric)]
 
-    def round(self, groups: Tensor, grid: Grid) -> Tensor:
-        if self.config.symmetric and not self.config.weighted:
-            return uniform.round_symmetric(groups, grid.bits)
-        return grid.nearest(groups)
+    def fit(
+        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
+    ) -> list[Parameters]:
+        if importance is None:
+            return super().fit(job, groups, importance, formats)
+        return [narrowed_range(format, groups, importance) for format in formats]
+
+    def round(self, format: Format, groups: Tensor, parameters: Parameters) -> Tensor:
+        if format.has_offset or self.config.weighted:
+            return format.nearest(groups, parameters)
+        # The largest weight lies exactly between two levels, so the order of these operations is fixed.
+        largest, half = groups.abs().amax(dim=-1, keepdim=True), 2 ** (format.bits - 1)
+        codes = (groups / largest.masked_fill_(largest == 0, 1)).mul_(half - 0.5).round_()
+        return codes.clamp_(-half, half - 1).add_(half).to(torch.uint8)

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quant.metrics.memory import held_bytes
 from quant.models.footprint import Footprint
 from quant.models.layers import Layer
+from quant.models.memory import held_bytes
 from quant.models.streaming import find_blocks, is_streamed, stream
 from quant.models.swap import install, place, shallow_copy, stored_weights
 from quant.stored import StoredWeight

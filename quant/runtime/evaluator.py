@@ -1,7 +1,7 @@
 """One model on one dataset under one protocol: its inputs, its reference and how it is scored."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,7 @@ from quant.data.windows import cut_windows
 from quant.errors import InputError
 from quant.metrics import language, latency, speech
 from quant.progress import phase
-
-if TYPE_CHECKING:
-    from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.loaded_model import LoadedModel
 
 Batch = dict[str, Tensor]
 
@@ -24,7 +22,7 @@ Batch = dict[str, Tensor]
 class Evaluator(ABC):
     """Cheap to make: whatever it works out lives in the worker's cache."""
 
-    def __init__(self, trial: Trial, loaded: "LoadedModel") -> None:
+    def __init__(self, trial: Trial, loaded: LoadedModel) -> None:
         self.trial, self.loaded, self.preprocessor, self.cache = (
             trial,
             loaded,
@@ -59,7 +57,7 @@ class Evaluator(ABC):
 
 
 class TextEvaluator(Evaluator):
-    def __init__(self, trial: Trial, loaded: "LoadedModel", data: TextData) -> None:
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData) -> None:
         super().__init__(trial, loaded)
         self.data = data
 
@@ -107,7 +105,7 @@ class TextEvaluator(Evaluator):
 
 
 class SpeechEvaluator(Evaluator):
-    def __init__(self, trial: Trial, loaded: "LoadedModel", data: SpeechData) -> None:
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: SpeechData) -> None:
         super().__init__(trial, loaded)
         self.clips = data.clips
 
@@ -150,7 +148,7 @@ class SpeechEvaluator(Evaluator):
         latency.probe(into, model, inputs["decoder_input_ids"], limit, inputs["input_features"], graphs)
 
 
-def make_evaluator(trial: Trial, loaded: "LoadedModel", data: Data) -> Evaluator:
+def make_evaluator(trial: Trial, loaded: LoadedModel, data: Data) -> Evaluator:
     """The evaluator of a trial, on the data that is scored or on its calibration data."""
     if data.kind != trial.model.kind:
         raise InputError(

@@ -15,8 +15,9 @@ from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.metrics import language
 from quant.progress import phase
-from quant.runtime.evaluator import TextEvaluator, token_batches
+from quant.runtime.evaluator import TextEvaluator, make_evaluator, token_batches
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.quantizer import keep, layers_of, method_of, quantize_trial
 
 RACE_WINDOW = 128
 _SCREEN_WINDOWS = 4
@@ -25,7 +26,7 @@ _SCREEN_ROWS = 16
 
 def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: int) -> Tensor:
     """Short windows in a seeded order, cut from the full windows that calibration's `reserved` leave."""
-    evaluator = loaded.evaluator(trial, validation)
+    evaluator = make_evaluator(trial, loaded, validation)
     if not isinstance(evaluator, TextEvaluator):
         raise InputError("a search needs a text model")
     full = evaluator.cut(validation, "the validation text")
@@ -46,11 +47,11 @@ def race(
         return []
     key = ("race", loaded.key, windows.numpy().tobytes())
     reference = loaded.reference(key, windows)
-    quantized, seconds = loaded.quantize(trial, calibration, siblings)
+    quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
     model = loaded.original.copy(quantized.weights, quantized.method.compute_dtype)
     with phase("eval"):
         scores = loaded.score(model, reference, stop_early=False)
-    loaded.keep(trial, quantized, seconds)
+    keep(loaded, trial, quantized, seconds)
     return language.window_means(scores.kl).tolist()
 
 
@@ -59,7 +60,7 @@ def screen(
     loaded: LoadedModel, trials: Sequence[Trial], validation: Data, reserved: int
 ) -> list[float | None]:
     """For uncalibrated `woq` and `comb`: relative output error on a few rows of each layer, averaged."""
-    methods = [loaded.method(trial) for trial in trials]
+    methods = [method_of(loaded, trial) for trial in trials]
     families: dict[object, list[int]] = {}
     for place, (trial, method) in enumerate(zip(trials, methods, strict=True)):
         if isinstance(method, CodebookMethod) and trial.calibration is None:
@@ -71,7 +72,7 @@ def screen(
         windows = race_windows(loaded, first, validation, reserved)[-_SCREEN_WINDOWS:]
         if not len(windows):
             continue
-        layers = loaded.layers(first)
+        layers = layers_of(loaded, first)
         powers = statistics.input_powers(loaded.original.copy(), layers, token_batches(windows))
         for columns in sorted({layer.columns for layer in layers}):
             alike = [layer for layer in layers if layer.columns == columns]

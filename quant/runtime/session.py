@@ -21,16 +21,18 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
-from quant.metrics.memory import held_bytes
 from quant.models.layers import find_layers
 from quant.models.loading import load_skeleton, silence_libraries
+from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
 from quant.runtime import racing
+from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel, model_key
 from quant.runtime.pipeline import Quantized
+from quant.runtime.quantizer import quantize_trial
 
 _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 
@@ -99,7 +101,7 @@ class Session:
 
     def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
         """Raises `InputError` for what would fail the trial, without loading any weights."""
-        evaluator = self.load(trial).evaluator(trial, data)
+        evaluator = make_evaluator(trial, self.load(trial), data)
         folder = fetch_model(trial.model, weights=False)
         skeleton = load_skeleton(trial.model, folder)
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
@@ -143,13 +145,13 @@ class Session:
         if data.fingerprint != trial.dataset_fingerprint:
             raise InputError("the data is not that which the trial was planned with")
         with phase("load"):
-            evaluator, original = loaded.evaluator(trial, data), loaded.original
+            evaluator, original = make_evaluator(trial, loaded, data), loaded.original
         with phase("reference"):
             reference = evaluator.reference()
             evaluator.kl_noise(loaded.dtype)  # measured now, while the device holds no quantized weights
 
         torch.manual_seed(trial.seed)
-        quantized, quantize_s = loaded.quantize(trial, calibration, siblings)
+        quantized, quantize_s = quantize_trial(loaded, trial, calibration, siblings)
         row = Measurement(logits_dtype="float32", quantize_s=quantize_s)
         with phase("reference"):
             row.kl_noise = evaluator.kl_noise(quantized.method.compute_dtype)

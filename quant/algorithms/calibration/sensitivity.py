@@ -1,14 +1,12 @@
-"""How much a model's predictions move when a layer's outputs do, and the widths that follow from it."""
+"""How much a model's predictions move when a layer's outputs do."""
 
 import contextlib
-import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from quant.algorithms.calibration.stream import Batches, Stream
-from quant.config.catalog import ALL_BITS
 from quant.errors import UnsupportedError
 from quant.models.head import float32_logits
 from quant.models.layers import Layer
@@ -66,36 +64,3 @@ def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     cumulative = logits.softmax(dim=-1).cumsum_(dim=-1)
     at = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, at)[:, 0].clamp_(max=logits.shape[-1] - 1)
-
-
-def allocate(
-    harm: Mapping[Layer, float], stored_bits: Callable[[Layer, int], int], target_bits: float
-) -> dict[Layer, int]:
-    """Widths within a budget of stored bits per weight, given each layer's harm at one common width.
-
-    Harm falls with the square of the number of steps. Each next bit goes where it removes the most.
-    """
-    weights = sum(layer.rows * layer.columns for layer in harm)
-    widths = dict.fromkeys(harm, ALL_BITS[0])
-    spare = target_bits * weights - sum(stored_bits(layer, bits) for layer, bits in widths.items())
-    if spare < 0:
-        least = target_bits - spare / weights
-        raise UnsupportedError(
-            f"target_bits is {target_bits}, but {ALL_BITS[0]}-bit codes take {least:.3f} here"
-        )
-
-    def offer(place: int, layer: Layer) -> tuple[float, int, int, Layer]:
-        bits = widths[layer]
-        price = stored_bits(layer, bits + 1) - stored_bits(layer, bits)
-        gain = harm[layer] * ((2**bits - 1) ** -2 - (2 ** (bits + 1) - 1) ** -2)
-        return -gain / price, place, price, layer
-
-    offers = sorted(offer(place, layer) for place, layer in enumerate(harm))
-    while offers:
-        _, place, price, layer = heapq.heappop(offers)
-        if price <= spare:
-            spare -= price
-            widths[layer] += 1
-            if widths[layer] < ALL_BITS[-1]:
-                heapq.heappush(offers, offer(place, layer))
-    return widths

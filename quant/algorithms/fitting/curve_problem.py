@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.fitting.sums import RowSums
+from quant.formats.base import Parameters
 from quant.formats.curves import Curve
-from quant.formats.grid import Grid
 from quant.packing import decode_scale, encode_scale
 
 _OFFSET_LIMIT = 2.0**14  # of c / m, which is kept in float16
@@ -73,8 +73,8 @@ class Problem:
         lo, hi = self.curve.forward(torch.where(far > 0, ends / far, whole) * reach)
         return self.evaluate(torch.stack([c, far / reach, lo, hi]))
 
-    def grid(self, current: Fit) -> Grid:
-        """The fit as it is stored, with one entry for each row."""
-        c, m, lo, hi = current.numbers
-        form = torch.stack([(c / m).nan_to_num(0), lo, hi], dim=-1).half().view(torch.int16)
-        return Grid(self.bits, encode_scale(m * self.sums.unit), None, self.curve.name, form)
+    def parameters(self, fit: Fit) -> Parameters:
+        """The fit as the curved format holds it, with one entry for each row."""
+        c, m, lo, hi = fit.numbers
+        form = torch.stack([(c / m).nan_to_num(0), lo, hi], dim=-1).half().float()
+        return {"scale": decode_scale(encode_scale(m * self.sums.unit)), "form": form}

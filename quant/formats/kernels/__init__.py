@@ -4,17 +4,14 @@ import functools
 import importlib
 import subprocess
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from quant.errors import DeviceError
+from quant.formats.kernels.operands import Packed
 from quant.stored import narrowed
-
-if TYPE_CHECKING:
-    from quant.formats.packed import PackedWeight
 
 FUSED_TOKENS = 4
 """A fused product decodes the weights again for each token. Past this many, restoring them once is faster."""
@@ -23,7 +20,7 @@ _CPU_BLOCK = 1 << 22
 _OLDEST_GPU = (8, 0)  # that Triton supports
 
 
-def linear(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+def linear(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     """x · Wᵀ + bias, in x's type. Sets `weight.kernel` to what ran."""
     backend = _backend(weight, x.device, x.dtype)
     if backend is None:
@@ -37,7 +34,7 @@ def linear(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def restore(weight: "PackedWeight", dtype: torch.dtype = torch.float32) -> Tensor:
+def restore(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
     """What `weight.restore_plain()` gives, to float32's rounding, by the fastest path that is allowed."""
     backend = _backend(weight, weight.codes.device, dtype)
     if backend is None:
@@ -67,7 +64,7 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _backend(weight: "PackedWeight", device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+def _backend(weight: Packed, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
     """The compiled path, or None for the plain one, which `torch.compile` can trace."""
     if weight.kernel_choice == "plain" or dtype is torch.float64 or torch.compiler.is_compiling():
         return None
@@ -88,7 +85,7 @@ def _differentiated(x: Tensor, bias: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 
 
-def _by_blocks(backend: ModuleType, weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+def _by_blocks(backend: ModuleType, weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     step = max(1, _CPU_BLOCK // weight.columns) if x.is_cpu else weight.rows
     blocks = [
         functional.linear(

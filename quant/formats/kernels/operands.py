@@ -1,18 +1,32 @@
 """The tensors of a packed weight, checked before a kernel is given their bare addresses."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from quant.config import Kernel
 from quant.errors import InputError
 
-if TYPE_CHECKING:
-    from quant.formats.packed import PackedWeight
+
+class Packed(Protocol):
+    """What the kernels read of a `quant.formats.packed.PackedWeight`."""
+
+    rows: int
+    columns: int
+    bits: int
+    group_size: int
+    function: str | None
+    kernel: str
+    kernel_choice: Kernel
+    codes: Tensor
+    _buffers: dict[str, Tensor | None]
+
+    def restore_plain(self) -> Tensor: ...
 
 
 def operands(
-    weight: "PackedWeight", device: torch.device, x: Tensor | None = None, bias: Tensor | None = None
+    weight: Packed, device: torch.device, x: Tensor | None = None, bias: Tensor | None = None
 ) -> list[Tensor | None]:
     """The codes, the scales, the zero points or forms, and the column scales, each contiguous."""
     rows, columns, size = weight.rows, weight.columns, weight.group_size

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 from quant.runtime.pipeline import Original
 from quant.runtime.session import Session
 

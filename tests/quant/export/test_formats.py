@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quant import load_quantized, quantize, save_quantized
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 from quant.models.swap import stored_weights
 from tests.tiny import tiny_config
 

@@ -6,7 +6,7 @@ from torch import nn
 from quant import quantize
 from quant.errors import InputError
 from quant.methods.codebook import clipped
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 
 
 def layer(rows=24, columns=100):
@@ -60,7 +60,9 @@ def test_comb_rounds_to_the_nearest_level_and_beats_woq(settings):
     model = layer()
     weight = clipped(model[0].weight.detach(), settings.get("clip", 0))
     ours = quantize(model, "comb", function="asinh", bits=4, **settings)[0]
-    levels = ours.stored.grid.levels().repeat_interleave(ours.stored.group_size, dim=1)[:, :100]
+    levels = ours.stored.format.table(ours.stored.decoded()[1]).repeat_interleave(
+        ours.stored.group_size, dim=1
+    )[:, :100]
     torch.testing.assert_close((ours.weight - weight).abs(), (levels - weight[..., None]).abs().amin(dim=-1))
     plain = quantize(model, "woq", bits=4, **settings)[0]
     assert (ours.weight - weight).norm() < (plain.weight - weight).norm()

@@ -16,7 +16,7 @@ from quant.data import load_data
 from quant.errors import DeviceError, UnsupportedError
 from quant.formats import torchao as ao_weights
 from quant.formats.torchao import INT4_FUSED_TOKENS, Int4Weight
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 from quant.models.sources import resolve_model
 from quant.packing import pack, unpack
 from quant.runtime.session import Session

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from quant import quantize
 from quant.config import LayerSelection
 from quant.errors import InputError, UnsupportedError
-from quant.metrics.memory import held_bytes
 from quant.models.layers import find_layers
+from quant.models.memory import held_bytes
 from quant.models.swap import stored_weights
 from tests.tiny import tiny_config
 

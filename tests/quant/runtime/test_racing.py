@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from quant import quantize
 from quant.cache import Cache
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.quantizer import calibration_of
 from quant.runtime.racing import race_windows
 from quant.runtime.session import Session
 from tests.tiny import tiny_trial
@@ -20,7 +21,7 @@ def test_race_windows_are_all_those_that_calibration_leaves_shuffled(trial_of, l
     loaded = LoadedModel(trial, torch.device("cpu"), "cpu", Cache(2**30))
     raced = race_windows(loaded, trial, validation, 8).tolist()
     calibrated = torch.cat(
-        [batch["input_ids"] for batch in loaded.calibration(trial, validation).batches]
+        [batch["input_ids"] for batch in calibration_of(loaded, trial, validation).batches]
     ).tolist()
     ids = AutoTokenizer.from_pretrained(llama_dir)(validation.text)["input_ids"]
     everything = [ids[start : start + 64] for start in range(0, len(ids) - 63, 64)]

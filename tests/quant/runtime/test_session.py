@@ -202,6 +202,13 @@ def test_kl_noise_is_the_kl_between_float32_and_the_trials_type(tmp_path, text_f
     assert (narrowed.kl_noise, narrowed.logits_dtype) == (pytest.approx(expected, rel=0.02), "float32")
 
 
+def test_a_budget_below_the_narrowest_codes_is_skipped(llama_dir, text_file, calibration_file):
+    row = Session("cpu").run(
+        *tiny_trial(llama_dir, text_file, calibration_file, method="woq", target_bits=2.1)
+    )
+    assert (row.status, row.error) == ("skipped", "target_bits is 2.1, but 2-bit codes take 2.222 here")
+
+
 def test_target_bits_and_auto_choose_per_layer(llama_dir, text_file, calibration_file):
     settings = {"method": "comb", "function": "auto", "params": "naive", "target_bits": 4.6}
     row = Session("cpu").run(*tiny_trial(llama_dir, text_file, calibration_file, **settings))

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,11 +10,8 @@ from quant.formats.kernels.cpu.compiler import compiled, has_avx2
 from quant.formats.kernels.cpu.decoders import Format
 from quant.formats.kernels.cpu.program import build
 from quant.formats.kernels.cpu.rows import team
-from quant.formats.kernels.operands import operands
+from quant.formats.kernels.operands import Packed, operands
 from quant.stored import narrowed
-
-if TYPE_CHECKING:
-    from quant.formats.packed import PackedWeight
 
 
 @functools.cache
@@ -27,7 +23,7 @@ def name() -> str:
     return "avx2" if has_avx2() else "portable"
 
 
-def multiply(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     """x · Wᵀ + bias, without restoring the matrix."""
     wide = x.float().contiguous()
     out = wide.new_empty((*x.shape[:-1], weight.rows))
@@ -35,16 +31,14 @@ def multiply(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
     return out if x.dtype is torch.float32 else out.to(x.dtype)
 
 
-def restore(weight: "PackedWeight", start: int, stop: int, dtype: torch.dtype) -> Tensor:
+def restore(weight: Packed, start: int, stop: int, dtype: torch.dtype) -> Tensor:
     """Rows start to stop of the matrix."""
     out = torch.empty(stop - start, weight.columns + -weight.columns % 8, dtype=torch.float32, device="cpu")
     _run(weight, start, stop, None, None, out)
     return narrowed(out[:, : weight.columns], dtype)
 
 
-def _run(
-    weight: "PackedWeight", start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
-) -> None:
+def _run(weight: Packed, start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
     columns = weight.columns
     tensors = operands(weight, out.device, x, bias)
     tokens = 1 if x is None else x.numel() // columns

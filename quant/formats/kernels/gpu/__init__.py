@@ -1,7 +1,7 @@
 """Products and restoring on CUDA with Triton. No launch waits for the GPU, so CUDA graphs can hold it."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,10 +11,7 @@ from quant.config.functions import parts
 from quant.formats.kernels.gpu import launch
 from quant.formats.kernels.gpu.four_bit import four_bit_kernel
 from quant.formats.kernels.gpu.program import packed_kernel
-from quant.formats.kernels.operands import operands
-
-if TYPE_CHECKING:
-    from quant.formats.packed import PackedWeight
+from quant.formats.kernels.operands import Packed, operands
 
 # Few rows to a block, so that even a layer of 1024 outputs has blocks for every multiprocessor.
 _BLOCK_ROWS, _BLOCK_WORDS = 4, 128
@@ -41,7 +38,7 @@ def name() -> str:
     return "triton"
 
 
-def multiply(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
+def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     """x · Wᵀ + bias, without restoring the matrix."""
     out = x.new_empty((*x.shape[:-1], weight.rows))
     tensors = x.contiguous(), bias if bias is None else bias.contiguous(), out
@@ -50,7 +47,7 @@ def multiply(weight: "PackedWeight", x: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def restore(weight: "PackedWeight", start: int, stop: int, dtype: torch.dtype) -> Tensor:
+def restore(weight: Packed, start: int, stop: int, dtype: torch.dtype) -> Tensor:
     """Rows start to stop of the matrix."""
     out = weight.codes.new_empty((stop - start, weight.columns), dtype=dtype)
     general_call(weight, start, stop, None, None, out).run(out.device)
@@ -58,7 +55,7 @@ def restore(weight: "PackedWeight", start: int, stop: int, dtype: torch.dtype) -
 
 
 def general_call(
-    weight: "PackedWeight", start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
+    weight: Packed, start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> Call:
     """The product at any width, or, without x, the restoring of some rows."""
     piece = math.gcd(weight.bits, 8)  # bytes
@@ -73,7 +70,7 @@ def general_call(
     return Call(packed_kernel, grid, arguments, 4, _BLOCK_ROWS * words * 8)
 
 
-def four_bit_call(weight: "PackedWeight", x: Tensor, bias: Tensor | None, out: Tensor) -> Call | None:
+def four_bit_call(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> Call | None:
     """The product by the 4-bit kernel, or None where the general one serves better."""
     if weight.bits != 4:
         return None
@@ -101,7 +98,7 @@ def four_bit_call(weight: "PackedWeight", x: Tensor, bias: Tensor | None, out: T
 
 
 def _tensors(
-    weight: "PackedWeight", piece: int, x: Tensor | None, bias: Tensor | None, out: Tensor
+    weight: Packed, piece: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> list[Tensor | None]:
     """Both kernels' first arguments, with the codes as unsigned integers of `piece` bytes."""
     codes, *parameters = operands(weight, out.device, x, bias)

@@ -110,7 +110,7 @@ def _curve_sum(levels: tl.tuple, FIRST: tl.constexpr, inputs: tl.tuple, total: t
 
 @triton.jit
 def _form(pointers: tl.tensor) -> tl.tuple:
-    """The offset, lo and hi of `quant.formats.grid.Grid.form`."""
+    """The offset, lo and hi of a curved format's `form`."""
     numbers: tl.tuple = ()
     for index in tl.static_range(3):
         numbers += (tl.load(pointers + index).to(tl.float16, bitcast=True).to(tl.float32),)

@@ -46,7 +46,7 @@ def _values(
     BITS: tl.constexpr,
     FUNCTIONS: tl.constexpr,
 ) -> tl.tensor:
-    """`quant.formats.grid.Grid.values`. `group` indexes the parameters, and broadcasts against `code`."""
+    """`Format.values`. `group` indexes the parameters, and broadcasts against `code`."""
     raised = (code | _MAGIC_BITS).to(tl.float32, bitcast=True)
     if FUNCTIONS is not None:
         form = parameters + group * 3

@@ -1,15 +1,12 @@
-import itertools
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
 from quant import quantize
-from quant.algorithms.calibration.sensitivity import allocate, sensitivities
+from quant.algorithms.calibration.sensitivity import sensitivities
 from quant.algorithms.calibration.statistics import CORRECTION, hessians, input_powers, quantize_in_sequence
 from quant.config import LayerSelection
-from quant.errors import UnsupportedError
-from quant.models.layers import Layer, find_layers
+from quant.models.layers import find_layers
 from quant.models.swap import shallow_copy
 from tests.tiny import tiny_config
 
@@ -105,23 +102,6 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_layers_output():
         assert 0.5 * fisher[name].sum().item() * 0.005**2 / IDS.numel() == pytest.approx(
             kl(model, noisy), rel=0.25
         )
-
-
-def test_widths_are_the_best_within_the_budget():
-    harm = {
-        Layer(name, name, "linear", 8, 8): value
-        for name, value in zip("abc", (1.0, 30.0, 400.0), strict=True)
-    }
-
-    def total(widths):
-        return sum(value / (2**bits - 1) ** 2 for value, bits in zip(harm.values(), widths, strict=True))
-
-    best = min(
-        (widths for widths in itertools.product(range(2, 9), repeat=3) if sum(widths) <= 12), key=total
-    )
-    assert tuple(allocate(harm, lambda _, bits: 64 * bits + 16, 4.3).values()) == best
-    with pytest.raises(UnsupportedError, match=r"2-bit codes take 2\.250"):
-        allocate(harm, lambda _, bits: 64 * bits + 16, 2.1)
 
 
 @pytest.mark.parametrize("plain", [{"method": "woq"}, {"method": "comb", "function": "asinh"}])

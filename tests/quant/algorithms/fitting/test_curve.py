@@ -8,6 +8,7 @@ from quant.algorithms.fitting.curve_problem import Problem
 from quant.algorithms.fitting.sums import RowSums
 from quant.config.functions import POOL
 from quant.config.recipe import RECIPES, parse_recipe
+from quant.formats.curved import CurvedFormat
 from quant.formats.curves import curve
 
 NAMES = [function.name for function in POOL] + ["log(sin)", "cube(cube(cube))", "tanh(exp)"]
@@ -22,7 +23,7 @@ def heavy_rows(seed=0, rows=16, width=200):
 def fitted(rows, function, recipe, bits=4, seed=0, importance=None):
     problem = Problem(RowSums(rows, importance), curve(function), bits)
     current = fit(problem, parse_recipe(recipe), torch.Generator().manual_seed(seed))
-    return problem.grid(current).levels(), current, problem
+    return CurvedFormat(bits, function=function).table(problem.parameters(current)), current, problem
 
 
 def brute_error(rows, levels):

@@ -11,13 +11,17 @@ from hypothesis import strategies as st
 
 from quant.errors import InputError
 from quant.formats import kernels
-from quant.formats.grid import Grid
 from quant.formats.kernels import cpu
 from quant.formats.kernels.cpu import compiler, rows
-from quant.formats.packed import PackedWeight
-from quant.metrics.memory import held_bytes
+from quant.models.memory import held_bytes
 from quant.packing import encode_scale, pack
-from tests.quant.formats.kernels.weights import FUNCTIONS, LAYOUTS, assert_matches_plain, random_weight
+from tests.quant.formats.kernels.weights import (
+    FUNCTIONS,
+    LAYOUTS,
+    assert_matches_plain,
+    packed_weight,
+    random_weight,
+)
 
 
 @pytest.fixture(params=["avx2", "portable"])
@@ -65,10 +69,10 @@ def test_a_product_worked_out_by_hand(path):
     codes = pack(torch.tensor([[0, 15, 5]], dtype=torch.uint8), 4)
     scale = encode_scale(torch.tensor([[0.5]]))
     x = torch.tensor([1.0, 10.0, 100.0])
-    assert PackedWeight(codes, Grid(4, scale), 3)(x).item() == 0.5 * (-8 + 70 - 300)
+    assert packed_weight(codes, 4, 3, scale)(x).item() == 0.5 * (-8 + 70 - 300)
     form = torch.tensor([[[0.25, -2.0, 1.0]]]).half().view(torch.int16)
     expected = 0.5 * (0.25 * 111 + math.sinh(-2) + 10 * math.sinh(1) + 100 * math.sinh(-1))
-    curved = PackedWeight(codes, Grid(4, scale, None, "asinh", form), 3)
+    curved = packed_weight(codes, 4, 3, scale, function="asinh", form=form)
     assert curved(x).item() == pytest.approx(expected, rel=1e-6)
 
 
@@ -86,8 +90,8 @@ def test_16_bit_inputs(dtype):
 
 
 def test_levels_past_the_largest_float16_saturate():
-    weight = PackedWeight(
-        pack(torch.zeros(1, 8, dtype=torch.uint8), 2), Grid(2, encode_scale(torch.tensor([[4e4]]))), 8
+    weight = packed_weight(
+        pack(torch.zeros(1, 8, dtype=torch.uint8), 2), 2, 8, encode_scale(torch.tensor([[4e4]]))
     )
     assert weight(torch.eye(8, dtype=torch.float16)).tolist() == [[-65504.0]] * 8
 

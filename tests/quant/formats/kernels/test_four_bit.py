@@ -3,11 +3,9 @@
 import pytest
 import torch
 
-from quant.formats.grid import Grid
-from quant.formats.packed import PackedWeight
 from quant.packing import encode_scale, pack
 from tests.quant.formats.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
-from tests.quant.formats.kernels.weights import random_weight
+from tests.quant.formats.kernels.weights import packed_weight, random_weight
 
 gpu = pytest.importorskip("quant.formats.kernels.gpu")
 assembly = pytest.importorskip("quant.formats.kernels.gpu.assembly")
@@ -79,8 +77,10 @@ def test_values_where_a_huge_input_meets_a_weight_of_zero(device, group_size, ze
     codes, x = torch.arange(64, dtype=torch.uint8)[None] % 16, inputs(64).bfloat16()
     x[codes[0] == (zero or 8)] = 1e9
     scale = torch.full((1, 64 // (group_size or 64)), 0.01)
-    grid = Grid(4, encode_scale(scale), zero and torch.full_like(scale, zero, dtype=torch.uint8))
-    assert_product(device, PackedWeight(pack(codes, 4), grid, 64, group_size), x)
+    zeros = zero and torch.full_like(scale, zero, dtype=torch.uint8)
+    assert_product(
+        device, packed_weight(pack(codes, 4), 4, 64, encode_scale(scale), group_size, zero=zeros), x
+    )
 
 
 @pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")

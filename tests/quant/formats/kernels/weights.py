@@ -4,9 +4,10 @@ import torch
 
 from quant.config.functions import POOL
 from quant.formats import kernels
+from quant.formats.curved import CurvedFormat
 from quant.formats.curves import curve
-from quant.formats.grid import Grid
 from quant.formats.packed import PackedWeight
+from quant.formats.uniform import UniformFormat
 from quant.packing import encode_scale, pack
 
 FUNCTIONS = [*(function.name for function in POOL), "log(sin)", "tanh(sqrt(asinh))"]
@@ -17,6 +18,14 @@ LAYOUTS = [
     {"rows": 7, "columns": 301, "group_size": 40, "zero": True, "column_scale": True},
     {"rows": 3, "columns": 1100, "group_size": 512, "zero": True},
 ]
+
+
+def packed_weight(codes, bits, columns, scale, group_size=None, function=None, **more):
+    if function is None:
+        format = UniformFormat(bits, group_size, has_offset=more.get("zero") is not None)
+    else:
+        format = CurvedFormat(bits, group_size, function=function)
+    return PackedWeight(format, columns, {"codes": codes, "scale": scale, **more})
 
 
 def random_weight(
@@ -33,7 +42,7 @@ def random_weight(
     groups = -(-columns // (group_size or columns))
     scale = encode_scale(0.01 + 0.02 * uniform(rows, groups))
     if function is None:
-        grid = Grid(bits, scale, codes(rows, groups) if zero else None)
+        more = {"zero": codes(rows, groups) if zero else None}
     else:
         shape = curve(function)
         # From the smallest reach to the largest, and to the very end of the curve in the first row.
@@ -42,9 +51,18 @@ def random_weight(
         ends[0] = shape.top
         offset = 0.2 * (uniform(rows, groups) - 0.5) * reach[..., 0]
         form = torch.stack([offset, -ends[..., 0], ends[..., 1]], dim=-1).half().view(torch.int16)
-        grid = Grid(bits, scale, None, function, form)
+        more = {"form": form}
     scales = encode_scale(0.5 + uniform(columns)) if column_scale else None
-    return PackedWeight(pack(codes(rows, columns), bits), grid, columns, group_size, scales)
+    return packed_weight(
+        pack(codes(rows, columns), bits),
+        bits,
+        columns,
+        scale,
+        group_size,
+        function,
+        column_scale=scales,
+        **more,
+    )
 
 
 def assert_matches_plain(weight, kernel, dtype=torch.float32):

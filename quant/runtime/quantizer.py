@@ -1,0 +1,103 @@
+"""From a trial to its quantized weights, with the work that trials can share kept between them."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from quant.algorithms.calibration.shared import Calibration
+from quant.config.hardware import library_versions
+from quant.config.trial import Trial, digest
+from quant.data import Data
+from quant.errors import InputError
+from quant.methods.contract import Method, method_class
+from quant.models.layers import Layer, find_layers
+from quant.models.memory import held_bytes
+from quant.progress import phase
+from quant.runtime.evaluator import make_evaluator
+from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.pipeline import Quantized, quantize_layers
+
+# The trial that fits its siblings waits for them, and must still end within its timeout.
+_MAX_SIBLINGS = 18
+
+
+def layers_of(loaded: LoadedModel, trial: Trial) -> list[Layer]:
+    return find_layers(loaded.original.model, trial.layers) if trial.method.quantizes else []
+
+
+def method_of(loaded: LoadedModel, trial: Trial) -> Method:
+    cls = method_class(trial.method, trial.implementation)
+    return cls(trial.method, loaded.device, loaded.dtype, trial.seed, trial.eval.kernel)
+
+
+def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Calibration | None:
+    if trial.calibration is None:
+        return None
+    if data is None or data.fingerprint != trial.calibration_fingerprint:
+        raise InputError("the calibration data is not that which the trial was planned with")
+    content = [trial.model.fingerprint, trial.dtype, trial.layers.changed(), data.fingerprint]
+    protocol = [trial.calibration.windows, trial.eval.window, trial.eval.bos, trial.eval.language]
+    # Sums come out a little differently on other hardware or threads, and rounding magnifies that.
+    machine = [loaded.device_name, torch.get_num_threads(), library_versions()]
+    batches = make_evaluator(trial, loaded, data).calibration_batches(data)
+    return Calibration(batches, digest([content, protocol, machine]), loaded.on_device)
+
+
+def quantize_trial(
+    loaded: LoadedModel,
+    trial: Trial,
+    calibration: Data | None,
+    siblings: Sequence[Trial] = (),
+    widths: Mapping[str, int] | None = None,
+) -> tuple[Quantized, float]:
+    """A trial's stored weights, and the seconds that they took with its share of a joint fit.
+
+    `widths` are those that the layers got when the trial was measured. They are then not chosen again.
+    """
+    if kept := loaded.on_device.pop(key := ("quantized", trial.trial_id)) or loaded.cache.pop(key):
+        return kept
+    layers, data = layers_of(loaded, trial), calibration_of(loaded, trial, calibration)
+    method = loaded.cache.pop(("fitted", trial.trial_id))
+    others = {} if method else _unfitted(loaded, trial, siblings)
+    method = method or method_of(loaded, trial)
+    if trial.method.target_bits is not None:
+        method.widths |= widths or {}
+    start = time.perf_counter()
+    with phase("quantize"):
+        quantized = quantize_layers(loaded.original, layers, method, data, list(others.values()))
+    seconds = time.perf_counter() - start + method.shared_seconds
+    for trial_id, other in reversed(others.items()):  # so that the next to run is the last to be dropped
+        seconds -= other.shared_seconds
+        size = sum(part.nbytes for part in tree_leaves(vars(other)) if isinstance(part, Tensor))
+        loaded.cache.offer(("fitted", trial_id), other, size)
+    return quantized, seconds
+
+
+def keep(loaded: LoadedModel, trial: Trial, quantized: Quantized, seconds: float) -> None:
+    """Holds stored weights until the trial is raced again or run, on the device while it has room."""
+    key, weights = ("quantized", trial.trial_id), quantized.weights.values()
+    size = held_bytes(*weights)
+    if size <= loaded.on_device.unused:
+        loaded.on_device.offer(key, (quantized, seconds), size)
+    elif size <= loaded.cache.room:
+        for stored in weights:
+            stored.cpu()
+        loaded.cache.offer(key, (quantized, seconds), size)
+
+
+def _unfitted(loaded: LoadedModel, trial: Trial, siblings: Sequence[Trial]) -> dict[str, Method]:
+    """The methods of the siblings that can share this trial's fit and have none yet, by `trial_id`."""
+    if trial.fit_key is None:
+        return {}
+    others = {
+        other.trial_id: other
+        for other in siblings
+        if other.fit_key == trial.fit_key
+        and other.trial_id != trial.trial_id
+        and ("quantized", other.trial_id) not in loaded.on_device
+        and not any((kind, other.trial_id) in loaded.cache for kind in ("fitted", "quantized"))
+    }
+    return {trial_id: method_of(loaded, other) for trial_id, other in list(others.items())[:_MAX_SIBLINGS]}
