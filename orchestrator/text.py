@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.methods import BASE
 from quant.config.trial import Trial
 
 
@@ -21,7 +22,7 @@ def describe_row(row: Mapping[str, Any]) -> str:
 
 def _name(model: str, dataset: str, method: str, params: str, bits: int | None, clip: float | None) -> str:
     words = [model, dataset, method]
-    if method != "base":
+    if method != BASE:
         words += [params, f"{bits}-bit" if bits else "", f"clip={clip}" if clip else ""]
     return printable(" ".join(filter(None, words)))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Results
+from orchestrator.methods import BASE
 from quant.errors import InputError
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
         )
     if row["status"] != "ok":
         raise InputError(f"trial {found[0]} has no working model: it is {row['status']} ({row['error']})")
-    if row["method"] == "base":
+    if row["method"] == BASE:
         raise InputError(f"trial {found[0]} is the unquantized model")
     return row
 
@@ -110,7 +111,7 @@ def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
     from orchestrator.store import read_rows
     from orchestrator.store.logits import ROUNDED_LOGITS, has_rounded_logits
 
-    wanted = (pc.field("method") == "base") & (pc.field("status") == "ok")
+    wanted = (pc.field("method") == BASE) & (pc.field("status") == "ok")
     wanted &= ROUNDED_LOGITS if has_rounded_logits(row) else ~ROUNDED_LOGITS
     for column in _SAME_SETTING:
         wanted &= pc.field(column) == row[column]

@@ -19,6 +19,7 @@ from orchestrator.cli.common import (
     print_json,
     print_table,
 )
+from orchestrator.methods import BASE
 
 if TYPE_CHECKING:
     from orchestrator.store.manifest import Manifest
@@ -90,7 +91,7 @@ def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
     return (
         row["model"],
         row["dataset"],
-        row["method"] != "base",
+        row["method"] != BASE,
         not ranked,
         loss if ranked else 0,
         row["method"],

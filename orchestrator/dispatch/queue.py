@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.tasks import Task, WorkerInfo
 
-# As many as a session fits together: the whole pool of functions.
+# A session fits at most this many siblings together, which is the whole pool of functions.
 MAX_SIBLINGS = 19
 
 

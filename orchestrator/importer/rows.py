@@ -9,7 +9,9 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from orchestrator.importer.values import read_table
+from orchestrator.methods import BASE
 from orchestrator.query.tables import by_dataset
+from orchestrator.spec.selector import FUNCTION_METHODS
 from orchestrator.store import RunWriter, read_rows
 from orchestrator.store.files import locked
 from orchestrator.store.reader import Row
@@ -72,7 +74,7 @@ def _rows(values: list[Row], run_id: str, name: str) -> list[Row]:
                 "trial_key": key,
                 "imported_from": name,
                 # Each file numbers its functions in its own way.
-                "function": f"{name}:{row['method']}" if row["method"].startswith("comb") else None,
+                "function": f"{name}:{row['method']}" if row["method"].startswith(FUNCTION_METHODS) else None,
                 "settings": json.dumps({"position": position}),
             }
         )
@@ -80,7 +82,7 @@ def _rows(values: list[Row], run_id: str, name: str) -> list[Row]:
         finite = [
             row for row in group if all(math.isfinite(row[c]) for c in ("accuracy", "perplexity", "wer"))
         ]
-        bases = [row for row in finite if row["method"] == "base"]
+        bases = [row for row in finite if row["method"] == BASE]
         standard = max(bases or finite or group, key=lambda row: (row["accuracy"], -row["wer"]))
         for row in group:
             row["error"] = _collapse(row, standard, "the base row's" if bases else "the best row's")
@@ -93,7 +95,7 @@ def _collapse(row: Row, base: Row, whose: str) -> str | None:
         return "a score is not finite"
     if row["accuracy"] < base["accuracy"] / 10:
         return f"accuracy is under a tenth of {whose}"
-    if base["method"] != "base" and row["perplexity"] and not row["accuracy"]:
+    if base["method"] != BASE and row["perplexity"] and not row["accuracy"]:
         return "accuracy is 0"
     if base["perplexity"] and row["perplexity"] > 100 * base["perplexity"]:
         return f"perplexity is over 100 times {whose}"

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from orchestrator.importer.layout import read_cells
+from orchestrator.methods import BASE
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import COST_COLUMNS
 from quant.errors import InputError
@@ -18,6 +19,8 @@ _WRITTEN = {
     ".": re.compile(r"(\d+|[1-9]\d{0,2}([, \xa0\u202f]\d{3})+)(\.\d*)?(e[+-]?\d+)?", re.I | re.A),
     ",": re.compile(r"(\d+|[1-9]\d{0,2}([. \xa0\u202f]\d{3})+)(,\d*)?(e[+-]?\d+)?", re.I | re.A),
 }
+# The twelve-column format writes these labels in any case. An import's id depends on this list.
+_ANY_CASE = re.compile(r"base|woq|ao_woq|comb_\d+", re.I)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _SCORES = ("accuracy", "perplexity", "wer")  # a broken model may leave these not finite
 _LARGEST = {"accuracy": 1, "clip": 1, "bits": 64}
@@ -46,7 +49,7 @@ def _respell(rows: list[Row], column: str) -> None:
     def loosely(label: str) -> str:
         return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
-    with_base = {row[column] for row in rows if row["method"] == "base"}
+    with_base = {row[column] for row in rows if row["method"] == BASE}
     spellings = {loosely(label): label for label in sorted(with_base)}
     for row in rows:
         if row[column] not in with_base:
@@ -59,7 +62,7 @@ def _value(place: str, name: str, cell: str, mark: str) -> str | int | float | N
     if not cell:
         fix = "write ---- where there are none" if name == "params" else "a metric that does not apply is 0"
         raise InputError(f"{place}: {name} is empty" + ("" if name in _LABELS[:3] else f"; {fix}"))
-    if name == "method" and re.fullmatch(r"base|woq|ao_woq|comb_\d+", cell, re.I):
+    if name == "method" and _ANY_CASE.fullmatch(cell):
         return cell.lower()
     if name in _LABELS:
         if _CONTROL.search(cell):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.methods import method_name
 from orchestrator.store import read_rows
 from quant.config.trial import Trial
 
@@ -19,7 +20,17 @@ _GUESSED_TOKENS = 100_000
 _GUESSED_PARAMETERS = 1e9
 _GUESSED_RATE = {"cpu": 2e10, "cuda": 2e13}  # parameters × tokens per second
 _NEWEST_ROWS = 20_000
-_COLUMNS = ["model", "dataset", "method", "params", "protocol", "eval_tokens", "eval_samples", "trial_s"]
+_COLUMNS = [
+    "model",
+    "dataset",
+    "method",
+    "function",
+    "params",
+    "protocol",
+    "eval_tokens",
+    "eval_samples",
+    "trial_s",
+]
 
 
 class Estimator:
@@ -39,8 +50,7 @@ class Estimator:
         for row in table.select(_COLUMNS).slice(max(0, table.num_rows - _NEWEST_ROWS)).to_pylist():
             tokens = row["eval_tokens"] or (row["eval_samples"] or 0) * _TOKENS_PER_CLIP
             self._tokens[row["model"], row["dataset"], row["protocol"]] = tokens
-            method = "comb" if row["method"].startswith("comb_") else row["method"]
-            for key in _likeness(row["model"], method, row["params"]):
+            for key in _likeness(row["model"], method_name(row), row["params"]):
                 rates[key].append(row["trial_s"] / (tokens + _FIXED_TOKENS))
         # The mean, since one trial pays for the fit of all its siblings.
         self._rates = {key: statistics.fmean(values) for key, values in rates.items()}
@@ -55,10 +65,7 @@ class Estimator:
         """The estimate, or else a guess from the model's size and the method."""
         if (seconds := self.seconds(trial)) is not None:
             return seconds
-        method = trial.method
-        fitted = method.method == "comb"
-        extras = fitted + 2 * (fitted and "_t" in (method.params or "")) + 2 * method.calibrated
-        tokens = self._scored_tokens(trial) + _FIXED_TOKENS * (1 + extras)
+        tokens = self._scored_tokens(trial) + _FIXED_TOKENS * (1 + trial.method.cost)
         return (trial.model.parameters or _GUESSED_PARAMETERS) * tokens / _GUESSED_RATE[trial.device]
 
     def _scored_tokens(self, trial: Trial) -> int:

@@ -87,7 +87,7 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
     calibrated = dict.fromkeys(
         dataset
         for model, dataset, method in paired
-        if method.calibrated or (searched and model.kind == "text" and method.method != "base")
+        if method.calibrated or (searched and model.kind == "text" and method.quantizes)
     )
     with _all_problems() as attempt:
         for dataset in calibrated:

@@ -4,14 +4,15 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from orchestrator.methods import BASE
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
 
 
 def trial_name(row: Row) -> str:
     """A trial within one model and dataset: `comb_15 (asinh), 4 bits, nlr_w`."""
-    if row["method"] == "base":
-        return "base"
+    if row["method"] == BASE:
+        return BASE
     function = row.get("function") if not row.get("imported_from") else None
     words = [
         f"{row['method']} ({function})" if function and function not in row["method"] else row["method"],

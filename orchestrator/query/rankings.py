@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from orchestrator.methods import BASE
 from orchestrator.query.tables import Table, by_dataset, current_rows
 from orchestrator.store.reader import Row
 
@@ -77,10 +78,8 @@ def rankings_of(table: Table) -> list[Ranking]:
     for (model, dataset), rows in by_dataset(table.rows).items():
         metric = _metric(rows)
         ok = [row for row in current_rows(rows) if row["status"] == "ok" and _finite(row[metric.column])]
-        base = next((row for row in ok if row["method"] == "base"), None)
-        ranking = Ranking(
-            model, dataset, [table], metric, base, [row for row in ok if row["method"] != "base"]
-        )
+        base = next((row for row in ok if row["method"] == BASE), None)
+        ranking = Ranking(model, dataset, [table], metric, base, [row for row in ok if row["method"] != BASE])
         ranking.sort()
         rankings.append(ranking)
     return rankings

@@ -2,13 +2,14 @@
 
 import json
 
+from orchestrator.methods import BASE
 from orchestrator.store.reader import Row
 
 
 def below_noise(row: Row) -> bool:
     """Whether a quantized trial's KL is less than what computing in its dtype alone causes."""
     kl = row["kl_divergence"]
-    return row["method"] != "base" and kl is not None and kl < (row["kl_noise"] or 0)
+    return row["method"] != BASE and kl is not None and kl < (row["kl_noise"] or 0)
 
 
 def within_noise(row: Row, other: Row) -> bool:

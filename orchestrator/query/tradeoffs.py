@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from orchestrator.methods import UNIFORM
 from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.store.reader import Row
 
@@ -42,7 +43,7 @@ def pareto_front(ranking: Ranking) -> list[Row]:
 def savings(ranking: Ranking) -> list[Saving]:
     """Each method's best variant, largest saving first. Nothing is extrapolated past `woq`'s own widths."""
     curve: list[Row] = []
-    for row in sorted(filter(_is_plain_woq, ranking.rows), key=stored_bits):
+    for row in sorted(filter(_is_plain_uniform, ranking.rows), key=stored_bits):
         if not curve or _level(ranking, row) < _level(ranking, curve[-1]):
             curve.append(row)
     if len(curve) < 2:
@@ -53,7 +54,7 @@ def savings(ranking: Ranking) -> list[Saving]:
     for row in ranking.rows:
         # Bits per weight compare only where the same weights were quantized.
         same_layers = math.isclose(row["quantized_fraction"] or 0, curve[0]["quantized_fraction"] or 0)
-        if same_layers and not _is_plain_woq(row) and levels[0] <= _level(ranking, row) <= levels[-1]:
+        if same_layers and not _is_plain_uniform(row) and levels[0] <= _level(ranking, row) <= levels[-1]:
             variant = (row["method"], row["function"], row["params"], row["clip"] or 0, row["imported_from"])
             needed = float(np.interp(_level(ranking, row), levels, widths))
             variants[variant][row["bits"]] = needed - stored_bits(row)
@@ -64,8 +65,8 @@ def savings(ranking: Ranking) -> list[Saving]:
     return list(best.values())
 
 
-def _is_plain_woq(row: Row) -> bool:
-    return row["method"] == "woq" and row["params"] == "fixed" and not row["clip"]
+def _is_plain_uniform(row: Row) -> bool:
+    return row["method"] == UNIFORM and row["params"] == "fixed" and not row["clip"]
 
 
 def _level(ranking: Ranking, row: Row) -> float:

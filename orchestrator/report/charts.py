@@ -5,12 +5,14 @@ import math
 import numpy as np
 from markupsafe import Markup
 
+from orchestrator.methods import method_name
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import Difference, difference
 from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
 from orchestrator.store.reader import Row
+from quant.config.catalog import BUILT_IN
 
 # A method has the same colour and shape in every report.
 _SERIES = (
@@ -67,7 +69,8 @@ def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
     )
     on_front = {row["trial_key"] for row in front}
     rows.reverse()  # what is drawn last lies on top
-    for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, _series_name(row) != "comb")):
+    crowd = {row["trial_key"] for row in rows if row["function"] and not row["calibration"]}
+    for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, row["trial_key"] not in crowd)):
         kind = "" if row["trial_key"] in on_front else "faint"
         plot.parts.append(_point(ranking, row, plot.x(ranking.size(row)), plot.y(row[column]), series, kind))
     if math.isfinite(ranking.size(picked)):
@@ -125,8 +128,10 @@ def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:
 
 
 def _series_name(row: Row) -> str:
-    label = "comb" if row["method"].startswith("comb_") else row["method"]
-    return f"{label}, calibrated" if row["calibration"] and label in ("comb", "woq") else str(label)
+    """Returns the row's method, marked as calibrated where the method also runs without calibration."""
+    name = method_name(row)
+    optional = name in BUILT_IN and not BUILT_IN[name].calibrated
+    return f"{name}, calibrated" if row["calibration"] and optional else name
 
 
 def _series(ranking: Ranking) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from orchestrator.methods import UNIFORM
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import KL, Ranking
 from orchestrator.store.reader import Row
@@ -38,7 +39,7 @@ def heat_maps(ranking: Ranking) -> list[HeatMap]:
     ]
     rows = [row for row in ranking.rows + others if row["bits"]]  # best first, so the best of a cell wins it
     curves = [row for row in rows if row["function"]]
-    uniform = [row for row in rows if (row["method"], _recipe(row)) == ("woq", "fixed")]
+    uniform = [row for row in rows if (row["method"], _recipe(row)) == (UNIFORM, "fixed")]
     recipes = sorted({_recipe(row) for row in curves})
     maps = [_map(ranking, name, [row for row in curves if _recipe(row) == name], uniform) for name in recipes]
     return [_map(ranking, "best of all recipes", curves, uniform), *maps] if len(maps) > 1 else maps
@@ -76,7 +77,7 @@ def _map(ranking: Ranking, recipe: str, curves: list[Row], uniform: list[Row]) -
 
     def order(method: str) -> tuple[bool, float]:
         gaps = [min(behind(row), 1000) for row in matrix[method].values()]
-        return method == "woq", sum(map(math.log1p, gaps)) / len(gaps)
+        return method == UNIFORM, sum(map(math.log1p, gaps)) / len(gaps)
 
     lines = []
     for method in sorted(matrix, key=order):

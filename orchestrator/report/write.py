@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from orchestrator.methods import BASE, UNIFORM
 from orchestrator.query.best import logits_warning, recommend
 from orchestrator.query.labels import trial_name
 from orchestrator.query.rankings import rankings_of
@@ -27,7 +28,7 @@ from orchestrator.store.nightly_state import Alarm, read_states
 _INDEX = "index.html"
 # For each table: the files that were written, so that only ours are ever removed, and its line in the index.
 _WRITTEN = ".written.json"
-_BESIDE_A_RECIPE = ("base", "woq", "ao_woq")
+_BESIDE_A_RECIPE = (BASE, UNIFORM, "ao_woq")
 
 
 def write_reports(results: Path, models: Collection[str] | None = None) -> list[Path]:

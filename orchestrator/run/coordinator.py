@@ -16,14 +16,10 @@ from orchestrator.run.recorder import Recorder
 from orchestrator.tasks import Outcome, Task, WorkerInfo
 from quant.config.trial import Trial
 
-_OWN_TO_EACH_SIBLING = {"function", "params", "bits"}
-
 
 def sibling_key(trial: Trial) -> Hashable | None:
-    """Trials of `comb` that differ only in function, recipe and width share their sorted rows and sums."""
-    if trial.method.method != "comb":
-        return None
-    return trial.dataset.name, trial.method.model_dump_json(exclude=_OWN_TO_EACH_SIBLING)
+    """Returns a key that siblings share. It holds the dataset, because a worker keeps only one at a time."""
+    return trial.fit_key and (trial.dataset.name, trial.fit_key)
 
 
 class Coordinator:

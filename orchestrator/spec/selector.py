@@ -16,6 +16,8 @@ from quant.config.recipe import RECIPES
 from quant.errors import InputError, suggest
 
 FIELDS = ("model", "dataset", *(name for name in MethodConfig.model_fields if name != "options"))
+FUNCTION_METHODS = tuple(name for name, info in BUILT_IN.items() if "function" in info.settings)
+"""These methods take a function, which follows an underscore in their rows' labels."""
 
 Labels = Mapping[str, Collection[str]]
 """The valid values of `model` and `dataset`, where they are known."""
@@ -91,7 +93,7 @@ def _values(key: str, value: Any, labels: Labels) -> list[Any]:
             raise InputError(f"the spec has no {key} with this label; {suggest(text, labels[key])}")
         return [text]
     if key == "method":
-        if text.lower().startswith("comb_"):
+        if "_" in text and text.lower().partition("_")[0] in FUNCTION_METHODS:
             return [pool.method_label(pool.canonical(text))]
         name = text.lower() if text.lower() in BUILT_IN else text
         method_info(name)

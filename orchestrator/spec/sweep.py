@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from orchestrator.methods import BASE
 from orchestrator.spec.document import Document, read_document
 from orchestrator.spec.grid import as_list, check_grid, expand_grid, grid_size
 from orchestrator.spec.problems import describe
@@ -152,7 +153,7 @@ class SweepSpec(Frozen):
         self, only: str | None = None
     ) -> Iterator[tuple[ModelConfig, DatasetConfig, MethodConfig]]:
         """Each model, dataset and method once, `base` first, less `exclude`, and narrowed to `only`."""
-        configs = [MethodConfig(method="base"), *(one for grid in self.methods for one in expand_grid(grid))]
+        configs = [MethodConfig(method=BASE), *(one for grid in self.methods for one in expand_grid(grid))]
         methods = list({canonical_json(config.changed()): config for config in configs}.values())
         labels = {"model": [m.name for m in self.models], "dataset": [d.name for d in self.datasets]}
         wanted = Selector.parse(only, labels) if only else Selector({})

@@ -44,7 +44,7 @@ def group_candidates(trials: list[Trial]) -> list[list[Trial]]:
     """The trials that race each other. `base` and speech models do not race."""
     groups: dict[Hashable, dict[str, Trial]] = defaultdict(dict)
     for trial in {trial.trial_id: trial for trial in reversed(trials)}.values():
-        if trial.method.method != "base" and trial.model.kind == "text":
+        if trial.method.quantizes and trial.model.kind == "text":
             width = trial.method.bits, trial.method.target_bits
             groups[trial.model.name, trial.dataset.name, width][trial.trial_id] = trial
     return [list(reversed(group.values())) for group in reversed(groups.values())]
