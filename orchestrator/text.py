@@ -1,13 +1,16 @@
 """How trials and times are written for people."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.methods import BASE
-from quant.config.trial import Trial
+
+if TYPE_CHECKING:
+    from quant.config.trial import Trial
 
 
-def describe(trial: Trial) -> str:
+def describe(trial: "Trial") -> str:
     """A trial as people name it: `phi wikitext comb_15 nlr 4-bit`."""
     method = trial.method
     return _name(
@@ -63,3 +66,13 @@ def gigabytes(size: float) -> str:
 def count(number: int, noun: str) -> str:
     """A number with its noun: `1 trial`, `1,200 trials`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shorten(lines: list[str], most: int, rest: str = "and {} more") -> list[str]:
+    """Keeps the first lines and counts the others in one line, unless that would save nothing."""
+    return lines if len(lines) <= most + 1 else [*lines[:most], rest.format(len(lines) - most)]
+
+
+def json_safe(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces the numbers that JSON cannot hold, infinities and NaN, with None."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from orchestrator.text import printable
+
 DEFAULT_RESULTS = Path("results")
 
 Results = Annotated[Path, typer.Option("--results", metavar="DIR", help="The results folder.")]
@@ -38,8 +40,6 @@ def print_json(value: Any) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Collection[str] = ()) -> None:
     """Prints a plain table. Cells are text as it is, on one line; None is empty."""
     from tabulate import tabulate
-
-    from orchestrator.text import printable
 
     cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     sides = ["right" if header in right else "left" for header in headers]

@@ -9,6 +9,7 @@ import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Results
 from orchestrator.methods import BASE
+from orchestrator.text import describe_row
 from quant.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,7 +51,6 @@ def export(
 ) -> None:
     """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
     from orchestrator.store.logits import has_rounded_logits
-    from orchestrator.text import describe_row
     from quant.config.trial import Trial
 
     row = _measured_row(results, trial_id)

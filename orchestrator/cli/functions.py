@@ -6,7 +6,6 @@ from orchestrator.cli.common import Json, print_json, print_table
 
 
 def register(app: typer.Typer) -> None:
-    """Adds the command."""
     app.command()(functions)
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, print_json, print_table
+from orchestrator.text import count, duration, printable
 from quant.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
 
 
 def register(app: typer.Typer) -> None:
-    """Adds the command."""
     app.command()(plan)
 
 
@@ -30,7 +30,6 @@ def plan(
     sweep = SweepSpec.from_file(spec)
 
     from orchestrator.planning.dry_run import dry_run
-    from orchestrator.text import count, duration, printable
 
     found = dry_run(sweep, results, device, only)
     stored = sum(planned.reused for planned in found.trials)
@@ -52,10 +51,9 @@ def plan(
         _groups(found.trials),
         right=["trials", "stored", "to run", "time"],
     )
+    print()
     print(
-        printable(
-            f"{sweep.name}: {count(len(found.trials), 'trial')}, {stored:,} stored, {to_run:,} to run."
-        ).join(["\n", ""])
+        printable(f"{sweep.name}: {count(len(found.trials), 'trial')}, {stored:,} stored, {to_run:,} to run.")
     )
     if to_run and known:
         hours = f", or {gpu_hours:,.2f} GPU-hours" if gpu_hours is not None else ""
@@ -93,7 +91,6 @@ def _entry(planned: "PlannedTrial") -> dict[str, Any]:
 
 
 def _groups(trials: "list[PlannedTrial]") -> list[list[Any]]:
-    from orchestrator.text import duration
 
     groups: dict[tuple[str, str, str], list[PlannedTrial]] = defaultdict(list)
     for planned in trials:

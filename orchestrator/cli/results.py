@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json
+from orchestrator.text import count
 
 
 def register(app: typer.Typer) -> None:
@@ -39,7 +40,6 @@ def import_(
     """Keep result tables from elsewhere beside the measured ones."""
     from orchestrator.importer import import_tables
     from orchestrator.report import write_reports
-    from orchestrator.text import count
 
     outcomes = import_tables(files, results)
     index = write_reports(results, {model for outcome in outcomes for model in outcome.models})[-1]

@@ -1,6 +1,5 @@
 """`quantsweep run`."""
 
-import math
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,6 +19,7 @@ from orchestrator.cli.common import (
     print_table,
 )
 from orchestrator.methods import BASE
+from orchestrator.text import count, describe_row, duration, json_safe, printable
 
 if TYPE_CHECKING:
     from orchestrator.store.manifest import Manifest
@@ -38,7 +38,6 @@ _FIGURES = {
 
 
 def register(app: typer.Typer) -> None:
-    """Adds the command."""
     app.command()(run)
 
 
@@ -60,28 +59,18 @@ def run(
 
     sweep = SweepSpec.from_file(spec)
 
+    from orchestrator.query.runs import rows_of
     from orchestrator.run import RunOptions, execute
+    from orchestrator.store.schema import LIGHT_COLUMNS
 
     manifest = execute(sweep, RunOptions(results, address, workers, force, only, in_process, wait))
-    rows = _rows(results, manifest)
+    rows = sorted(rows_of(results, manifest, LIGHT_COLUMNS)[0], key=_rank)
     if json:
-        print_json({"run_id": manifest.run_id, "sweep": manifest.sweep, "rows": list(map(_finite, rows))})
+        print_json({"run_id": manifest.run_id, "sweep": manifest.sweep, "rows": list(map(json_safe, rows))})
     else:
         _print_closing(results, manifest, rows)
     if any(row.status == "failed" for row in manifest.rows):
         raise typer.Exit(1)
-
-
-def _rows(results: Path, manifest: "Manifest") -> list[dict[str, Any]]:
-    import pyarrow.compute as pc
-
-    from orchestrator.store import read_rows
-    from orchestrator.store.schema import BULKY_COLUMNS, SCHEMA
-
-    ours = {(row.run_id, row.trial_key) for row in manifest.rows}
-    columns = [name for name in SCHEMA.names if name not in BULKY_COLUMNS]
-    rows = read_rows(results, columns, pc.field("run_id").isin(sorted({run for run, _ in ours}))).to_pylist()
-    return sorted((row for row in rows if (row["run_id"], row["trial_key"]) in ours), key=_rank)
 
 
 def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
@@ -98,12 +87,7 @@ def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
     )
 
 
-def _finite(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-
-
 def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any]]) -> None:
-    from orchestrator.text import count, describe_row, duration, printable
 
     tables: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for row in rows:
@@ -151,7 +135,6 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
 def _print_notes(rows: list[dict[str, Any]]) -> None:
     """Prints each note once, with the trials that it is about."""
     from orchestrator.report.captions import names, row_notes
-    from orchestrator.text import printable
 
     noted: dict[str, list[dict[str, Any]]] = {}
     for row in rows:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json, print_table
+from orchestrator.text import describe_row, duration, printable
 
 if TYPE_CHECKING:
     from orchestrator.query.status import RunStatus
@@ -14,7 +15,6 @@ _SHOWN_FAILURES = 10
 
 
 def register(app: typer.Typer) -> None:
-    """Adds the command."""
     app.command()(status)
 
 
@@ -47,7 +47,6 @@ def status(
 
 
 def _summary(run: "RunStatus") -> list[object]:
-    from orchestrator.text import duration
 
     time = f"{duration(run.seconds_left)} left" if run.seconds_left else None
     if run.finished_at:
@@ -58,7 +57,6 @@ def _summary(run: "RunStatus") -> list[object]:
 
 
 def _print_details(run: "RunStatus", every_trial: bool) -> None:
-    from orchestrator.text import describe_row, duration, printable
 
     counts = ", ".join(f"{number:,} {status}" for status, number in sorted(run.counts.items())) or "no rows"
     print(f"\n{run.run_id}: {counts}. Log: {run.log}")
@@ -104,7 +102,6 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
 
 def _print_times(run: "RunStatus") -> None:
     """Prints where each trial's time went, in phases that do not overlap."""
-    from orchestrator.text import describe_row, duration
 
     phases = ["load", "reference", "calibration", "quantize", "eval", "probe"]
     lines = []

@@ -61,7 +61,7 @@ class Cluster:
             self._survey()
         for node in self.usable(self._nodes):
             self.hardware |= node.machine.hardware(self.device) if node.machine else set()
-        if len(names := sorted({hardware.device_name for hardware in self.hardware})) > 1:
+        if len(names := self.device_names) > 1:
             advice = "; resources.accelerator_type picks one" if self.device == "cuda" else ""
             warn(f"the devices differ ({', '.join(names)}), and each kind gets tables of its own{advice}")
 
@@ -116,6 +116,10 @@ class Cluster:
         return min(self.hardware, key=repr, default=unknown)
 
     @property
+    def device_names(self) -> list[str]:
+        return sorted({hardware.device_name for hardware in self.hardware})
+
+    @property
     def gpu_sizes(self) -> list[int]:
         """The memory of the GPUs that workers may get. It is empty unless that of every one is known."""
         return sizing.gpu_sizes(self.usable(self._nodes)) if self.device == "cuda" else []
@@ -161,7 +165,7 @@ class Cluster:
         )
 
     def __str__(self) -> str:
-        names = ", ".join(sorted({hardware.device_name for hardware in self.hardware}))
+        names = ", ".join(self.device_names)
         device = ("CUDA" if self.device == "cuda" else "the CPU") + (f" ({names})" if names else "")
         if self._options.in_process:
             return f"{device}, in this process"

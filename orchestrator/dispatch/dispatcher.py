@@ -37,7 +37,6 @@ class Dispatcher(Runner):
         self._versions = library_versions()
 
     def drain(self) -> None:
-        """Returns when every submitted task is done. Raises KeyboardInterrupt on a signal."""
         with self._interrupts.held():
             while self.queue or self.running:
                 self._interrupts.check()
@@ -53,7 +52,6 @@ class Dispatcher(Runner):
             self._observer.tick(self)
 
     def close(self) -> None:
-        """Ends the workers."""
         for member in list(self._pool.members):
             self._pool.release(member)
 

@@ -17,7 +17,6 @@ class InlineRunner(Runner):
     _worker: Worker | None = None
 
     def drain(self) -> None:
-        """Returns when every submitted task is done."""
         if self._worker is None:
             self._worker = Worker()
             started = self._worker.start(self._cluster.setup(self._cluster.nodes()[0]), on_ray=False)

@@ -36,10 +36,8 @@ def cron_line(schedule: Schedule) -> str:
         steps.append(f"export {' '.join(settings)}")
     if schedule.env_file:
         steps += ["set -a", f". {shlex.quote(str(schedule.env_file))}"]
-    # To cron, a bare % is a line break.
-    command = f"{' && '.join([*steps, shlex.join(schedule.command)])} # quantsweep:{schedule.name}".replace(
-        "%", r"\%"
-    )
+    command = f"{' && '.join([*steps, shlex.join(schedule.command)])} # quantsweep:{schedule.name}"
+    command = command.replace("%", r"\%")  # To cron, a bare % is a line break.
     if len(command.encode()) > LONGEST_COMMAND:
         raise InputError(
             f"the command is {len(command.encode())} bytes long, and cron takes {LONGEST_COMMAND}; use "

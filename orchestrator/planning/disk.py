@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from orchestrator.planning.machine import Node, Storage
-from orchestrator.text import gigabytes
+from orchestrator.text import gigabytes, shorten
 from quant.config.trial import Trial
 from quant.errors import DeviceError
 
 _NODES_NAMED = 3
+_MORE = "the same holds for {} more nodes"
 
 
 def statistics_bytes(trial: Trial) -> int:
@@ -28,7 +29,7 @@ def check_disk(nodes: Sequence[Node], trials: Sequence[Trial]) -> list[str]:
     if full and len(full) == len(nodes):
         raise DeviceError(full[0])
     tight = [found for name, storage in known if (found := _statistics_problem(name, storage, trials))]
-    return _few(full) + _few(tight)
+    return shorten(full, _NODES_NAMED, _MORE) + shorten(tight, _NODES_NAMED, _MORE)
 
 
 def _downloads(storage: Storage, trials: Sequence[Trial]) -> dict[str, int]:
@@ -63,8 +64,3 @@ def _statistics_problem(node: str, storage: Storage, trials: Sequence[Trial]) ->
         f"{disk.path} on {node} has room for {gigabytes(room)}{' after the downloads' if downloads else ''}, "
         "so each trial will work them out again; set QUANTSWEEP_CACHE to a folder on a larger disk"
     )
-
-
-def _few(problems: list[str]) -> list[str]:
-    rest = len(problems) - _NODES_NAMED
-    return problems if rest <= 1 else [*problems[:_NODES_NAMED], f"the same holds for {rest} more nodes"]

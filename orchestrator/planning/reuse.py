@@ -18,16 +18,7 @@ from quant.config.trial import Trial
 OUT_OF_TIME = "the time budget was used up"
 """The `cut` in the evidence of a pruned trial that the next search takes up again."""
 HARDWARE_COLUMNS = [field.name for field in fields(Hardware)]
-_COLUMNS = [
-    "trial_id",
-    "trial_key",
-    "run_id",
-    "status",
-    "created_at",
-    "reused_from",
-    "evidence",
-    *HARDWARE_COLUMNS,
-]
+_COLUMNS = ["trial_id", "trial_key", "run_id", "status", "created_at", "reused_from", "evidence"]
 _REUSABLE = ("ok", "collapsed", "skipped")
 
 
@@ -58,7 +49,7 @@ class ReuseIndex:
         wanted &= ~ROUNDED_LOGITS
         if since is not None:
             wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
-        table = read_rows(results, _COLUMNS, wanted).sort_by("created_at")
+        table = read_rows(results, _COLUMNS + HARDWARE_COLUMNS, wanted).sort_by("created_at")
         # A year of nightly runs repeats each of these many times, and only the last one counts.
         table = table.append_column("copy", table["reused_from"].is_valid())
         table = table.append_column("rank", pa.arange(0, table.num_rows))

@@ -120,7 +120,7 @@ def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> flo
 
 def cache_bytes(node: Node, workers: int, trials: Sequence[Trial]) -> int:
     """The budget of each worker's caches, when this many share the node."""
-    largest = max(mapped_bytes(trial) or weight_bytes(trial) for trial in _one_per_model(trials))
+    largest = max(mapped_bytes(trial) or weight_bytes(trial) for trial in one_per_model(trials))
     share = (node.memory_bytes * _USABLE - largest) / max(1, workers)
     working = _PROCESS_BYTES[trials[0].device] + (largest if trials[0].device == "cpu" else 0)
     return max(_SMALLEST_CACHE, int(share - working))
@@ -137,7 +137,7 @@ def check_fit(
 ) -> list[str]:
     """Refuses a model that no CPU node holds, and returns warnings. `workers` is by the node's id."""
     used = [node for node in nodes if workers.get(node.id)]
-    for trial in _one_per_model(trials) if used else ():
+    for trial in one_per_model(trials) if used else ():
         if problem := too_large(trial, max(node.memory_bytes for node in used)):
             raise DeviceError(problem)
     return [warning for node in used if (warning := memory_warning(request, workers[node.id], node, trials))]
@@ -148,7 +148,7 @@ def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[
     sizes = gpu_sizes([node])
     share = min(sizes) * request.gpus if sizes else None
     need = workers * worker_bytes(trials, share)
-    models = _one_per_model(trials)
+    models = one_per_model(trials)
     where = f"on {node.name}, which has {gigabytes(node.memory_bytes)}"
     if need > node.memory_bytes:
         who = f"{workers} workers and their caches" if workers > 1 else "a worker and its caches"
@@ -184,5 +184,5 @@ def too_large(trial: Trial, node_bytes: float) -> str | None:
     )
 
 
-def _one_per_model(trials: Sequence[Trial]) -> list[Trial]:
+def one_per_model(trials: Sequence[Trial]) -> list[Trial]:
     return list({trial.model.name: trial for trial in trials}.values())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from orchestrator.planning.disk import statistics_bytes
-from orchestrator.planning.sizing import is_streamed, scored_tokens, weight_bytes
+from orchestrator.planning.sizing import is_streamed, one_per_model, scored_tokens, weight_bytes
 from orchestrator.text import describe, duration, gigabytes
 from quant.config.trial import Trial
 from quant.models.sources import bytes_to_download
@@ -17,7 +17,7 @@ _MARGIN = 1.5
 def streaming_notices(trials: Sequence[Trial], gpu_sizes: Sequence[int], share: float) -> list[str]:
     """A sentence for each model that will not stay in some worker's share of its GPU."""
     notices, room = [], min(gpu_sizes, default=0) * share
-    for trial in {trial.model.name: trial for trial in trials}.values() if gpu_sizes else ():
+    for trial in one_per_model(trials) if gpu_sizes else ():
         if not is_streamed(trial, room):
             continue
         who = "a worker has" if is_streamed(trial, max(gpu_sizes) * share) else "some workers have"

@@ -2,22 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
 
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import difference
-from orchestrator.query.rankings import (
-    ACCURACY,
-    KL,
-    WER,
-    Ranking,
-    join_imported,
-    rankings_of,
-    stored_bits,
-)
+from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_imported, rankings_of, stored_bits
 from orchestrator.query.reliability import within_noise
 from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables
 from orchestrator.store.files import safe_name
@@ -42,7 +34,7 @@ class Limits:
     min_accuracy: float | None = None
 
     def given(self) -> dict[str, float]:
-        return {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
     def options(self) -> list[str]:
@@ -132,9 +124,6 @@ def pick(ranking: Ranking, limits: Limits) -> Pick:
                 f"{ranking.model} on {ranking.dataset} is ranked by {metric.label}, so {option} does not apply; "
                 f"use --{own.replace('_', '-')}"
             )
-    if not ranking.rows:
-        problem = f"{ranking.model} has no working quantized trial on {ranking.dataset} to choose from"
-        raise InputError(". ".join(filter(None, [problem, logits_warning(ranking.tables[0])])))
     allowed = [row for row in ranking.rows if _meets(ranking, limits, row)]
     if not allowed:
         problem = _nothing_fits(ranking, limits)
@@ -241,6 +230,8 @@ def _reason(ranking: Ranking, limits: Limits) -> str:
 
 
 def _nothing_fits(ranking: Ranking, limits: Limits) -> str:
+    if not ranking.rows:
+        return f"{ranking.model} has no working quantized trial on {ranking.dataset} to choose from"
     best, metric = ranking.rows[0], ranking.metric
     facts = []
     if limits.max_bits is not None:

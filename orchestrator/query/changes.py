@@ -13,7 +13,7 @@ from orchestrator.store.reader import Row
 Verdict = Literal["regression", "improvement", "unconfirmed", "noise", "changed", "within tolerance"]
 
 _SOUNDNESS = {"ok": 2, "collapsed": 1, "skipped": 0, "failed": 0}
-_WORDS = {"wer": "WER", "peak_mem_alloc_mb": "peak memory", "time_ms": "decoding step"}
+_LABELS = {"wer": "WER", "peak_mem_alloc_mb": "peak memory", "time_ms": "decoding step"}
 _UNITS = {"peak_mem_alloc_mb": " MB", "time_ms": " ms"}
 CAUSES = {
     "model_fingerprint": "model content",
@@ -54,10 +54,10 @@ class Change:
     def text(self) -> str:
         details = []
         if isinstance(self.before, str) or isinstance(self.after, str):
-            text = f"{self.trial}: {_WORDS.get(self.column, self.column)} {self.before} → {self.after}"
+            text = f"{self.trial}: {_LABELS.get(self.column, self.column)} {self.before} → {self.after}"
         else:
             figures = f"{number(self.before, 5)} → {number(self.after, 5)}{_UNITS.get(self.column, '')}"
-            text = f"{self.trial}: {_WORDS.get(self.column, self.column)} {figures}"
+            text = f"{self.trial}: {_LABELS.get(self.column, self.column)} {figures}"
             details.append(f"{self.change:+.4f}" if self.column == "wer" else f"{self.change:+.2%}")
         details += [] if self.stderr is None else [f"paired standard error {number(self.stderr, 2)}"]
         details += [self.note] if self.note else []

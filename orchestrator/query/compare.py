@@ -1,5 +1,6 @@
 """Two runs, trial by trial."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,7 +16,7 @@ from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
-from orchestrator.text import count
+from orchestrator.text import count, shorten
 
 _HEADINGS = {
     "regression": "Regressions",
@@ -67,6 +68,7 @@ class Comparison:
             for change in sorted(within, key=lambda c: abs(c.change or 0))
             if change.change
         }
+        most = sys.maxsize if everything else _LONGEST_LIST
         sections = {
             "What differed between the runs": self.differences
             or ["nothing in libraries, models, data or hardware"],
@@ -78,11 +80,9 @@ class Comparison:
             "Within tolerance" if everything else "Largest changes within tolerance": [
                 change.text for change in (within if everything else largest.values())
             ],
-            "Scored on 16-bit logits in one of the runs": (
-                self.rounded_logits if everything else _shorten(self.rounded_logits)
-            ),
-            f"Only in {self.before}": self.only_before if everything else _shorten(self.only_before),
-            f"Only in {self.after}": self.only_after if everything else _shorten(self.only_after),
+            "Scored on 16-bit logits in one of the runs": shorten(self.rounded_logits, most),
+            f"Only in {self.before}": shorten(self.only_before, most),
+            f"Only in {self.after}": shorten(self.only_after, most),
         }
         blocks = ["\n  ".join([f"{heading}:", *lines]) for heading, lines in sections.items() if lines]
         return "\n\n".join(blocks)
@@ -182,8 +182,3 @@ def _difference(column: str, was: Row, now: Row) -> str:
     if column in owner:
         return f"{CAUSES[column]} of {now[owner[column]]}: {was[column][:12]} → {now[column][:12]}"
     return f"{CAUSES[column]}: {was[column]} → {now[column]}"
-
-
-def _shorten(lines: list[str]) -> list[str]:
-    rest = len(lines) - _LONGEST_LIST
-    return lines if rest <= 1 else [*lines[:_LONGEST_LIST], f"and {rest} more"]

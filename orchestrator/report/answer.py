@@ -1,6 +1,5 @@
 """What `quantsweep best` prints."""
 
-import math
 import shlex
 import textwrap
 from pathlib import Path
@@ -16,7 +15,7 @@ from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report.captions import caveats, figures_line, names
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
-from orchestrator.text import count
+from orchestrator.text import count, json_safe
 
 _FIELDS = (
     *TABLE_COLUMNS,
@@ -102,10 +101,7 @@ def as_data(pick: Pick) -> dict[str, Any]:
 
 
 def _fields(row: Row) -> Row:
-    return {
-        name: None if isinstance(row[name], float) and not math.isfinite(row[name]) else row[name]
-        for name in _FIELDS
-    } | {"below_noise": below_noise(row)}
+    return json_safe({name: row[name] for name in _FIELDS}) | {"below_noise": below_noise(row)}
 
 
 def _name(row: Row) -> str:

@@ -15,18 +15,7 @@ from orchestrator.store.reader import Row
 from quant.config.catalog import BUILT_IN
 
 # A method has the same colour and shape in every report.
-_SERIES = (
-    "comb",
-    "woq",
-    "ao_woq",
-    "comb, calibrated",
-    "woq, calibrated",
-    "gptq",
-    "awq",
-    "hqq",
-    "nf4",
-    "fp8",
-)
+_SERIES = ("comb", "woq", "ao_woq", "comb, calibrated", "woq, calibrated", "gptq", "awq", "hqq", "nf4", "fp8")
 
 
 def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:

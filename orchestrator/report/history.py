@@ -35,15 +35,8 @@ class History:
 
 def read_history(results: Path, models: Collection[str]) -> pa.Table:
     """Every measurement of these models, with only the columns that the charts need."""
-    columns = [
-        "trial_key",
-        "run_id",
-        "created_at",
-        "dataset_fingerprint",
-        "cuda_graphs",
-        *LOGITS_COLUMNS,
-        *_FIGURES,
-    ]
+    columns = ["trial_key", "run_id", "created_at", "dataset_fingerprint", "cuda_graphs"]
+    columns += [*LOGITS_COLUMNS, *_FIGURES]
     wanted = pc.field("model").isin(pa.array(models, pa.string())) & pc.field("imported_from").is_null()
     return read_rows(results, columns, wanted & (pc.field("status") != "pruned")).sort_by("created_at")
 

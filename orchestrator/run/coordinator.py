@@ -19,7 +19,7 @@ from quant.config.trial import Trial
 
 def sibling_key(trial: Trial) -> Hashable | None:
     """Returns a key that siblings share. It holds the dataset, because a worker keeps only one at a time."""
-    return trial.fit_key and (trial.dataset.name, trial.fit_key)
+    return (key := trial.fit_key) and (trial.dataset.name, key)
 
 
 class Coordinator:
@@ -36,8 +36,7 @@ class Coordinator:
     ) -> None:
         self.plan, self.cluster, self.recorder, self.monitor = plan, cluster, recorder, monitor
         self._interrupts, self._options = interrupts, options
-        names = {hardware.device_name for hardware in cluster.hardware}
-        self.estimator = Estimator(options.results, recorder.open_trials, names)
+        self.estimator = Estimator(options.results, recorder.open_trials, cluster.device_names)
         self._waiting: list[Task] = []
         self._runner: Runner | None = None
         self._later = (0, 0.0)

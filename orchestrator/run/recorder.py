@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from orchestrator.planning.reuse import ReuseIndex, read_whole
-from orchestrator.run.rows import Row, build_row, naming_columns
+from orchestrator.run.rows import build_row, naming_columns
 from orchestrator.store import RunWriter
 from orchestrator.store.manifest import Manifest, RowRef
+from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware, Outcome
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
@@ -91,8 +92,7 @@ class Recorder:
         """Stores the rows that were made since the last call, in one write."""
         rows, self._unwritten = self._unwritten, []
         self._writer.add_many(rows)
-        for row in rows:
-            self._manifest.rows.append(_row_ref(row))
+        self._manifest.rows += map(_row_ref, rows)
 
     def _repeat(self, source: Row, trial: Trial) -> Row:
         origin = source.get("reused_from") or source["run_id"]

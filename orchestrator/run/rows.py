@@ -2,13 +2,11 @@
 
 import functools
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
+from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware, Outcome
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
-
-Row = dict[str, Any]
 
 
 @functools.cache

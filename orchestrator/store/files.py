@@ -80,6 +80,14 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
                 os.close(folder)
 
 
+def append_text(path: Path, text: str) -> None:
+    """Adds text to the end of a file, which is made if it is missing."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Waits for the lock file at `path`. The system frees it if its holder dies."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store.reader import newest_per_key, read_rows, require_results
-from orchestrator.store.schema import BULKY_COLUMNS, SCHEMA
+from orchestrator.store.schema import LIGHT_COLUMNS, SCHEMA
 from quant.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def load_results(
     import pandas as pd
 
     if columns is None:
-        columns = [name for name in SCHEMA.names if bulky or name not in BULKY_COLUMNS]
+        columns = SCHEMA.names if bulky else LIGHT_COLUMNS
     wanted = [columns] if isinstance(columns, str) else list(columns)
     for name in [*wanted, *filters]:
         if name not in SCHEMA.names:

@@ -11,7 +11,7 @@ import psutil
 from pydantic import BaseModel, Field
 
 from orchestrator.redact import redact
-from orchestrator.store.files import replace_file, safe_name, writing
+from orchestrator.store.files import append_text, replace_file, safe_name
 from orchestrator.tasks import Outcome, Task
 from orchestrator.text import describe, describe_progress, printable
 
@@ -90,10 +90,7 @@ class RunLog:
         """Writes what was added."""
         lines, self._unwritten = self._unwritten, []
         if lines:
-            with writing(self.path):
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(lines)
+            append_text(self.path, "".join(lines))
 
     def beat(self, heartbeat: Heartbeat) -> None:
         """Says that the run lives, and what it does."""

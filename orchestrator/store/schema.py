@@ -117,3 +117,4 @@ SCHEMA = pa.schema(
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )
+LIGHT_COLUMNS = [name for name in SCHEMA.names if name not in BULKY_COLUMNS]

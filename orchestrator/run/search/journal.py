@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from orchestrator.store.files import list_files, safe_name, writing
+from orchestrator.store.files import append_text, list_files, safe_name
 from orchestrator.tasks import Hardware
 
 
@@ -40,7 +40,4 @@ class Journal:
         self.answers[question] = answer, hardware
         now = datetime.now(UTC).isoformat()
         entry = {"question": question, "answer": answer, "hardware": vars(hardware), "created_at": now}
-        with writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(entry) + "\n")
+        append_text(self._path, json.dumps(entry) + "\n")

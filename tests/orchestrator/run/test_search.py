@@ -139,7 +139,7 @@ def test_a_journal_of_format_1_answers_only_trials_known_to_compute_in_float32(s
     search.change(models=[{"path": "./model", "dtype": "bfloat16" if kind == "bfloat16" else "float32"}])
 
     def as_released(self, trial, *windows):
-        corpus = self._schedule.plan.corpora[trial.dataset.name]
+        corpus = self._coordinator.plan.corpora[trial.dataset.name]
         old_id = trial.model_copy(update={"logits_dtype": None}).trial_id
         return digest([2, old_id, corpus.calibration.fingerprint, corpus.reserved, windows])
 
