@@ -1,11 +1,11 @@
-"""The one exception tree of both packages."""
+"""The exceptions that quantsweep raises."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class QuantsweepError(Exception):
-    """An error whose message is all that a user needs: commands print it without a traceback."""
+    """An error whose message is all that a user needs, so commands print it without a traceback."""
 
 
 class InputError(QuantsweepError, ValueError):
@@ -21,7 +21,7 @@ class UnsupportedError(QuantsweepError):
 
 
 def suggest(value: object, choices: Iterable[str]) -> str:
-    """The end of a message that points from a wrong value to the nearest valid one."""
+    """Returns the end of an error message, which names the nearest valid value or else lists them all."""
     valid = list(choices)
     nearest = difflib.get_close_matches(str(value)[:100].lower(), valid, n=1, cutoff=0.5)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(valid)}"

@@ -1,4 +1,4 @@
-"""Codes and scales as they are held in memory."""
+"""Packs codes and scales into the bytes that hold them in memory."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
-    """The uint8 codes [rows, columns] that `pack` was given."""
+    """Returns the uint8 codes [rows, columns] that `pack` was given."""
     if bits == 8:
         return packed[:, :columns]
     rows = len(packed)
@@ -36,7 +36,7 @@ def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
 
 
 def _lanes(bits: int) -> list[tuple[int, int, int]]:
-    """For 1, 2 and 4 codes to a lane: its bits, the bits in use, and a mask of those in every other lane."""
+    """For lanes of 1, 2 and 4 codes, returns the width, the bits in use, and their mask in every other lane."""
     return [
         (8 * n, bits * n, sum(((1 << bits * n) - 1) << start for start in range(0, 64, 16 * n)))
         for n in (1, 2, 4)
@@ -54,5 +54,5 @@ def encode_scale(scale: Tensor) -> Tensor:
 
 
 def decode_scale(stored: Tensor) -> Tensor:
-    """The float32 scales that `encode_scale` rounded to."""
+    """Returns the float32 scales that `encode_scale` rounded to."""
     return ((stored.to(torch.int32) & 0xFFFF) << 14).view(torch.float32) * _SCALE_BIAS

@@ -1,7 +1,7 @@
 """The contract that every quantization method keeps, as checks that any test runner can call.
 
     import pytest
-    from quant.testing import CHECKS, check_method
+    from quantsweep import CHECKS, check_method
 
     @pytest.mark.parametrize("check", CHECKS)
     def test_contract(check):
@@ -60,7 +60,7 @@ class _Case:
         return quantize(model, calibration=self.tokens(8), **self.config.changed())
 
     def stored(self, matrix: Tensor, dtype: torch.dtype = torch.float32) -> tuple[StoredWeight, torch.dtype]:
-        """One matrix through the method, and the type that it then computes in."""
+        """Quantizes one matrix, and returns its stored weight with the type that the method computes in."""
         layer = Layer("layer", "layer", "linear", matrix.shape[0], matrix.shape[1])
         inputs = _normal(2 * layer.columns, layer.columns).to(self.device)
         inputs[:, 1] = 0  # a column that calibration never sees
@@ -71,7 +71,7 @@ class _Case:
         return method.quantize(job), method.compute_dtype
 
     def require_near(self, restored: Tensor, matrix: Tensor, what: str) -> None:
-        """Three times the error of rounding normal weights to the nearest of evenly spaced levels."""
+        """Allows three times the error of rounding normal weights to the nearest of evenly spaced levels."""
         error, allowed = _distance(restored, matrix), min(0.9, max(0.06, 5 / 2**self.bits))
         _require(
             error <= allowed, f"{what} is restored with a relative error of {error:.3g}, over {allowed:.3g}"
@@ -147,7 +147,7 @@ def _extreme_rows_stay_finite(case: _Case) -> None:
 
 
 def _require_all_quantized(case: _Case, model: Any, count: int) -> None:
-    """Every layer is replaced, and the model computes what a plain one with the restored weights does."""
+    """Checks that every layer is replaced, and that the logits are those of the restored weights."""
     quantized, layers = case.quantized(model), find_layers(model)
     stored = list(stored_weights(quantized))
     _require(
@@ -155,7 +155,9 @@ def _require_all_quantized(case: _Case, model: Any, count: int) -> None:
     )
     plain = copy.deepcopy(model)
     for layer, weight in zip(layers, stored, strict=True):
-        if not case.config.sequential and case.config.target_bits is None:  # these aim elsewhere
+        if (
+            not case.config.sequential and case.config.target_bits is None
+        ):  # these do not aim at the least error here
             case.require_near(weight.restore(), layer.matrix(model), layer.name)
         layer.matrix(plain).copy_(weight.restore())
     error = _distance(quantized(case.tokens(2)).logits, plain(case.tokens(2)).logits)
@@ -212,7 +214,9 @@ def _it_survives_copying_and_moving(case: _Case) -> None:
     stored, dtype = case.stored(0.02 * _normal(16, 128))
     x = _normal(1, 128).to(case.device, dtype)
     before = stored(x)
-    _require(torch.equal(copy.deepcopy(stored).cpu().to(case.device)(x), before), "a copy computes otherwise")
+    _require(
+        torch.equal(copy.deepcopy(stored).cpu().to(case.device)(x), before), "a copy gives other outputs"
+    )
 
 
 _CHECKS: dict[str, Callable[[_Case], None]] = {

@@ -35,4 +35,10 @@ def test_an_install_runs_a_sweep(tmp_path, llama_dir, text_file, source):
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     run("env/bin/quantsweep", "run", "spec.json", "--workers", "1")
     assert list(pd.read_parquet(tmp_path / "results/trials").status) == ["ok", "ok"]
+    run(
+        "env/bin/python",
+        "-c",
+        "from quantsweep import load_results; assert len(load_results('results')) == 2",
+    )
+    assert list(tmp_path.glob("env/lib/*/site-packages/quantsweep/py.typed"))
     assert "<svg" in (tmp_path / "results/reports/llama.html").read_text()

@@ -1,4 +1,4 @@
-"""Text and speech, read into plain objects that can travel to a worker. Imports no torch."""
+"""Reads text and speech into plain objects that can be sent to a worker. It imports no torch."""
 
 from quant.data.corpus import Clip, Data, SpeechData, TextData
 from quant.data.load import DATASET_PRESETS, load_calibration, load_data

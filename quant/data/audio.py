@@ -1,20 +1,19 @@
-"""Audio folders, and turning a recording into samples."""
+"""Reads audio folders, and decodes a recording into samples."""
 
 import io
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from quant.data.corpus import Clip
+from quant.data.corpus import ChooseClips, Clip
 from quant.data.tables import TEXT_COLUMNS, read_csv
 from quant.errors import InputError
 
 METADATA = "metadata.csv"
 
 
-def read_folder(folder: Path, column: str | None, choose: Callable[[int], Sequence[int]]) -> list[Clip]:
-    """The chosen clips among those that the folder's metadata.csv lists."""
+def read_folder(folder: Path, column: str | None, choose: ChooseClips) -> list[Clip]:
+    """Reads the chosen clips among those that the folder's metadata.csv lists."""
     rows = read_csv(
         folder / METADATA, [("file_name", "file name", "filename"), [column] if column else TEXT_COLUMNS]
     )
@@ -43,7 +42,7 @@ def check_readable(clip: Clip) -> None:
 
 
 def samples(clip: Clip, rate: int) -> np.ndarray:
-    """Mono float32 samples at `rate`."""
+    """Decodes a clip into mono float32 samples at the sampling rate `rate`."""
     import soundfile
 
     channels, recorded = soundfile.read(io.BytesIO(clip.audio), dtype="float32", always_2d=True)

@@ -1,7 +1,7 @@
-"""Loaded data, known by its content."""
+"""Text and speech once they are loaded. Each is identified by a hash of its content."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -24,7 +24,7 @@ class TextData:
 
 
 class Clip(NamedTuple):
-    """One recording, still in its file's encoding, and what is said in it."""
+    """One recording, still in its file's encoding, with its transcript."""
 
     name: str
     audio: bytes
@@ -44,6 +44,8 @@ class SpeechData:
 
 
 Data = TextData | SpeechData
+ChooseClips = Callable[[int], Sequence[int]]
+"""Takes the number of clips in a dataset, and returns the indices of those to read."""
 
 
 def _hash(parts: Iterable[bytes]) -> str:
@@ -51,16 +53,16 @@ def _hash(parts: Iterable[bytes]) -> str:
 
 
 def evenly_spaced(available: int, wanted: int) -> list[int]:
-    """Up to `wanted` indices, from the first to the last."""
+    """Picks up to `wanted` evenly spaced indices, from the first that is available to the last."""
     count = min(available, wanted)
     return [index * (available - 1) // max(count - 1, 1) for index in range(count)]
 
 
 def overlap(scored: Data, other: Data) -> str | None:
-    """Something that both hold: a recording, or a run of 50 words whatever its case and spacing."""
+    """Describes a recording or a run of 50 words that both hold, if any. Case and spacing are ignored."""
     if isinstance(scored, SpeechData) and isinstance(other, SpeechData):
-        heard = {clip.audio for clip in scored.clips}
-        return next((f"the recording {clip.name}" for clip in other.clips if clip.audio in heard), None)
+        recordings = {clip.audio for clip in scored.clips}
+        return next((f"the recording {clip.name}" for clip in other.clips if clip.audio in recordings), None)
     if not (isinstance(scored, TextData) and isinstance(other, TextData)):
         return None
     short, long = sorted((data.text.lower().split() for data in (scored, other)), key=len)

@@ -1,24 +1,24 @@
-"""Datasets from the Hub, or from a folder laid out like one, through `datasets`."""
+"""Reads a dataset from the Hub, or from a folder that is laid out like one, through `datasets`."""
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from quant.config import DataSource
-from quant.data.corpus import Clip
-from quant.data.tables import limited, pick_column
+from quant.data.corpus import ChooseClips, Clip
+from quant.data.tables import collect_text, pick_column
 from quant.errors import InputError, suggest
 
-# Smaller datasets are fetched whole, which is the form in which the library finds them again offline.
+# A smaller dataset is downloaded whole, because that is the form in which the library finds it offline.
 _WHOLE_DOWNLOAD_BYTES = 10**9
 
 
 def read_dataset(
-    source: DataSource, default_split: str, choose: Callable[[int], Sequence[int]]
+    source: DataSource, default_split: str, choose: ChooseClips
 ) -> list[str | None] | list[Clip]:
-    """All the rows of a text dataset, or the chosen clips of an audio dataset."""
+    """Reads all the rows of a text dataset, or the chosen clips of an audio dataset."""
     import datasets
 
     with _opened(source, default_split) as dataset:
@@ -28,7 +28,7 @@ def read_dataset(
         audio = next((name for name, kind in features.items() if isinstance(kind, datasets.Audio)), None)
         table = dataset.with_format("arrow")  # leaves audio undecoded, which would need torchcodec
         if audio is None:
-            return limited(text for batch in table.iter(1024) for text in batch[column].to_pylist())
+            return collect_text(text for batch in table.iter(1024) for text in batch[column].to_pylist())
         rows = table[list(choose(len(dataset)))].select([audio, column]).to_pylist()
         return [_clip(number, row[audio], row[column]) for number, row in enumerate(rows)]
 
@@ -47,7 +47,7 @@ def _opened(source: DataSource, default_split: str) -> Iterator[Any]:
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch:
-        # The library knows a local file by its path and time, so its cache could serve replaced text.
+        # The library identifies a local file by its path and time, so its cache could serve stale text.
         options: dict[str, Any] = {
             "revision": source.revision,
             "cache_dir": scratch if Path(source.path).is_dir() else None,
@@ -61,12 +61,12 @@ def _opened(source: DataSource, default_split: str) -> Iterator[Any]:
             if splits and name not in splits:
                 raise InputError(f"{source.path} has no split {split!r}; {suggest(split, splits)}")
             if len(splits) > 1 and (builder.info.download_size or 0) > _WHOLE_DOWNLOAD_BYTES:
-                # Asked for one split, the library downloads them all: for LibriSpeech, 30 GB.
+                # The library downloads every split even when asked for one, which is 30 GB for LibriSpeech.
                 options |= {"data_files": {name: list(files[name])}, "verification_mode": "no_checks"}
             dataset = datasets.load_dataset(source.path, source.config, split=split, **options)
         except InputError:
             raise
-        except Exception as error:  # its errors have no common base, and each means: not this dataset
+        except Exception as error:  # the library's errors have no common base class
             cause = str(error.__cause__ or error).strip()
             raise InputError(f"cannot load the dataset {source.path}: {cause}") from error
         yield dataset

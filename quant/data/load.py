@@ -1,11 +1,11 @@
-"""From a spec's dataset or calibration entry to its data."""
+"""Loads the data that a spec's dataset or calibration entry names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from quant.config import CalibrationConfig, DatasetConfig, DataSource
 from quant.data import audio, tables
-from quant.data.corpus import Clip, Data, SpeechData, TextData, evenly_spaced, overlap
+from quant.data.corpus import ChooseClips, Clip, Data, SpeechData, TextData, evenly_spaced, overlap
 from quant.data.hub import read_dataset
 from quant.data.pydoc import read_pydoc
 from quant.errors import InputError
@@ -16,16 +16,15 @@ DATASET_PRESETS = {
     "pydoc": DataSource(path="pydoc"),
 }
 _SOURCE_FIELDS = set(DataSource.model_fields)
-Choose = Callable[[int], Sequence[int]]
 
 
 def load_data(dataset: DatasetConfig, max_samples: int | None = None) -> Data:
-    """The data that is scored. Of speech, the first `max_samples` clips."""
+    """Loads the data that is scored. Of a speech dataset, it keeps the first `max_samples` clips."""
     return _load(dataset, "test", lambda count: range(count)[:max_samples])
 
 
 def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None, scored: Data) -> Data:
-    """Data to calibrate and search on, which shares nothing with the scored data."""
+    """Loads the data to calibrate and search on, and refuses data that overlaps the scored data."""
     settings = calibration or CalibrationConfig()
     given = settings.model_dump(include=_SOURCE_FIELDS, exclude_none=True)
     if settings.path is None:
@@ -47,7 +46,7 @@ def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | No
     return data
 
 
-def _load(source: DataSource, default_split: str, choose: Choose) -> Data:
+def _load(source: DataSource, default_split: str, choose: ChooseClips) -> Data:
     if preset := DATASET_PRESETS.get(source.path):
         own = source.model_dump(include=_SOURCE_FIELDS - {"path"}, exclude_none=True)
         source = preset.model_copy(update=own)
@@ -67,12 +66,12 @@ def _load(source: DataSource, default_split: str, choose: Choose) -> Data:
         raise InputError(f"{source.path} is empty")
     try:
         text.encode()
-    except UnicodeEncodeError as error:  # JSON can spell half a character
+    except UnicodeEncodeError as error:  # JSON can hold half of a surrogate pair
         raise InputError(f"{source.path} holds {text[error.start]!r}, which is not a character") from None
     return TextData(text)
 
 
-def _read(source: DataSource, default_split: str, choose: Choose) -> Sequence[str | Clip | None]:
+def _read(source: DataSource, default_split: str, choose: ChooseClips) -> Sequence[str | Clip | None]:
     path, column = Path(source.path), source.column
     if source.path == "pydoc":
         return read_pydoc(source.split or default_split)

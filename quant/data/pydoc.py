@@ -1,4 +1,4 @@
-"""The `pydoc` preset: the language reference that ships with Python, so it needs no download."""
+"""The `pydoc` preset is the language reference that ships with Python, so it needs no download."""
 
 from quant.errors import InputError, suggest
 
@@ -6,7 +6,10 @@ _SPLITS = ("test", "validation")
 
 
 def read_pydoc(split: str) -> list[str | None]:
-    """Paragraphs of prose. Topics go to the two splits in turn; a paragraph that topics share is used once."""
+    """Returns the paragraphs of prose in one split.
+
+    Topics go to the two splits in turn. A paragraph that several topics share is used only once.
+    """
     from pydoc_data.topics import topics
 
     if split not in _SPLITS:

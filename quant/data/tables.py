@@ -1,4 +1,4 @@
-"""Reading named columns from the files that users keep their data in."""
+"""Reads named columns from text, CSV, JSON Lines and Parquet files."""
 
 import csv
 import io
@@ -16,7 +16,7 @@ _TITLE_LINES = 20
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file without its byte-order mark, with any line ends as \\n."""
+    """Reads a UTF-8 file, drops its byte-order mark, and turns every kind of line end into \\n."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB; use a part of it")
@@ -36,7 +36,7 @@ def _match(names: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 
 def pick_column(names: Sequence[str], column: str | None, source: object) -> str:
-    """Among a source's text columns: the one asked for, else the usual one, else the only one."""
+    """Picks the text column that was asked for, or else one with a usual name, or else the only one."""
     found = _match(names, [column] if column else TEXT_COLUMNS)
     if found is not None:
         return found
@@ -50,9 +50,9 @@ def pick_column(names: Sequence[str], column: str | None, source: object) -> str
 
 
 def read_csv(path: Path, columns: Sequence[Sequence[str]]) -> list[list[str]]:
-    """For each row, one cell for each entry of `columns`, which lists the names that a column may have.
+    """Reads the wanted cells of each row. Each entry of `columns` lists the names that one column may have.
 
-    The header is the first line that has them all, and the separator is the one that makes it so.
+    The header is the first line that has all the columns, and the separator is the one that reveals them.
     """
     text = read_text(path)
     csv.field_size_limit(MAX_TEXT_BYTES)
@@ -68,7 +68,7 @@ def read_csv(path: Path, columns: Sequence[Sequence[str]]) -> list[list[str]]:
         try:
             return _cells(body, delimiter, padded, len(header), places, reader.line_num)
         except csv.Error as error:
-            problems.append(error)  # a header of one column does not tell the separator: try the next
+            problems.append(error)  # a header of one column does not show the separator, so try the next
     if problems:
         raise InputError(f"{path}, {problems[0]}")
     needed = " and ".join(repr(names[0]) for names in columns)
@@ -100,7 +100,7 @@ def _cells(
 
 
 def read_jsonl(path: Path, column: str | None) -> list[str | None]:
-    """One field of each line's object."""
+    """Reads one field from the object on each line."""
     texts = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not line.strip():
@@ -119,7 +119,7 @@ def read_jsonl(path: Path, column: str | None) -> list[str | None]:
 
 
 def read_parquet(path: Path, column: str | None) -> list[str | None]:
-    """One string column."""
+    """Reads one column of strings."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -127,15 +127,15 @@ def read_parquet(path: Path, column: str | None) -> list[str | None]:
         file = pq.ParquetFile(path)
         strings = [field.name for field in file.schema_arrow if "string" in str(field.type).split("<")[0]]
         column = pick_column(strings, column, path)
-        return limited(
+        return collect_text(
             text for batch in file.iter_batches(1024, columns=[column]) for text in batch[0].to_pylist()
         )
     except pa.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def limited(texts: Iterable[str | None]) -> list[str | None]:
-    """Collects rows of text, and stops as soon as they pass the limit."""
+def collect_text(texts: Iterable[str | None]) -> list[str | None]:
+    """Collects rows of text, and raises an error as soon as they pass the size limit."""
     rows, size = [], 0
     for text in texts:
         size += len(text or "")

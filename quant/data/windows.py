@@ -1,4 +1,4 @@
-"""Cutting a text into the windows that are scored."""
+"""Cuts a text into the windows that are scored."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quant.errors import InputError
 
-# A prefix of a text has the whole text's tokens, except near its end.
+# A prefix of a text is tokenized as the whole text is, except near the prefix's end.
 _SPARE_TOKENS = 1024
 _CHARS_PER_TOKEN = 8
 
@@ -15,17 +15,17 @@ _CHARS_PER_TOKEN = 8
 def cut_windows(
     tokenizer: Any, text: str, window: int, bos: str, max_tokens: int | None, label: str
 ) -> Tensor:
-    """[windows, window] token ids: whole windows that do not overlap, from the start of the text."""
+    """Returns token ids [windows, window]. The windows are whole, do not overlap, and start where the text does."""
     ids = _tokenize(tokenizer, text, max_tokens)
     start = tokenizer.bos_token_id
     if start is not None and ids[:2] == [start, start]:  # the text spells it out, and the tokenizer adds it
         ids = ids[1:]
-    each = bos == "window"
-    if each and start is None:
+    bos_in_every_window = bos == "window"
+    if bos_in_every_window and start is None:
         raise InputError("eval.bos is `window`, but the model's tokenizer has no BOS token")
-    if each and ids[:1] == [start]:
+    if bos_in_every_window and ids[:1] == [start]:
         ids = ids[1:]
-    body = window - each
+    body = window - bos_in_every_window
     count = len(ids) // body
     if not count:
         raise InputError(
@@ -33,7 +33,7 @@ def cut_windows(
         )
     count = min(count, (max_tokens or count * window) // window)
     windows = torch.tensor(ids[: count * body]).view(count, body)
-    return torch.nn.functional.pad(windows, (1, 0), value=start) if each else windows
+    return torch.nn.functional.pad(windows, (1, 0), value=start) if bos_in_every_window else windows
 
 
 def _tokenize(tokenizer: Any, text: str, max_tokens: int | None) -> list[int]:

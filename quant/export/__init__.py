@@ -1,4 +1,4 @@
-"""Saving a quantized model in one of three formats, and loading the packed one."""
+"""Saves a quantized model in one of three formats, and loads the packed format."""
 
 from quant.export.load import load_quantized
 from quant.export.save import save_quantized

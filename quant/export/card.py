@@ -1,4 +1,4 @@
-"""The README.md of an export: what it is, how to load it, and what was measured."""
+"""Writes an export's model card, which says what the model is, how to load it and what was measured."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def card(model: Any, format: str, provenance: Provenance | None) -> str:
     lines = ["---", "tags: [quantsweep]"]
     if source and not Path(source.path).is_absolute():
         lines += [f"base_model: {json.dumps(source.path)}", "base_model_relation: quantized"]
-    lines += ["---", "", f"# {_text(source.name if source else model.config.model_type)}, quantized", ""]
+    lines += ["---", "", f"# {_escaped(source.name if source else model.config.model_type)}, quantized", ""]
     lines += [
         f"Made with quantsweep, in its `{format}` format. {_FORMAT_NOTES[format]} "
         "The original model's licence applies.",
@@ -63,7 +63,7 @@ def card(model: Any, format: str, provenance: Provenance | None) -> str:
 
 def _loading(model: Any, format: str) -> list[str]:
     if format == "packed":
-        return ["from quant import load_quantized", "", 'model = load_quantized("path/to/this/folder")']
+        return ["from quantsweep import load_quantized", "", 'model = load_quantized("path/to/this/folder")']
     auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
     if format == "compressed-tensors" and model.config.is_encoder_decoder:
         # The library unpacks on the whole model's first pass, and `generate` runs the encoder before that.
@@ -97,13 +97,13 @@ def _measurements(provenance: Provenance) -> list[str]:
         "Original weights": trial.model.fingerprint,
         "Trial": trial.trial_id,
     }
-    return [*lines, "", *(f"- {name}: {_text(value)}" for name, value in facts.items() if value)]
+    return [*lines, "", *(f"- {name}: {_escaped(value)}" for name, value in facts.items() if value)]
 
 
 def _settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items())
 
 
-def _text(value: str) -> str:
-    """Markdown that shows the value as it is, on one line. An underscore inside a word needs no escape."""
+def _escaped(value: str) -> str:
+    """Escapes a value so that Markdown shows it as it is, on one line. An underscore inside a word is safe."""
     return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(value.split()))

@@ -1,4 +1,4 @@
-"""The folder that an export goes into."""
+"""Writes an export's folder so that a failure leaves nothing half written."""
 
 import contextlib
 import shutil
@@ -11,7 +11,7 @@ from quant.errors import InputError
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Yields a folder to write in, whose files move into `folder` only once all are written."""
+    """Yields a temporary folder, whose files are moved into `folder` only once all of them are written."""
     made = False
     try:
         made = not folder.exists()

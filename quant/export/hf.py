@@ -1,4 +1,4 @@
-"""The hf format: the restored weights as a plain checkpoint, which needs none of this package."""
+"""The hf format holds the restored weights as a plain checkpoint, which loads without quantsweep."""
 
 import copy
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def write_hf(model: Any, folder: Path) -> None:
 
 
 def plain_copy(model: Any, tensors: Mapping[str, Tensor]) -> Any:
-    """A model of transformers' own modules around these tensors, to save under its own names and layouts."""
+    """Builds a plain transformers model around these tensors, so that it saves them in its own names and layouts."""
     config = copy.deepcopy(model.config)
     # Where only one of a tied pair is quantized, tying them again on loading would discard the other.
     if not _head_is_tied(model):

@@ -1,4 +1,4 @@
-"""Loading a packed checkpoint."""
+"""Loads a packed checkpoint."""
 
 import os
 from collections import defaultdict
@@ -17,6 +17,7 @@ from quant.export.manifest import TENSORS, Manifest, read_manifest
 from quant.export.packed import put_together
 from quant.export.parts import fill, quantized_modules, unquantized, without_weights
 from quant.models.layers import Layer
+from quant.models.loading import auto_class, loading_errors
 from quant.models.swap import install
 from quant.stored import StoredWeight
 
@@ -28,12 +29,12 @@ def load_quantized(
     kernel: Kernel = "auto",
     trust_remote_code: bool = False,
 ) -> Any:
-    """The transformers model of a packed export. Its quantized layers never exist in full precision.
+    """Loads a packed export as a transformers model. Its quantized layers never exist in full precision.
 
     Args:
-        folder: Written by `quantsweep export` or `save_quantized`.
+        folder: A folder that `quantsweep export` or `save_quantized` wrote.
         device: Where the model runs.
-        kernel: As `eval.kernel` in a spec.
+        kernel: How packed weights are multiplied. It takes the values of `eval.kernel` in a spec.
         trust_remote_code: Lets a model that came with code of its own run it.
     """
     path, device = Path(folder).expanduser(), torch.device(device)
@@ -51,7 +52,7 @@ def load_quantized(
         raise InputError(f"{path / TENSORS} is missing, damaged or incomplete: {error}") from error
     try:
         install(model, _stored_weights(model, manifest, tensors, kernel))
-        _fill_the_rest(model, manifest, tensors)
+        _fill_unquantized(model, manifest, tensors)
     except (AttributeError, IndexError, KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(f"{path} does not fit the model that its config.json describes: {cause}") from error
@@ -61,26 +62,20 @@ def load_quantized(
 
 
 def _skeleton(folder: Path, manifest: Manifest, trust: bool) -> Any:
-    speech = manifest.kind == "speech"
-    auto = transformers.AutoModelForSpeechSeq2Seq if speech else transformers.AutoModelForCausalLM
-    try:
+    auto, dtype = auto_class(manifest.kind), getattr(torch, manifest.dtype)
+    with loading_errors(f"cannot build the model in {folder}", "pass trust_remote_code=True"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         with without_weights():
-            model = auto.from_config(config, dtype=getattr(torch, manifest.dtype), trust_remote_code=trust)
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=trust)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        if "trust_remote_code" in str(error):
-            cause = "it runs code of its own; if you trust that code, pass trust_remote_code=True"
-        raise InputError(f"cannot build the model in {folder}: {cause}") from error
     return model
 
 
 def _stored_weights(
     model: Any, manifest: Manifest, tensors: dict[str, Tensor], kernel: Kernel
 ) -> dict[Layer, StoredWeight]:
-    """Takes their parts out of `tensors`."""
+    """Builds each layer's stored weight, and removes the parts that it used from `tensors`."""
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name in [name for name in tensors if ":" in name]:
         key, _, part = name.rpartition(":")
@@ -102,7 +97,7 @@ def _stored_weights(
     return placed
 
 
-def _fill_the_rest(model: Any, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+def _fill_unquantized(model: Any, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
     tensors |= {name: tensors[first] for name, first in manifest.ties.items()}
     expected = unquantized(model)
     for name, empty in expected.items():

@@ -1,4 +1,4 @@
-"""`quantsweep.json`, which says how the tensors of a packed checkpoint make up a model."""
+"""The file `quantsweep.json` says how the tensors of a packed checkpoint make up a model."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from quant.errors import InputError
 # tests/quant/export/fixtures/ holds a checkpoint of each.
 FORMAT_VERSION = 1
 MANIFEST = "quantsweep.json"
-# Not model.safetensors, from which transformers would load a model with random weights in the packed layers.
+# If it were named model.safetensors, transformers would load it, with random weights in the packed layers.
 TENSORS = "packed.safetensors"
 
 
@@ -34,18 +34,18 @@ class SavedLayer(Frozen):
     kind: Literal["linear", "embedding", "experts"]
     transposed: bool = False
     weights: list[str] = Field(min_length=1)
-    """Their keys: one, or one for each expert."""
+    """The key of the layer's stored weight, or one key for each expert."""
 
 
 class Manifest(Frozen):
     format_version: int
     kind: Kind
     dtype: Dtype
-    """What the model computes in."""
+    """The type that the model computes in."""
     layers: dict[str, SavedLayer]
     weights: dict[str, SavedWeight]
     ties: dict[str, str]
-    """For each unquantized tensor that is not saved, the one that it is tied to."""
+    """Maps each unquantized tensor that is not saved to the one that it is tied to."""
 
 
 def read_manifest(folder: Path) -> Manifest:

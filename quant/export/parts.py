@@ -1,4 +1,4 @@
-"""Taking a quantized model apart, and putting one together around given tensors."""
+"""Takes a quantized model apart, and puts one together around given tensors."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ QuantizedModule = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
 
 
 def quantized_modules(model: nn.Module) -> dict[str, QuantizedModule]:
-    """The quantized layers by path. One that is shared is under each of its paths."""
+    """Returns the quantized layers by path. A shared layer appears under each of its paths."""
     modules = model.named_modules(remove_duplicate=False)
     return {path: module for path, module in modules if isinstance(module, QuantizedModule)}
 
@@ -25,7 +25,7 @@ def stored_in(layer: QuantizedModule) -> list[StoredWeight]:
 
 
 def unquantized(model: nn.Module) -> dict[str, Tensor]:
-    """The model's state apart from its stored weights. Tied tensors are one object."""
+    """Returns the model's state without its stored weights. Tensors that are tied are the same object."""
     stored = tuple(f"{path}.stored." for path in quantized_modules(model))
     return {
         name: tensor
@@ -36,9 +36,10 @@ def unquantized(model: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
-    """Modules that this thread builds get parameters without memory.
+    """Puts the parameters of the modules that this thread builds on the meta device.
 
-    Their buffers are real: checkpoints leave out those that a model works out, such as rotary frequencies.
+    Their buffers stay real, because checkpoints leave out those that a model computes, such as rotary
+    frequencies.
     """
     thread = threading.get_ident()
 
@@ -52,7 +53,7 @@ def without_weights() -> Iterator[None]:
 
 
 def fill(model: Any, tensors: Mapping[str, Tensor]) -> None:
-    """Makes these tensors the model's own, without copying. One that is given twice ties its two places."""
+    """Puts these tensors into the model without copying them. A tensor that is given under two names is tied."""
     parameters: dict[int, nn.Parameter] = {}
     for name, tensor in tensors.items():
         path, _, attribute = name.rpartition(".")

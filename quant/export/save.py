@@ -1,4 +1,4 @@
-"""Writing a quantized model, its tokenizer and its card."""
+"""Writes a quantized model with its tokenizer and its model card."""
 
 import json
 import os
@@ -26,9 +26,9 @@ def save_quantized(
     """Writes a quantized transformers model as safetensors.
 
     Args:
-        model: From `quantize` or `load_quantized`.
+        model: A model that `quantize` or `load_quantized` returned.
         folder: A new or empty folder.
-        tokenizer: Saved beside the model. For a speech model, its processor.
+        tokenizer: The tokenizer to save beside the model. For a speech model, pass its processor.
         format: `packed` for `load_quantized`, `hf` for plain transformers, or `compressed-tensors` for vLLM.
     """
     with staged(Path(folder).expanduser()) as staging:
@@ -51,7 +51,7 @@ def write(
         _WRITERS[format](model, folder)
     except SafetensorError as error:  # such as a full disk
         raise OSError(str(error)) from error
-    # Not `save_pretrained`, which refuses settings that transformers itself loads from published models.
+    # `save_pretrained` would refuse settings that transformers itself loads from published models.
     model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
     if tokenizer is not None:
         _write_tokenizer(tokenizer, folder)

@@ -1,4 +1,4 @@
-"""Making a stored row's model again, and exporting it."""
+"""Quantizes a stored row's model again, and exports it."""
 
 import math
 from pathlib import Path
@@ -18,13 +18,13 @@ from quant.runtime.quantizer import quantize_trial
 from quant.runtime.session import Session
 
 _CACHE_BYTES = 1 << 30
-_SAME_ERROR = 1e-4  # relative; one code in ten thousand rounded the other way stays under it
+_SAME_ERROR = 1e-4  # a relative tolerance, which allows one code in ten thousand to round the other way
 
 
 def export_trial(
     trial: Trial, row: Row, base: Row | None, calibration: Data | None, folder: Path, format: str, device: str
 ) -> str | None:
-    """Returns a warning, which is also on the card, if the model has come out unlike the row's."""
+    """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats."""
     if format == "compressed-tensors":
         check_method(trial.method)
     session = Session(device, _CACHE_BYTES)
@@ -50,7 +50,7 @@ def export_trial(
 
 
 def _difference(now: list[LayerError], then: list[LayerError]) -> str | None:
-    """A layer's error is a fingerprint of its codes."""
+    """Warns of layers whose codes changed. It compares their errors, which identify the codes."""
     before = {layer["name"]: layer["error"] for layer in then}
     changed = sum(
         not math.isclose(layer["error"], before.get(layer["name"], math.nan), rel_tol=_SAME_ERROR)

@@ -1,4 +1,4 @@
-"""What a model's folder holds, learnt without loading it. Imports no torch."""
+"""Inspects a model's folder without loading the model. It imports no torch."""
 
 import contextlib
 import hashlib
@@ -24,30 +24,33 @@ _SETTLED_S = 2.0
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would take the weights from."""
+    """Lists the files that transformers would take the weights from."""
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
 
 
 def has_all_weights(folder: Path) -> bool:
-    """Whether the folder has weights, and as many shards as their names promise."""
+    """Tells whether the folder has weights, with as many shards as their names announce."""
     files = weight_files(folder)
     promised = [int(found[1]) for path in files if (found := re.search(r"-of-(\d+)\.", path.name))]
     return len(files) >= max(promised, default=1)
 
 
 def folder_fingerprint(folder: Path) -> str:
-    """A hash of the content of the weights, configuration, tokenizer and code."""
+    """Hashes the content of the model's weights, configuration, tokenizer and code."""
     small = [path for path in folder.iterdir() if any(fnmatchcase(path.name, p) for p in SMALL_FILES)]
     return digest({path.name: _file_hash(path) for path in [*small, *weight_files(folder)] if path.is_file()})
 
 
 def _file_hash(path: Path) -> str:
-    """Remembered by size, inode and both times. A copy can forge the modification time, but not ctime."""
+    """Hashes a file, and caches the hash under the file's size, inode, mtime and ctime.
+
+    The ctime is needed because a copy can keep the mtime of the file that it replaces.
+    """
     stat = path.stat()
     identity = [str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
-    note = cache_dir() / "hashes" / digest(identity)
+    cache_file = cache_dir() / "hashes" / digest(identity)
     with contextlib.suppress(OSError):
-        if len(known := note.read_text()) == 64:
+        if len(known := cache_file.read_text()) == 64:
             return known
     # A file written just now could be written again within the same tick of the file system's clock.
     settled = time.time() - stat.st_ctime > _SETTLED_S
@@ -55,13 +58,13 @@ def _file_hash(path: Path) -> str:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if settled:
         with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(found)
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            cache_file.write_text(found)
     return found
 
 
 def tensor_summary(folder: Path) -> tuple[int | None, Dtype | None]:
-    """How many numbers the safetensors files hold, and their floating-point type if they have only one."""
+    """Counts the numbers in the safetensors files, and names their floating-point type if they have only one."""
     count, dtypes = 0, set()
     for path in folder.glob(WEIGHT_FILES[0]):
         try:
@@ -75,13 +78,13 @@ def tensor_summary(folder: Path) -> tuple[int | None, Dtype | None]:
 
 
 def only_dtype(names: Iterable[str]) -> Dtype | None:
-    """The one floating-point type among these safetensors types, if there is only one."""
+    """Returns the floating-point type among these safetensors types, or None unless there is exactly one."""
     floating = [name for name in names if name.startswith(("F", "BF"))]
     return _DTYPES.get(floating[0]) if len(floating) == 1 else None
 
 
 def read_config(folder: Path) -> dict:
-    """The model's config.json."""
+    """Reads the model's config.json."""
     path = folder / "config.json"
     try:
         config = json.loads(path.read_text(encoding="utf-8"))
@@ -95,7 +98,7 @@ def read_config(folder: Path) -> dict:
 
 
 def config_dtype(config: dict) -> Dtype | None:
-    """The first 16-bit type that a configuration names, or else float32 if it names that."""
+    """Returns the first 16-bit type that a configuration names, or else float32 if it names that."""
     parts = (config, _text_part(config))
     names = [str(part.get(key)).removeprefix("torch.") for part in parts for key in ("dtype", "torch_dtype")]
     named = [dtype for name in names for dtype in _DTYPES.values() if dtype == name]
@@ -103,7 +106,7 @@ def config_dtype(config: dict) -> Dtype | None:
 
 
 def config_shape(config: dict) -> ModelShape | None:
-    """The model's sizes, under the names that the common architectures give them."""
+    """Reads the model's sizes, under any of the names that the common architectures give them."""
     hidden = _size(config, "hidden_size", "n_embd", "d_model")
     blocks = _size(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
     if not hidden or not blocks:
@@ -118,7 +121,7 @@ def config_shape(config: dict) -> ModelShape | None:
 
 
 def config_parameters(config: dict) -> int | None:
-    """About how many numbers a decoder of this configuration holds: its projections and embeddings."""
+    """Estimates how many parameters a decoder of this configuration has in its projections and embeddings."""
     if (shape := config_shape(config)) is None:
         return None
     text, heads = _text_part(config), _size(config, "num_attention_heads", "n_head") or 1
@@ -135,6 +138,6 @@ def _text_part(config: dict) -> dict:
 
 
 def _size(config: dict, *keys: str) -> int:
-    """The first of these keys that holds a positive whole number, or 0."""
+    """Returns the first positive whole number that one of these keys holds, or else 0."""
     values = map(_text_part(config).get, keys)
     return next((value for value in values if isinstance(value, int) and value > 0), 0)

@@ -1,4 +1,4 @@
-"""Finding the matrices of a model that are to be quantized."""
+"""Finds the matrices of a model that are to be quantized."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,68 +15,70 @@ LayerKind = Literal["linear", "embedding", "experts", "other"]
 
 @dataclass(frozen=True)
 class Layer:
-    """One matrix. A fused tensor of experts is one layer per expert."""
+    """One weight matrix. A fused tensor of experts counts as one layer for each expert."""
 
     name: str
     path: str
-    """The module that is replaced, or for experts the parameter."""
+    """The path of the module that is replaced. For experts, it is the path of the parameter."""
     kind: LayerKind
     rows: int
     columns: int
-    """Outputs and inputs, however the model lays them out."""
+    """The rows are the outputs and the columns are the inputs, however the model lays them out."""
     transposed: bool = False
     expert: int | None = None
     aliases: tuple[str, ...] = ()
-    """Other selected modules that share its weight."""
+    """The paths of the other selected modules that share this weight."""
 
     def matrix(self, model: nn.Module) -> Tensor:
-        """A view [rows, columns] of its weight in the unquantized model."""
+        """Returns a view [rows, columns] of the layer's weight in the unquantized model."""
         weight = model.get_parameter(self.path if self.kind == "experts" else f"{self.path}.weight").detach()
         weight = weight if self.expert is None else weight[self.expert]
         return weight.T if self.transposed else weight
 
 
 def find_layers(model: nn.Module, selection: LayerSelection | None = None) -> list[Layer]:
-    """The selected layers, in the model's order. Nothing that is selected is passed over in silence."""
+    """Lists the selected layers in the model's order. A selected layer that cannot be quantized is an error."""
     selection = selection or LayerSelection()
     candidates = list(_candidates(model))
     paths = [layer.path for layer, _, _ in candidates]
     for pattern in selection.include:
         if not any(fnmatchcase(path, pattern) for path in paths):
-            raise InputError(f"layers.include: {pattern!r} matches no layer; names are like {_some(paths)}")
+            raise InputError(
+                f"layers.include: {pattern!r} matches no layer; names are like {_examples(paths)}"
+            )
 
     found: dict[tuple[int, int | None, str], Layer] = {}
-    for layer, weight, spared in candidates:
-        if _selected(layer.path, spared, selection):
+    for layer, weight, opt_in in candidates:
+        if _selected(layer.path, opt_in, selection):
             first = found.setdefault(key := (id(weight), layer.expert, layer.kind), layer)
             if first is not layer:
                 found[key] = replace(first, aliases=(*first.aliases, layer.path))
     layers = list(found.values())
     if not layers:
-        raise InputError(f"no layer is left to quantize; the model's layers are like {_some(paths)}")
-    if odd := [layer.name for layer in layers if layer.kind == "other"]:
+        raise InputError(f"no layer is left to quantize; the model's layers are like {_examples(paths)}")
+    if unsupported := [layer.name for layer in layers if layer.kind == "other"]:
         raise UnsupportedError(
-            f"these layers have code of their own that cannot take a quantized weight: {', '.join(odd)}. "
+            f"these layers have code of their own that cannot take a quantized weight: {', '.join(unsupported)}. "
             "List them under layers.skip to quantize the rest"
         )
     return layers
 
 
-def _some(paths: list[str]) -> str:
+def _examples(paths: list[str]) -> str:
     return ", ".join(map(repr, list(dict.fromkeys(paths))[:4])) or "(it has none)"
 
 
-def _selected(path: str, spared: bool, selection: LayerSelection) -> bool:
+def _selected(path: str, opt_in: bool, selection: LayerSelection) -> bool:
     if any(fnmatchcase(path, pattern) for pattern in selection.skip):
         return False
     matches = [pattern for pattern in selection.include if fnmatchcase(path, pattern)]
-    if spared:  # a wildcard alone does not reach it
+    if opt_in:  # a pattern must end in its name, so a wildcard alone does not select it
         return any(pattern.endswith(path.rpartition(".")[2]) for pattern in matches)
     return bool(matches) or not selection.include
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[Layer, Tensor, bool]]:
-    """Every matrix, its parameter, and whether it is an embedding, head or router."""
+    """Yields every matrix, its parameter, and whether it is opt-in, as an embedding, a head and a router are."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     for path, module in model.named_modules(remove_duplicate=False):
@@ -84,8 +86,8 @@ def _candidates(model: nn.Module) -> Iterator[tuple[Layer, Tensor, bool]]:
         if conv1d or isinstance(module, nn.Linear | nn.Embedding):
             weight = module.get_parameter("weight")
             rows, columns = reversed(weight.shape) if conv1d else weight.shape
-            spared = module is head or id(weight) in tables or _is_router(model, path)
-            yield Layer(path, path, _kind(module), rows, columns, conv1d), weight, spared
+            opt_in = module is head or id(weight) in tables or _is_router(model, path)
+            yield Layer(path, path, _kind(module), rows, columns, conv1d), weight, opt_in
         elif "expert" in f"{path} {type(module).__name__}".lower() and not _is_router(model, path):
             yield from _fused(path, module)
 

@@ -1,4 +1,4 @@
-"""The modules that stand in a model where its layers stood."""
+"""The modules that replace a model's layers once they are quantized."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from quant.stored import StoredWeight, narrowed
 
 
 class _QuantizedModule(nn.Module):
-    """Holds no floating-point weight, but follows `model.to()` so as to restore one of the right type."""
+    """Holds no floating-point weight. Its empty buffer `like` follows `model.to()`, and gives the type to restore."""
 
     like: Tensor
 
@@ -21,13 +21,13 @@ class _QuantizedModule(nn.Module):
         self.register_buffer("like", like.new_empty(0), persistent=False)
 
     def laid_out(self, stored: StoredWeight) -> Tensor:
-        """A restored matrix, in the type and layout of the one that it replaced."""
+        """Restores a matrix in the type and layout of the one that it replaced."""
         matrix = stored.restore_as(self.like.dtype)
         return matrix.T if self.transposed else matrix
 
 
 class QuantizedLinear(_QuantizedModule):
-    """Stands for an `nn.Linear`, or, transposed, for GPT-2's `Conv1D`."""
+    """Replaces an `nn.Linear` or, when it is transposed, GPT-2's `Conv1D`."""
 
     def __init__(self, stored: StoredWeight, bias: Tensor | None, like: Tensor, transposed: bool) -> None:
         super().__init__(like, transposed)
@@ -37,7 +37,7 @@ class QuantizedLinear(_QuantizedModule):
 
     @property
     def weight(self) -> Tensor:
-        """For model code that reads a layer's weight instead of calling the layer."""
+        """Restores the matrix for model code that reads a layer's weight instead of calling the layer."""
         return self.laid_out(self.stored)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class QuantizedLinear(_QuantizedModule):
 
 
 class QuantizedEmbedding(_QuantizedModule):
-    """Stands for an `nn.Embedding`, and restores only the rows that are looked up."""
+    """Replaces an `nn.Embedding`, and restores only the rows that are looked up."""
 
     def __init__(self, stored: StoredWeight, like: Tensor) -> None:
         super().__init__(like, transposed=False)
@@ -61,7 +61,7 @@ class QuantizedEmbedding(_QuantizedModule):
 
 
 class QuantizedExperts(_QuantizedModule):
-    """Stands for a fused [experts, out, in] parameter, which a model indexes or hands to torch whole."""
+    """Replaces a fused [experts, out, in] parameter, which a model either indexes or passes to torch whole."""
 
     def __init__(self, stored: Sequence[StoredWeight], like: Tensor, transposed: bool) -> None:
         super().__init__(like, transposed)
@@ -81,7 +81,7 @@ class QuantizedExperts(_QuantizedModule):
         return torch.Size((len(self.stored), *sizes))
 
     def tensor(self) -> Tensor:
-        """All the experts, restored."""
+        """Restores all the experts into one tensor."""
         return torch.stack([self[expert].tensor() for expert in range(len(self.stored))])
 
     @classmethod

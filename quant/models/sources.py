@@ -1,4 +1,4 @@
-"""Pinning a model to its content, and getting its files onto a node. Imports no torch."""
+"""Pins a model to its content, and gets its files onto a node. It imports no torch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_len
 
 
 def resolve_model(model: ModelConfig) -> ResolvedModel:
-    """Reads a model's configuration and fingerprints it. Downloads no weights."""
+    """Reads a model's configuration and fingerprints the model, without downloading its weights."""
     path, revision = MODEL_PRESETS.get(model.path, model.path), model.revision
     if local := Path(path).is_absolute():
         folder = Path(path)
@@ -87,7 +87,7 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         hint = "" if "/" in repo else f" For a preset, {suggest(repo, MODEL_PRESETS)}"
         raise InputError(
-            f"the Hub has no model {repo!r}, or it is private and HF_TOKEN does not open it.{hint}"
+            f"the Hub has no model {repo!r}, or it is private and HF_TOKEN gives no access to it.{hint}"
         ) from None
     except errors.RevisionNotFoundError:
         raise InputError(f"{repo} has no such revision") from None
@@ -99,7 +99,7 @@ def _hub_errors(repo: str) -> Iterator[None]:
 
 
 def _hub_snapshot(repo: str, revision: str | None) -> Path:
-    """The cache folder of a commit, which bears its name. Offline, the commit that was seen last."""
+    """Returns the cache folder of a commit, which is named after it. Offline, that is the last commit seen."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -109,7 +109,7 @@ def _hub_snapshot(repo: str, revision: str | None) -> Path:
 
 
 def _hub_summary(repo: str, commit: str) -> tuple[int | None, Dtype | None]:
-    """What `tensor_summary` will say once the weights are here, if the Hub knows it."""
+    """Asks the Hub for what `tensor_summary` will return once the weights are downloaded."""
     from huggingface_hub import constants, model_info
 
     if constants.HF_HUB_OFFLINE:
@@ -121,14 +121,14 @@ def _hub_summary(repo: str, commit: str) -> tuple[int | None, Dtype | None]:
 
 
 def hub_cache() -> Path:
-    """The folder that this node downloads models into."""
+    """Returns the folder that this node downloads models into."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE)
 
 
 def bytes_to_download(model: ResolvedModel) -> int:
-    """About how much of the model's weights this node lacks. An unknown type counts as 16 bits."""
+    """Estimates how many bytes of the model's weights this node lacks. An unknown type counts as 16 bits."""
     if Path(model.path).is_absolute():
         return 0
     folder = hub_cache() / f"models--{model.path.replace('/', '--')}" / "snapshots" / model.fingerprint
@@ -139,7 +139,7 @@ def bytes_to_download(model: ResolvedModel) -> int:
 
 
 def fetch_model(model: ResolvedModel, weights: bool = True) -> Path:
-    """The model's folder on this node, with exactly the content that was planned."""
+    """Returns the model's folder on this node, which holds exactly the content that was planned."""
     if Path(model.path).is_absolute():
         folder = Path(model.path)
         if not folder.is_dir():
@@ -158,7 +158,7 @@ def fetch_model(model: ResolvedModel, weights: bool = True) -> Path:
             if weight_files(folder):
                 break
     if weights and not weight_files(folder):
-        raise InputError(f"model {model.name}: the weights of {model.path} are neither cached nor served")
+        raise InputError(f"model {model.name}: the weights of {model.path} are neither cached nor on the Hub")
     return folder
 
 

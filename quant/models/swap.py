@@ -1,4 +1,4 @@
-"""Making a quantized copy of a model without touching or duplicating the original's weights."""
+"""Makes a quantized copy of a model without changing or duplicating the original's weights."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from quant.stored import StoredWeight
 
 
 def shallow_copy(model: nn.Module) -> nn.Module:
-    """New modules around the same memory. Moving, casting or rewiring the copy leaves the original alone."""
+    """Copies the modules but shares their memory. Moving, casting or editing the copy leaves the original alone."""
     memo: dict[int, object] = {
         id(p): nn.Parameter(p.detach(), requires_grad=False) for p in model.parameters()
     }
@@ -22,12 +22,12 @@ def shallow_copy(model: nn.Module) -> nn.Module:
 
 
 def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
-    """Puts stored weights in place of their layers. The experts of one tensor come together, in order."""
+    """Replaces layers by their stored weights. The experts of one tensor must be given together and in order."""
     for path, entries in groupby(weights.items(), key=lambda entry: entry[0].path):
         layers, stored = zip(*entries, strict=True)
         layer = layers[0]
-        for site in (path, *layer.aliases):
-            parent, _, name = site.rpartition(".")
+        for target in (path, *layer.aliases):
+            parent, _, name = target.rpartition(".")
             owner = model.get_submodule(parent)
             old = getattr(owner, name)
             like: Tensor = old if isinstance(old, Tensor) else getattr(old, "like", None)  # type: ignore[assignment]
@@ -54,14 +54,14 @@ def place(
 ) -> nn.Module:
     """Moves a shallow copy to a device, and casts to `dtype` the parameters that have the type `source`.
 
-    Buffers are never narrowed: rotary frequencies in bfloat16 would be a different model. The parameters that
+    Buffers are never narrowed: rotary frequencies in bfloat16 would make a different model. The parameters that
     a model holds in float32 beside narrower ones keep their type too, and so does whatever a stored weight holds.
     """
-    left = {inner for module in except_for for inner in module.modules()}
-    stored = [weight for weight in stored_weights(model) if weight not in left]
-    left |= {inner for weight in stored for inner in weight.modules()}
+    skipped = {inner for module in except_for for inner in module.modules()}
+    stored = [weight for weight in stored_weights(model) if weight not in skipped]
+    skipped |= {inner for weight in stored for inner in weight.modules()}
     moved: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
-    for module in (module for module in model.modules() if module not in left):
+    for module in (module for module in model.modules() if module not in skipped):
         for slots in (module._parameters, module._buffers):
             for name, tensor in slots.items():
                 if tensor is not None and tensor not in moved:
@@ -79,10 +79,10 @@ def place(
 def _placed(tensor: Tensor, device: torch.device | str, dtype: torch.dtype, source: torch.dtype) -> Tensor:
     parameter = isinstance(tensor, nn.Parameter)
     cast = tensor.dtype == source and (parameter or dtype == torch.float32)
-    there = tensor.detach().to(device).to(dtype if cast else tensor.dtype)
-    return nn.Parameter(there, requires_grad=False) if parameter else there
+    moved = tensor.detach().to(device).to(dtype if cast else tensor.dtype)
+    return nn.Parameter(moved, requires_grad=False) if parameter else moved
 
 
 def stored_weights(model: nn.Module) -> Iterable[StoredWeight]:
-    """Each stored weight of a model, once."""
+    """Yields each stored weight of a model once."""
     return (module for module in model.modules() if isinstance(module, StoredWeight))
