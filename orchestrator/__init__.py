@@ -1,7 +1,8 @@
 """Many trials: specs, execution on Ray, the result store and its reports."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from quant import export_lazily
 
 if TYPE_CHECKING:
     from orchestrator.run import run_sweep
@@ -10,15 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["SweepSpec", "load_results", "run_sweep"]
 
-# Imported on first use, so that `quantsweep --help` and a worker's start pay for none of them.
-_HOMES = {"SweepSpec": "spec", "load_results": "store", "run_sweep": "run"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+export_lazily(
+    __name__,
+    {
+        "orchestrator.run": ["run_sweep"],
+        "orchestrator.spec": ["SweepSpec"],
+        "orchestrator.store": ["load_results"],
+    },
+)

@@ -43,7 +43,7 @@ def export(
     format: Annotated[
         Format,
         typer.Option(
-            help="packed: for quant.load_quantized. hf: plain transformers. compressed-tensors: vLLM."
+            help="packed: for quantsweep.load_quantized. hf: plain transformers. compressed-tensors: vLLM."
         ),
     ] = Format.PACKED,
     device: Annotated[Device | None, typer.Option(help="Where to quantize. Default: as the row was.")] = None,

@@ -176,4 +176,5 @@ class Cluster:
 
 def _modules(plan: Plan, options: RunOptions) -> set[str]:
     classes = {method_info(method.method).implementation for _, _, method in plan.combinations}
-    return {name.partition(":")[0] for name in (*classes, options.session)} | {"quant", "orchestrator"}
+    own = {"quant", "orchestrator", "quantsweep"}  # a plug-in may import from quantsweep
+    return {name.partition(":")[0] for name in (*classes, options.session)} | own

@@ -102,7 +102,7 @@ def test_an_audio_dataset_gives_the_same_clips_as_its_folder(tmp_path):
     clips = load_data(dataset(tmp_path / "folder")).clips
     rows = [{"audio": {"bytes": c.audio, "path": c.name}, "text": c.transcript} for c in clips]
     features = {"audio": {"_type": "Audio"}, "text": {"dtype": "string", "_type": "Value"}}
-    table = pa.Fit.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    table = pa.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
     (tmp_path / "hub").mkdir()
     pq.write_table(table, tmp_path / "hub" / "test.parquet")
     assert load_data(dataset(tmp_path / "hub"), max_samples=2) == folder
