@@ -15,18 +15,18 @@ class RunOptions:
 
     results: Path = Path("results")
     address: str | None = None
-    """None is RAY_ADDRESS, or else a private Ray on this machine."""
+    """With None, RAY_ADDRESS is used, and without that a private Ray starts on this machine."""
     workers: int | None = None
     force: bool = False
-    """Measures again what is stored."""
+    """Whether trials that have a stored row are measured again."""
     only: str | None = None
     in_process: bool = False
     wait: bool = False
-    """Waits for nodes that fit, where the cluster has none."""
+    """Whether to wait for suitable nodes when the cluster has none."""
     kind: Literal["run", "nightly", "recheck"] = "run"
     fresh_since: datetime | None = None
-    """Reuses only what was measured at or after this time."""
+    """Only rows that were measured at or after this time are reused."""
     trial_keys: Collection[str] | None = None
-    """Runs only the trials with these keys, and each in full."""
+    """If it is given, only the trials with these keys run, and no search prunes them."""
     session: str = SESSION
     """The class that does the work, as `module:Class`. Benchmarks of the dispatcher replace it."""

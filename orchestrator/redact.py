@@ -14,7 +14,7 @@ _SHORTEST_SECRET = 8
 
 
 def redact(text: str) -> str:
-    """The text without this process's secrets, or anything shaped like a token."""
+    """Removes this process's secrets from the text, and anything else that looks like a token."""
     for name in os.environ:
         if _SECRET_NAME.search(name) and len(value := os.environ[name].strip()) >= _SHORTEST_SECRET:
             text = text.replace(value, "[redacted]")

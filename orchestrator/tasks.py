@@ -1,4 +1,4 @@
-"""What the driver and its workers tell each other. Imports neither ray nor torch."""
+"""The messages between the driver and its workers. This module imports neither Ray nor torch."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Fault = Literal["input", "node", "error", "crash", "timeout", "memory", "unwante
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a stored row must match, besides its `trial_id`, to be reused. Each field is a column."""
+    """A stored row is reused only if these columns match, as well as its `trial_id`."""
 
     device_name: str
     torch_version: str
@@ -22,7 +22,7 @@ class Hardware:
 
     @property
     def libraries(self) -> str:
-        """The versions, for a message."""
+        """Lists the libraries' versions for a message."""
         versions = {name: value for name, value in vars(self).items() if name != "device_name"}
         return ", ".join(f"{name.removesuffix('_version')} {value}" for name, value in versions.items())
 
@@ -34,12 +34,12 @@ class WorkerSetup:
     device: str
     session: str = SESSION
     threads: int | None = None
-    """None leaves the libraries' own choice."""
+    """With None, the libraries choose the number themselves."""
     cache_bytes: int | None = None
     device_share: float = 1.0
     """The share of its GPU that the worker holds."""
     environment: dict[str, str] = field(default_factory=dict, repr=False)
-    """Replaces the node's own values."""
+    """These environment variables replace the node's own values."""
     defaults: dict[str, str] = field(default_factory=dict, repr=False)
     """Environment variables that are set only where the node has none."""
 
@@ -56,7 +56,7 @@ class WorkerInfo:
     gpu_id: str | None = None
     device_memory_bytes: int | None = None
     stderr_path: str = ""
-    """On its node: where output that bypasses Python goes, such as that of a crash."""
+    """This file on the worker's node gets the output that bypasses Python, such as that of a crash."""
 
     @property
     def node(self) -> str:
@@ -80,25 +80,25 @@ class Outcome:
 
 @dataclass(eq=False)
 class Task:
-    """One call of a worker's session."""
+    """The dispatcher's unit of work, which is one call of a worker's session."""
 
     call: Call
     trial: Trial
-    """The trial that it is about, or one of them: it names the model and the dataset."""
+    """This trial names the model and the dataset. A task about several trials holds one of them here."""
     done: Callable[["Task", Outcome], None]
-    """Called once, in the driver, when no attempt is left to make. It may submit more tasks."""
+    """The driver calls this once, after the last attempt. It may submit more tasks."""
     arguments: tuple[Any, ...] = ()
     cost: float = 1.0
-    """The seconds that it is expected to take. Only the ratios between tasks steer anything."""
+    """The task is expected to take this many seconds. Only the ratios between tasks affect the order."""
     fit_key: Hashable | None = None
-    """Tasks of one model with the same fit_key are cheaper on one worker, which fits them together."""
+    """Tasks of one model with the same key are siblings, which are cheaper to fit together on one worker."""
     follows: WorkerInfo | None = None
     """The worker that already holds this trial's fit."""
     wanted: Callable[["Task", WorkerInfo], bool] | None = None
-    """Asked just before the task is handed out. On False it ends with the fault `unwanted`."""
+    """This is asked just before the task is handed out. If it says no, the task ends with the fault `unwanted`."""
     attempts: int = 0
 
     @property
     def model(self) -> tuple[str, str]:
-        """What a worker must load for it."""
+        """Identifies the model that a worker must load for this task."""
         return self.trial.model.fingerprint, self.trial.dtype

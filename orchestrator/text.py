@@ -19,7 +19,7 @@ def describe(trial: "Trial") -> str:
 
 
 def describe_row(row: Mapping[str, Any]) -> str:
-    """The same for a stored row."""
+    """Names a stored row in the way that `describe` names a trial."""
     return _name(*(row[column] for column in ("model", "dataset", "method", "params", "bits", "clip")))
 
 
@@ -40,7 +40,7 @@ def describe_progress(phase: str | None, done: int = 0, total: int = 0) -> str:
 
 
 def printable(text: str) -> str:
-    """Text on one line, with nothing in it that steers a terminal."""
+    """Escapes line breaks and the characters that would control a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -38,7 +38,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], right: Collection[str] = ()) -> None:
-    """Prints a plain table. Cells are text as it is, on one line; None is empty."""
+    """Prints a plain table. Each cell is printed as text on one line, and None leaves it empty."""
     from tabulate import tabulate
 
     cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]

@@ -46,7 +46,9 @@ def export(
             help="packed: for quantsweep.load_quantized. hf: plain transformers. compressed-tensors: vLLM."
         ),
     ] = Format.PACKED,
-    device: Annotated[Device | None, typer.Option(help="Where to quantize. Default: as the row was.")] = None,
+    device: Annotated[
+        Device | None, typer.Option(help="Where to quantize. Default: the row's device.")
+    ] = None,
     results: Results = DEFAULT_RESULTS,
 ) -> None:
     """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
@@ -78,7 +80,7 @@ def export(
 
 
 def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
-    """The newest `ok` row of the one trial whose id starts so."""
+    """Returns the newest `ok` row of the one trial whose id starts with the prefix."""
     import pyarrow.compute as pc
 
     from orchestrator.store import read_rows
@@ -121,7 +123,7 @@ def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _check_unchanged(trial: "Trial") -> None:
-    """A Hub model needs no check: it is fetched at the commit that was measured."""
+    """Refuses a local model or a method that has changed. A Hub model is fetched at the commit that was measured."""
     from quant.config import ModelConfig
     from quant.config.catalog import method_info
     from quant.models.sources import resolve_model

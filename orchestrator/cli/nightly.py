@@ -43,7 +43,7 @@ def nightly(
     try:
         night = run_night(SweepSpec.from_file(spec), options)
     except KeyboardInterrupt:
-        notify(f"The nightly run of {spec.name} was interrupted. Started again, it goes on where it was.")
+        notify(f"The nightly run of {spec.name} was interrupted. Start it again to continue.")
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, QuantsweepError) else repr(error)

@@ -60,7 +60,7 @@ def plan(
         rest = f", and {count(unknown, 'trial')} of models with no stored row" if unknown else ""
         print(f"Likely time: {duration(seconds)} on one worker{hours}{rest}.")
     elif to_run:
-        print("No stored row tells the time yet; `quantsweep run SPEC --only method=base` makes some.")
+        print("No stored row gives a time estimate yet; run `quantsweep run SPEC --only method=base` first.")
     if to_run and sweep.search:
         print("The search scores only its finalists in full, so it should take a part of that time.")
     names = ", ".join(found.device_names) or "no such device is known"

@@ -46,7 +46,7 @@ def run(
     results: Results = DEFAULT_RESULTS,
     address: Address = None,
     workers: Workers = None,
-    force: Annotated[bool, typer.Option("--force", help="Measure again what is stored.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Measure stored trials again.")] = False,
     only: Only = None,
     in_process: Annotated[
         bool, typer.Option("--in-process", help="Run without Ray, for a debugger.")
@@ -74,7 +74,7 @@ def run(
 
 
 def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
-    """Best first, and only `ok` rows by their scores."""
+    """Sorts the best rows first. Only `ok` rows are sorted by their scores."""
     loss = row["wer"] if row["kl_divergence"] is None else row["kl_divergence"]
     ranked = row["status"] == "ok" and loss is not None
     return (

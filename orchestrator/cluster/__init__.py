@@ -1,1 +1,1 @@
-"""Where trials run: this machine, under a private Ray or none, or a cluster that is joined."""
+"""The Ray that a run uses, which is either a private one on this machine or a cluster that it joins."""

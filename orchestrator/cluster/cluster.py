@@ -1,4 +1,4 @@
-"""The place where one run's trials go. Ray is started or joined no earlier than it must be."""
+"""The nodes that one run's trials go to. Ray is started or joined only when it is needed."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ _FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE")
 
 
 class Cluster:
-    """This machine or a cluster: its device, its hardware, and what a worker gets of it."""
+    """This machine or a joined cluster, with its device, its hardware and each worker's share of it."""
 
     def __init__(
         self, plan: Plan, options: RunOptions, stack: ExitStack, warn: Callable[[str], None]
@@ -109,7 +109,7 @@ class Cluster:
         return min(self.request.slots(node), self._limit)
 
     def fallback_hardware(self) -> Hardware:
-        """For the row of a trial that no worker took."""
+        """Returns the hardware to record in the row of a trial that no worker took."""
         unknown = Hardware(
             this_machine(False).cpu_name if self.device == "cpu" else "cuda", **library_versions()
         )
@@ -121,7 +121,7 @@ class Cluster:
 
     @property
     def gpu_sizes(self) -> list[int]:
-        """The memory of the GPUs that workers may get. It is empty unless that of every one is known."""
+        """Lists the memory of each GPU that workers may get, or nothing if that of any is unknown."""
         return sizing.gpu_sizes(self.usable(self._nodes)) if self.device == "cuda" else []
 
     def start(self, trials: Sequence[Trial]) -> None:
@@ -153,7 +153,7 @@ class Cluster:
         }
 
     def setup(self, node: Node) -> WorkerSetup:
-        """What a worker on this node is told. Tokens travel in it, since Ray logs runtime environments."""
+        """Returns a worker's settings. Tokens are sent this way because Ray writes runtime environments to its logs."""
         return WorkerSetup(
             self.device,
             self._options.session,

@@ -22,7 +22,7 @@ _LONGEST_PARENT = 28
 
 @contextlib.contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Sets environment variables for a while. None unsets one."""
+    """Sets environment variables within the block. A value of None unsets the variable."""
 
     def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
@@ -67,7 +67,7 @@ def loopback_settings() -> Iterator[None]:
 
 
 def _reread_token() -> None:
-    """Ray keeps the mode and the token that it first saw in a process."""
+    """Makes Ray forget the authentication mode and token, which it otherwise reads once in a process."""
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     Config.initialize("")
@@ -76,7 +76,7 @@ def _reread_token() -> None:
 
 @contextlib.contextmanager
 def silenced_ray() -> Iterator[None]:
-    """Ray prints each worker's death on standard output, whatever `log_to_driver` says."""
+    """Stops Ray from printing each worker's death on standard output, which it does whatever `log_to_driver` says."""
     from ray._private import worker
 
     worker._worker_logs_enabled = False
@@ -90,7 +90,7 @@ def silenced_ray() -> Iterator[None]:
 
 @contextlib.contextmanager
 def private_home(folder: Path) -> Iterator[None]:
-    """While a head starts: Ray asks cloud metadata addresses who it is unless HOME holds this file."""
+    """Gives a starting head a HOME with a bootstrap file, without which Ray contacts cloud metadata addresses."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     with environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}):
         yield
@@ -147,7 +147,7 @@ def embedded_ray(cpus: int, gpus: int, logical: bool = False) -> Iterator[None]:
                     _temp_dir=str(folder),
                 )
         except Exception as error:
-            raise DeviceError(f"Ray did not start: {error}. --in-process runs without it") from error
+            raise DeviceError(f"Ray did not start: {error}. Use --in-process to run without Ray") from error
         finally:
             started += [child for child in psutil.Process().children() if child not in others]
             hand_over(started)

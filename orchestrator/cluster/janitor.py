@@ -22,7 +22,7 @@ def with_children(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def has_ended(process: psutil.Process) -> bool:
-    """A zombie counts: only its parent can do more about it."""
+    """Whether the process has ended. A zombie has, since only its parent can remove it."""
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -21,7 +21,7 @@ _PROBE_SECONDS = 60
 
 
 def refuse_job_folder(results: Path) -> None:
-    """Under `ray job submit`, the current folder is a copy that Ray deletes."""
+    """Refuses results in the working folder of `ray job submit`, which is a copy that Ray deletes."""
     if "runtime_resources" in (parts := results.resolve().parts) and "working_dir_files" in parts:
         raise InputError(
             f"--results {results} is inside the Ray job's temporary folder, which is deleted with the job; "
@@ -60,12 +60,12 @@ def joined_ray(address: str, modules: Collection[str]) -> Iterator[None]:
 def _join_advice(error: Exception) -> str:
     cause = " ".join(str(error).split())[:500]
     if "auth" in f"{type(error).__name__} {cause}".lower():
-        return "it wants its token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH"
+        return "it requires a token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH"
     return cause
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself tries a dead address for minutes."""
+    """Refuses a dead address at once, because Ray itself would keep trying it for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -113,7 +113,7 @@ def _probe(with_gpus: bool, models: Collection[ResolvedModel]) -> Machine | str:
 
 
 def probe(nodes: Collection[Node], with_gpus: bool, models: Collection[ResolvedModel] = ()) -> list[str]:
-    """Fills in each node's `machine`, to find stored rows before any worker starts. Returns warnings."""
+    """Fills in each node's `machine`, so that stored rows are found before any worker starts, and returns warnings."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -14,7 +14,7 @@ from orchestrator.tasks import Outcome, Task, WorkerInfo
 from quant.config.measurement import Progress
 
 PROGRESS_SECONDS = 1.0
-"""How often a worker is asked how far it is. A task that ends sooner is never asked."""
+"""A worker is asked for its progress at this interval, and so never during a shorter task."""
 
 
 @dataclass
@@ -30,16 +30,16 @@ class Attempt:
 
 
 class Observer(Protocol):
-    """Is told what happens, by one thread at a time."""
+    """Follows the tasks of a runner. Only one thread calls it at a time."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know."""
+        """Passes on something that the user should know."""
 
     def attempted(self, task: Task, outcome: Outcome, again: bool) -> None:
-        """An attempt has ended, and is or is not followed by another."""
+        """Is called when an attempt has ended. `again` says whether another will follow."""
 
     def tick(self, runner: "Runner") -> None:
-        """The workers are busy, so this is the time to write."""
+        """Is called while the workers are busy, when writing to disk delays none of them."""
 
 
 class Runner(ABC):
@@ -55,7 +55,7 @@ class Runner(ABC):
         self.workers: set[WorkerInfo] = set()
 
     def submit(self, tasks: Iterable[Task], urgent: bool = False) -> None:
-        """Queues tasks. Their `done` may submit more."""
+        """Queues tasks, whose `done` callbacks may submit more."""
         self.queue.add(tasks, urgent)
 
     @abstractmethod
@@ -79,5 +79,5 @@ class Runner(ABC):
 
     @staticmethod
     def _arguments(attempt: Attempt) -> tuple[object, ...]:
-        """The task's own, and then the trials of its siblings."""
+        """Returns the task's own arguments, followed by the trials of its siblings."""
         return (*attempt.task.arguments, *(sibling.trial for sibling in attempt.siblings))

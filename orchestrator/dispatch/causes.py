@@ -12,7 +12,7 @@ _TAIL_BYTES = 8000
 
 
 def death_cause(error: Exception) -> str:
-    """The cause without Ray's list of ids and guesses."""
+    """Returns the cause of a worker's death, without Ray's list of ids and guesses."""
     text, kind = str(error), type(error).__name__
     if kind == "OutOfMemoryError" or "running low on memory" in text:
         return "out of memory: the node ran low, and Ray ended the worker"
@@ -29,7 +29,7 @@ def death_cause(error: Exception) -> str:
 
 
 def last_words(worker: WorkerInfo) -> str:
-    """The end of a dead worker's standard error if it ran on this machine, else where to find it."""
+    """Returns the end of a dead worker's standard error if it ran on this machine, or else says where to find it."""
     if worker.host == socket.gethostname():
         with contextlib.suppress(OSError), open(worker.stderr_path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))

@@ -56,7 +56,7 @@ class Dispatcher(Runner):
             self._pool.release(member)
 
     def _hand_out(self) -> int:
-        """Gives each idle worker a task. Returns how many can take none of those that are left."""
+        """Gives each idle worker a task, and returns how many workers can take none of the remaining tasks."""
         members = self._pool.members
         idle = [member for member in members if member.state == "ready" and member.awaited is None]
         workers = min(len(members), self._pool.capacity)

@@ -1,4 +1,4 @@
-"""`--in-process`: one task after another, without Ray, timeouts or retries, for a debugger."""
+"""Runs tasks one after another in this process, without Ray, timeouts or retries, so that a debugger works."""
 
 import contextlib
 import sys
@@ -44,7 +44,7 @@ class InlineRunner(Runner):
 
     @contextlib.contextmanager
     def _watching(self, worker: Worker, attempt: Attempt) -> Iterator[None]:
-        """The task keeps this thread, so another one tells the observer how far it is until it ends."""
+        """Reports the task's progress to the observer from a second thread, since the task occupies this one."""
         ended = threading.Event()
 
         def watch() -> None:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM both end a run as a KeyboardInterrupt, and never between a result and its row."""
+"""Turns Ctrl-C and SIGTERM into a KeyboardInterrupt, which is never raised between a result and its row."""
 
 import signal
 import threading
@@ -28,7 +28,7 @@ class Interrupts:
                 signal.signal(number, handler)
 
     def install(self) -> None:
-        """Takes the signals, again if need be: `ray.init` takes SIGTERM for itself."""
+        """Installs the handlers. It must be called again after `ray.init`, which takes SIGTERM for itself."""
         for number in _SIGNALS if self._active else ():
             signal.signal(number, self._handle)
 
@@ -40,7 +40,7 @@ class Interrupts:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Within this, a signal only sets `requested`."""
+        """Within this block, a signal only sets `requested`."""
         self._holds += 1
         try:
             yield

@@ -1,4 +1,4 @@
-"""The actors of a run: as many as the cluster and the queue call for."""
+"""Keeps as many Ray actors as the cluster has room for and the queue needs."""
 
 import time
 from collections.abc import Callable
@@ -19,7 +19,7 @@ SURVEY_SECONDS = 2.0
 START_SECONDS = 900.0
 """The longest that a placed worker may take to import its libraries and open its device."""
 EMPTY_SECONDS = 60.0
-"""How long a run without --wait outlasts the loss of its last usable node."""
+"""Without --wait, a run ends this long after it has lost its last usable node."""
 PROGRESS_GROUP = "progress"
 """An actor answers about its progress on a thread of its own. All its other calls share one thread."""
 _BUSY_NOTICE_SECONDS = 20.0
@@ -46,7 +46,7 @@ class Member:
 
 
 class Pool:
-    """Starts, replaces and releases workers. Actors that no node has room for are the autoscaler's demand."""
+    """Starts, replaces and releases workers. Actors that no node has room for tell the autoscaler to add nodes."""
 
     def __init__(self, cluster: Cluster, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
         self._cluster, self._limit, self._wait, self._note = cluster, limit, wait, note
@@ -61,7 +61,7 @@ class Pool:
         self._last_failure = ""
 
     def resize(self, tasks: int, barred: int) -> None:
-        """Asks for a worker for each task, within reason, besides those that can take none of them."""
+        """Asks for one worker for each task, up to a limit. The `barred` workers can take none, and do not count."""
         if time.monotonic() - self._surveyed > SURVEY_SECONDS:
             self._survey()
         broken = sum(member.state == "broken" for member in self.members)
@@ -105,7 +105,7 @@ class Pool:
         ray.kill(member.actor)
 
     def watch(self) -> None:
-        """Tells the user when there is no worker and why, and gives up where there will be none."""
+        """Tells the user why there is no worker, and raises if there will never be one."""
         now = time.monotonic()
         for member in [m for m in self.members if m.state == "starting" and now - m.since > START_SECONDS]:
             self._died_at_start(member, f"it had not started after {duration(START_SECONDS)}")
@@ -120,7 +120,7 @@ class Pool:
             unmet = self._cluster.unmet(self._cluster.nodes())
             if not self._wait and now - self._stalled > EMPTY_SECONDS:
                 raise DeviceError(
-                    f"{unmet}. The same command goes on from here; with --wait it waits for nodes"
+                    f"{unmet}. Run the same command to continue, and add --wait to wait for nodes"
                 )
             self._note(f"waiting: {unmet}")
         elif now - self._stalled > _BUSY_NOTICE_SECONDS and not self._cluster.local:

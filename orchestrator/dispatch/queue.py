@@ -1,4 +1,4 @@
-"""Which task a free worker gets. No step looks at every queued task."""
+"""Decides which task a free worker gets, without ever looking through all the queued tasks."""
 
 import math
 from collections import Counter, deque
@@ -36,7 +36,7 @@ class TaskQueue:
         return self._size
 
     def add(self, tasks: Iterable[Task], urgent: bool = False) -> None:
-        """Queues tasks, the longest first, with each fit_key together. Urgent ones go before all others."""
+        """Queues tasks with the longest first and siblings together. Urgent tasks go before all others."""
         tasks = list(tasks)
         longest: dict[Hashable, float] = {}
         for task in tasks:
@@ -59,7 +59,7 @@ class TaskQueue:
             queue.siblings[task.fit_key] += 1
 
     def take(self, worker: WorkerInfo, workers: int) -> tuple[Task, list[Task]] | None:
-        """A task for this one of so many workers, and the tasks that it should fit together with that one."""
+        """Returns a task for the worker, and the siblings to fit with it. `workers` is how many share the queue."""
         siblings: list[Task] = []
         if claims := self._claims.get(worker):
             task = claims.popleft()

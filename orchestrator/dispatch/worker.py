@@ -79,7 +79,7 @@ class Worker:
         corpus: "Corpus | None",
         capture: bool = True,
     ) -> Outcome:
-        """Does one task. `corpus` is None when it is that of the task before."""
+        """Does one task. `corpus` is None when the previous task used the same one."""
         self._corpus = corpus = corpus or self._corpus
         assert corpus is not None
         self._left_over = getattr(self._session, "progress", None)
@@ -105,7 +105,7 @@ class Worker:
         return None if progress is self._left_over else progress
 
     def _fetch(self, trial: Trial, weights: bool) -> str | None:
-        """Why this node cannot get the trial's model, if it cannot. Another node may."""
+        """Fetches the trial's model, or returns why this node cannot. Another node may still be able to."""
         from quant.models.sources import fetch_model
 
         if (key := (trial.model.path, trial.model.fingerprint, weights)) not in self._fetched:

@@ -23,7 +23,7 @@ _ESCAPED = re.compile(r"\\([!-/:-@\[-`{-~])|&#?\w+;")
 
 
 def read_cells(path: Path) -> list[tuple[str, dict[str, str]]]:
-    """Each row's place, for messages, and its twelve cells by column."""
+    """Returns each row's place in the file, for messages, and its twelve cells by column."""
     lines = _read_lines(path)
     start, header, split = _find_header(path, lines)
     if repeated := [name for name in TABLE_COLUMNS if header.count(name) > 1]:
@@ -127,7 +127,7 @@ def _markdown(lines: list[str], start: int) -> Iterator[Record]:
 
 
 def _after_heading(lines: list[str], start: int) -> Iterator[Record]:
-    """Further tables with the same columns, under headings of their own, continue the first."""
+    """Reads further tables with the same columns, under headings of their own, as part of the first."""
     for index in range(start, len(lines)):
         if set(TABLE_COLUMNS) <= set(_names(_between_bars(lines[index]))):
             yield from _markdown(lines, index)
@@ -150,7 +150,7 @@ def _unescape(cell: str) -> str:
 
 
 def _spaced(lines: list[str], start: int) -> Iterator[Record]:
-    """Values separated by spaces, perhaps inside one markdown cell."""
+    """Splits values that are separated by spaces, even if they all stand in one markdown cell."""
     for number, line in enumerate(lines[start:], start + 1):
         if not _RULE.fullmatch(line):
             yield number, line.strip("| \t").split()

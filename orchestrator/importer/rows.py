@@ -24,11 +24,11 @@ class Imported:
 
     file: str
     name: str
-    """Its `imported_from`: the file's name, numbered if another table already has that name."""
+    """This is its `imported_from`. It is the file's name, with a number if another table already has that name."""
     rows: int
     collapsed: int
     added: bool
-    """False where the store already held this table, under whatever name or format."""
+    """This is False if the store already held the table, under whatever name or format."""
     models: list[str]
 
 

@@ -27,7 +27,7 @@ _LARGEST = {"accuracy": 1, "clip": 1, "bits": 64}
 
 
 def read_table(path: Path) -> list[Row]:
-    """The twelve values of each row. Anything doubtful is refused by file and line."""
+    """Returns the twelve values of each row. A doubtful cell is refused with its file and line."""
     rows = read_cells(path)
     # Only a cell such as 0,43 or 0.43 shows what the comma in 5,542 means.
     votes: Counter[str] = Counter()
@@ -44,7 +44,7 @@ def read_table(path: Path) -> list[Row]:
 
 
 def _respell(rows: list[Row], column: str) -> None:
-    """`WikiText` beside the base row's `wikitext` is the same dataset, and must be judged against it."""
+    """Gives labels the base row's spelling, so that `WikiText` is judged against the base row of `wikitext`."""
 
     def loosely(label: str) -> str:
         return unicodedata.normalize("NFKC", label).casefold().rstrip(".")

@@ -25,9 +25,9 @@ def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest
 
 
 def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -> None:
-    """Where there is no baseline, pins the first run that had all of tonight's trials and measured any.
+    """If there is no baseline, pins the first run that had all of tonight's trials and measured at least one.
 
-    An earlier run with rounded logits is passed over, since tonight could not be compared with it.
+    An earlier run with rounded logits is passed over, since tonight's run could not be compared with it.
     """
     keys = {row.trial_key for row in tonight.rows}
     with editing(results, tonight.sweep) as state:
@@ -45,7 +45,7 @@ def rounded_rows(results: Path, run: Manifest) -> int:
 
 
 def accept(results: Path, run: Manifest) -> str | None:
-    """Makes the run its sweep's baseline, and returns the one before."""
+    """Makes the run its sweep's baseline, and returns the id of the previous baseline."""
     if objection := _objection(run):
         raise InputError(f"run {run.run_id} cannot be a baseline: {objection}")
     if lost := rows_of(results, run)[1]:
@@ -60,7 +60,10 @@ def accept(results: Path, run: Manifest) -> str | None:
 def runs_to_compare(
     results: Path, manifests: Sequence[Manifest], names: Sequence[str], sweep: str | None
 ) -> tuple[Manifest, Manifest]:
-    """Two runs by name. One is set against its sweep's baseline, or else the run before; none is `latest`."""
+    """Finds the earlier and the later run from at most two names.
+
+    A single run is compared with its sweep's baseline, or else with the run before it. No name means `latest`.
+    """
     if len(names) > 2:
         raise InputError(f"compare takes two runs, not {len(names)}")
     after = find_run(manifests, names[-1] if names else "latest", sweep)

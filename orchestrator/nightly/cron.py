@@ -1,4 +1,4 @@
-"""Our lines in a crontab. Every other line is kept byte for byte."""
+"""Edits quantsweep's lines in a crontab. Every other line is kept byte for byte."""
 
 import os
 import re
@@ -21,7 +21,7 @@ class Entry:
     name: str
     when: str
     command: str
-    """As the shell gets it."""
+    """This is the command as the shell receives it."""
 
 
 def log_path(schedule: Schedule) -> Path:
@@ -58,7 +58,10 @@ class Crontab:
         return [entry for line in self._lines if (entry := _entry(line))]
 
     def add(self, schedule: Schedule) -> bool:
-        """Returns whether it replaced an entry, as it does only for the same spec and results."""
+        """Adds the schedule, and returns whether it replaced one.
+
+        It replaces only one with the same spec and results.
+        """
         line = cron_line(schedule) + "\n"
         earlier = [entry for entry in self.entries if entry.name == schedule.name]
         if any(f"{shlex.join(schedule.arguments[:4])} " not in f"{entry.command} " for entry in earlier):
@@ -73,10 +76,8 @@ class Crontab:
     def remove(self, name: str) -> None:
         names = [entry.name for entry in self.entries]
         if name not in names:
-            raise InputError(
-                f"nothing is scheduled as {name!r}; "
-                + (f"there is {', '.join(names)}" if names else "nor as anything else")
-            )
+            others = f"the crontab has {', '.join(names)}" if names else "the crontab has no sweeps"
+            raise InputError(f"nothing is scheduled as {name!r}; {others}")
         self._write(self._without(name))
 
     def _without(self, name: str) -> list[str]:

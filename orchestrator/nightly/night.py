@@ -1,4 +1,4 @@
-"""One night: measure afresh, compare with the baseline, confirm what got slower, and report."""
+"""A night measures a sweep afresh, compares it with the baseline, confirms what got slower, and reports."""
 
 import sys
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class Night:
     run: Manifest
     failures: list[str]
     comparison: Comparison | None
-    """None where this run is the baseline, or there is none."""
+    """This is None if the run is itself the baseline, or if there is no baseline."""
     is_baseline: bool
 
     @property
@@ -84,7 +84,7 @@ class Night:
 
 
 def run_night(spec: SweepSpec, options: RunOptions) -> Night | None:
-    """None where another process is at this sweep's night."""
+    """Runs one night. It returns None if another process is already running this sweep's night."""
     results = options.results
     with _alone(spec, options) as alone:
         if not alone:
@@ -133,7 +133,7 @@ def _alone(spec: SweepSpec, options: RunOptions) -> Iterator[bool]:
 
 
 def _begin(spec: SweepSpec, options: RunOptions) -> datetime:
-    """When this night began: now, unless it is one that was cut off."""
+    """Returns when this night began, which is now unless it continues a night that was cut off."""
     now = datetime.now(UTC)
     with editing(options.results, spec.name) as state:
         began = state.night_started_at

@@ -1,4 +1,4 @@
-"""A scheduled night, whatever schedules it."""
+"""When and how a nightly sweep starts, whether cron, systemd or Kubernetes starts it."""
 
 import calendar
 import os
@@ -47,7 +47,7 @@ class Schedule:
     options: list[str] = field(default_factory=list)
     """Further options of `quantsweep nightly`."""
     env_file: Path | None = None
-    """The user's own file of secrets, which is read when the schedule starts."""
+    """This is the user's own file of secrets, which is read each time the sweep starts."""
     environment: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Schedule:
 
     @property
     def command(self) -> list[str]:
-        """Needs no PATH and no activated environment, and imports nothing from the folder it starts in."""
+        """The command needs no PATH and no activated environment, and imports nothing from the folder it starts in."""
         return [sys.executable, "-P", "-m", "orchestrator.cli", *self.arguments]
 
 

@@ -1,4 +1,4 @@
-"""A schedule as a systemd timer, or as a Kubernetes CronJob."""
+"""Writes a schedule as a systemd timer or as a Kubernetes CronJob."""
 
 import os
 import re
@@ -94,7 +94,7 @@ def kubernetes_cronjob(schedule: Schedule, image: str, claim: str) -> dict[str, 
 
 
 def _for_kubernetes(when: str) -> str:
-    """Its weekdays end at 6, where cron also takes 7 for Sunday."""
+    """Rewrites Sunday as 0, because the weekdays of Kubernetes end at 6 while cron also takes 7."""
     *fields, weekdays = when.split()
     if "7" in weekdays:
         weekdays = ",".join(map(str, expand(when)[4]))
@@ -102,7 +102,7 @@ def _for_kubernetes(when: str) -> str:
 
 
 def _object_name(schedule: Schedule) -> str:
-    """A name that both take: a CronJob's is a DNS label of at most 52 characters."""
+    """Returns a name that suits both systemd and Kubernetes, which wants a DNS label of at most 52 characters."""
     return re.sub(r"[^a-z0-9]+", "-", f"quantsweep-{schedule.name.lower()}")[:52].rstrip("-")
 
 

@@ -18,7 +18,7 @@ _LONGEST_LINE = 400
 
 
 def notify(headline: str, lines: Sequence[str] = ()) -> None:
-    """Posts a summary if the environment names a webhook. Trouble is a warning, which never shows the URL."""
+    """Posts a summary if the environment names a webhook. A failure gives a warning, which never shows the URL."""
     url = os.environ.get(URL_VARIABLE, "").strip()
     if not url:
         return

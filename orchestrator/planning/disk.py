@@ -12,7 +12,7 @@ _MORE = "the same holds for {} more nodes"
 
 
 def statistics_bytes(trial: Trial) -> int:
-    """The float32 Hessians that a trial keeps on disk, each in one square with its factor; 0 where it keeps none."""
+    """Returns the size of the float32 Hessians that a trial keeps on disk. Each shares a square with its factor."""
     shape, method = trial.model.shape, trial.method
     # Sequential statistics depend on the trial's own codes, so no other trial could use them.
     if shape is None or not method.calibrated or method.sequential:
@@ -33,7 +33,7 @@ def check_disk(nodes: Sequence[Node], trials: Sequence[Trial]) -> list[str]:
 
 
 def _downloads(storage: Storage, trials: Sequence[Trial]) -> dict[str, int]:
-    """By the model's label. Two labels of one checkpoint are one download."""
+    """Returns the bytes to download by the model's label. Two labels of one checkpoint count once."""
     labels = {trial.model.fingerprint: trial.model.name for trial in trials}
     return {label: size for key, label in labels.items() if (size := storage.downloads.get(key))}
 
@@ -50,7 +50,7 @@ def _download_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> s
 
 
 def _statistics_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> str | None:
-    """A node works through one model after another, so only the largest statistics must fit."""
+    """Checks only the largest statistics, because a node works through one model after another."""
     disk, largest = storage.statistics, max(trials, key=statistics_bytes)
     if disk is None:
         return None

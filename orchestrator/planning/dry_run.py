@@ -1,4 +1,4 @@
-"""What a run would do, and how long it would take, found without Ray."""
+"""Finds out, without Ray, what a run would do and how long it would take."""
 
 import json
 from dataclasses import dataclass
@@ -28,27 +28,27 @@ class PlannedTrial:
     trial: Trial
     reused: bool
     seconds: float | None
-    """Of worker time: 0 if nothing is left to do, and None if no stored row tells."""
+    """The expected worker time is 0 if nothing is left to do, and None if no stored row gives an estimate."""
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """The trials, on hardware that can only be assumed."""
+    """The trials of a spec on assumed hardware, since the cluster is not asked."""
 
     device: Device
     device_names: list[str]
     assumed: str
-    """Where the hardware is taken from."""
+    """This says where the assumed hardware was taken from."""
     trials: list[PlannedTrial]
     warnings: list[str]
     notes: list[str]
-    """Which models will be streamed."""
+    """These say which models will be streamed."""
     refusal: str | None
     """Why a run on this machine would be refused for lack of disk."""
 
 
 def dry_run(spec: SweepSpec, results: Path, device: Device | None = None, only: str | None = None) -> DryRun:
-    """Assumes the hardware of the last run on that device, or else this machine's."""
+    """Plans a run on the hardware of the last run on that device, or else on this machine's."""
     plan = make_plan(spec, only)
     if device is None and spec.resources.device != "auto":
         device = spec.resources.device

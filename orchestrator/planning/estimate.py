@@ -34,7 +34,7 @@ _COLUMNS = [
 
 
 class Estimator:
-    """Seconds of worker time, scaled from like trials of the same model on the same kind of device."""
+    """Estimates worker time by scaling that of similar trials of the same model on the same kind of device."""
 
     def __init__(self, results: Path, trials: Sequence[Trial], device_names: Collection[str]) -> None:
         labels = pa.array({trial.model.name for trial in trials}, pa.string())
@@ -56,13 +56,13 @@ class Estimator:
         self._rates = {key: statistics.fmean(values) for key, values in rates.items()}
 
     def seconds(self, trial: Trial) -> float | None:
-        """None where nothing of this model is stored for this device."""
+        """Returns the estimate, or None if no row of this model is stored for this device."""
         keys = _likeness(trial.model.name, trial.method.method, trial.params_label)
         rate = next((self._rates[key] for key in keys if key in self._rates), None)
         return None if rate is None else rate * (self._scored_tokens(trial) + _FIXED_TOKENS)
 
     def cost(self, trial: Trial) -> float:
-        """The estimate, or else a guess from the model's size and the method."""
+        """Returns the estimate if there is one, and otherwise a guess from the model's size and the method."""
         if (seconds := self.seconds(trial)) is not None:
             return seconds
         tokens = self._scored_tokens(trial) + _FIXED_TOKENS * (1 + trial.method.cost)
@@ -75,5 +75,5 @@ class Estimator:
 
 
 def _likeness(model: str, method: str, params: str) -> list[Hashable]:
-    """Ever wider groups of trials that take about as long."""
+    """Returns the keys of ever wider groups of trials that take about as long."""
     return [(model, method, params), (model, method), model]

@@ -1,4 +1,4 @@
-"""What a machine has, found without Ray or torch."""
+"""Finds a machine's cores, memory, disks and GPUs without Ray or torch."""
 
 import contextlib
 import csv
@@ -45,9 +45,9 @@ class Storage:
 
     hub: Disk | None
     statistics: Disk | None
-    """What its folder already holds counts as room, since that is either used again or removed."""
+    """What this folder already holds counts as free room, since it is either used again or removed."""
     downloads: dict[str, int]
-    """Bytes, by the model's fingerprint."""
+    """These are the bytes still to download, by the model's fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ class Machine:
     storage: Storage | None = None
 
     def hardware(self, device: str) -> set[Hardware]:
-        """What rows measured here would say, as far as that can be known beforehand."""
+        """Returns the hardware that rows measured here would record, as far as that is known beforehand."""
         names = [gpu.name for gpu in self.gpus] if device == "cuda" else [self.cpu_name]
         return {Hardware(name, **self.versions) for name in names if name}
 
 
 @dataclass
 class Node:
-    """A machine as the scheduler sees it."""
+    """A machine with the resources that workers can reserve on it."""
 
     name: str
     cpus: float
@@ -98,7 +98,7 @@ def _storage(models: Collection[ResolvedModel]) -> Storage | None:
 
 
 def _disk(folder: Path, reclaimable: int = 0) -> Disk | None:
-    """None where the room cannot be told. The folder itself need not exist yet."""
+    """Returns the room for a folder, which need not exist yet, or None if that cannot be found out."""
     for existing in (folder, *folder.parents):
         with contextlib.suppress(OSError):
             usage = shutil.disk_usage(existing)

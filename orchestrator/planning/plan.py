@@ -1,4 +1,4 @@
-"""From a spec to its trials: models are pinned to their content, and data is loaded once."""
+"""Turns a spec into trials. Models are identified by their content, and each dataset is loaded once."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,17 +22,17 @@ class Corpus:
     scored: Data
     calibration: Data | None = None
     reserved: int = 0
-    """How many of its windows calibration takes, which a search leaves alone."""
+    """Calibration takes this many of the calibration data's windows, and a search does not race on them."""
 
 
 @dataclass
 class Plan:
-    """A spec's trials, but for the device, which only the cluster can tell."""
+    """A spec's trials without their device, which is known only once the cluster is."""
 
     spec: SweepSpec
     combinations: list[tuple[ResolvedModel, DatasetConfig, MethodConfig]]
     corpora: dict[str, Corpus]
-    """By the dataset's label."""
+    """The keys are the datasets' labels."""
 
     @property
     def models(self) -> list[ResolvedModel]:
@@ -65,7 +65,7 @@ class Plan:
 
 
 def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
-    """Resolves and loads what the spec's trials need. Raises every cause of refusal at once."""
+    """Resolves and loads what the spec's trials need. One error lists all the problems that it finds."""
     wanted = list(spec.combinations(only))
     if not wanted:
         raise InputError(f"no trial matches --only {only}" if only else "`exclude` drops every trial")

@@ -1,4 +1,4 @@
-"""Which trials the store already answers."""
+"""Finds the stored rows that a run can reuse instead of measuring their trials again."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from orchestrator.tasks import Hardware
 from quant.config.trial import Trial
 
 OUT_OF_TIME = "the time budget was used up"
-"""The `cut` in the evidence of a pruned trial that the next search takes up again."""
+"""A pruned trial with this `cut` in its evidence is taken up again by the next search."""
 HARDWARE_COLUMNS = [field.name for field in fields(Hardware)]
 _COLUMNS = ["trial_id", "trial_key", "run_id", "status", "created_at", "reused_from", "evidence"]
 _REUSABLE = ("ok", "collapsed", "skipped")
@@ -24,10 +24,10 @@ _REUSABLE = ("ok", "collapsed", "skipped")
 
 @dataclass(frozen=True)
 class Match:
-    """A stored row that answers a trial."""
+    """A stored row that can be reused for a trial."""
 
     row: Row
-    """Its identifying columns only."""
+    """Only the columns that identify the row are read."""
     current: bool
     """Whether reports already show it for the trial. If not, it must be repeated under the trial's labels."""
 
@@ -38,7 +38,7 @@ def hardware_of(row: Row) -> Hardware:
 
 
 class ReuseIndex:
-    """An index of the rows that could answer some trials, as the store was when the run began."""
+    """An index of the rows that some trials could reuse, as the store was when the run began."""
 
     def __init__(self, results: Path, trials: Sequence[Trial], since: datetime | None = None) -> None:
         ids = pa.array({trial.trial_id for trial in trials}, pa.string())
@@ -93,7 +93,7 @@ class ReuseIndex:
 
 
 def read_whole(results: Path, rows: Sequence[Row]) -> list[Row | None]:
-    """Every column of the rows with these `run_id`, `trial_key` and `trial_id`; None for one that is gone."""
+    """Reads every column of the rows with these `run_id`, `trial_key` and `trial_id`. A missing row gives None."""
     names = ("run_id", "trial_key", "trial_id")
     run_ids, keys, _ = (pa.array({row[name] for row in rows}, pa.string()) for name in names)
     table = read_rows(results, filter=pc.field("run_id").isin(run_ids) & pc.field("trial_key").isin(keys))

@@ -21,12 +21,12 @@ _WHOLE_TEXT_TOKENS = 300_000
 
 @dataclass(frozen=True)
 class Request:
-    """What one worker holds."""
+    """The resources that one worker holds."""
 
     device: Device
     gpus: float
     cpus: int
-    """Reserved cores. With 0, a node's workers share its cores evenly."""
+    """A worker reserves this many cores. With 0, a node's workers share its cores evenly."""
     accelerator_type: str | None = None
 
     def slots(self, node: Node) -> int:
@@ -37,7 +37,10 @@ class Request:
         return min(by_gpus + ([int(node.cpus // self.cpus)] if self.cpus else []))
 
     def threads(self, node: Node) -> int:
-        """The threads of each worker there. They change timings, so they never follow the size of a sweep."""
+        """Returns the threads of each worker on the node.
+
+        They affect timings, so they never depend on a sweep's size.
+        """
         return self.cpus or max(1, int(node.cpus // max(1, self.slots(node))))
 
     def __str__(self) -> str:
@@ -46,7 +49,7 @@ class Request:
 
 
 def choose_device(resources: Resources, nodes: Sequence[Node], wait: bool = False) -> Device:
-    """The device that `auto` stands for. One who waits for a cluster and asks for GPUs wants CUDA."""
+    """Resolves the device `auto`. A run that waits for a cluster and asks for GPUs gets CUDA."""
     if resources.device != "auto":
         return resources.device
     asked = resources.accelerator_type or (wait and resources.gpus)
@@ -56,7 +59,7 @@ def choose_device(resources: Resources, nodes: Sequence[Node], wait: bool = Fals
 def make_request(
     resources: Resources, device: Device, nodes: Sequence[Node], trials: Sequence[Trial], workers: int | None
 ) -> Request:
-    """On the CPU, cores are shared among a few workers a node: as many as fit in its memory."""
+    """Decides what a worker holds. On the CPU, a few workers share a node's cores, but no more than fit its memory."""
     if device == "cuda" or (resources.device == "cpu" and resources.gpus):
         return Request(device, resources.gpus or 1, resources.cpus or 0, resources.accelerator_type)
     nodes = [node for node in nodes if node.cpus >= 1]
@@ -74,7 +77,7 @@ def make_request(
 
 
 def weight_bytes(trial: Trial) -> float:
-    """The unquantized model in the trial's dtype; 0 where its size is not known."""
+    """Returns the size of the unquantized model in the trial's dtype, or 0 if that is not known."""
     return (trial.model.parameters or 0) * DTYPE_BITS[trial.dtype] / 8
 
 
@@ -94,7 +97,7 @@ def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
 
 
 def mapped_bytes(trial: Trial) -> float:
-    """The checkpoint, where workers map it and a node holds it once; 0 where each worker casts a copy."""
+    """Returns the size of a checkpoint that a node's workers map and share, or 0 if each casts its own copy."""
     on_disk = trial.model.checkpoint_dtype or trial.model.config_dtype
     # Widening is exact, so it is done on the way to a GPU. On the CPU the wide copy is in host memory.
     if on_disk and (on_disk == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
@@ -103,7 +106,7 @@ def mapped_bytes(trial: Trial) -> float:
 
 
 def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> float:
-    """A rough figure for the host memory of one worker, at the largest of the trials."""
+    """Roughly estimates the host memory that one worker needs for the largest of the trials."""
 
     def need(trial: Trial) -> float:
         model, weights = trial.model, weight_bytes(trial)
@@ -127,7 +130,7 @@ def cache_bytes(node: Node, workers: int, trials: Sequence[Trial]) -> int:
 
 
 def gpu_sizes(nodes: Sequence[Node]) -> list[int]:
-    """The memory of each GPU of these nodes. It is empty unless that of every one is known."""
+    """Lists the memory of each GPU of these nodes, or nothing if that of any is unknown."""
     sizes = [gpu.memory_bytes or 0 for node in nodes if node.machine for gpu in node.machine.gpus]
     return sizes if all(sizes) else []
 
@@ -135,7 +138,7 @@ def gpu_sizes(nodes: Sequence[Node]) -> list[int]:
 def check_fit(
     request: Request, workers: dict[str, int], nodes: Sequence[Node], trials: Sequence[Trial]
 ) -> list[str]:
-    """Refuses a model that no CPU node holds, and returns warnings. `workers` is by the node's id."""
+    """Refuses a model that no CPU node holds, and returns warnings. `workers` counts them by the node's id."""
     used = [node for node in nodes if workers.get(node.id)]
     for trial in one_per_model(trials) if used else ():
         if problem := too_large(trial, max(node.memory_bytes for node in used)):
@@ -144,7 +147,7 @@ def check_fit(
 
 
 def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[Trial]) -> str | None:
-    """Why this many workers may not fit the node's host memory, if they may not."""
+    """Returns a warning if this many workers may not fit the node's host memory."""
     sizes = gpu_sizes([node])
     share = min(sizes) * request.gpus if sizes else None
     need = workers * worker_bytes(trials, share)
@@ -174,7 +177,7 @@ def memory_warning(request: Request, workers: int, node: Node, trials: Sequence[
 
 
 def too_large(trial: Trial, node_bytes: float) -> str | None:
-    """Why the unquantized model cannot run on the CPU of a node of this size. On CUDA it would be streamed."""
+    """Says why the unquantized model cannot run on the CPU of a node of this size. On CUDA it would be streamed."""
     if trial.device == "cuda" or weight_bytes(trial) <= node_bytes:
         return None
     advice = "; try `dtype: bfloat16`" if trial.dtype == "float32" else ""

@@ -1,4 +1,4 @@
-"""What to say, before any trial runs, about models that will be streamed through a GPU."""
+"""Notices and warnings, given before any trial runs, about models that will be streamed through a GPU."""
 
 from collections.abc import Callable, Sequence
 
@@ -53,7 +53,7 @@ def timeout_warnings(
 
 
 def _guess_seconds(trial: Trial) -> float:
-    """As a worker's first trial, which also fetches the weights and scores the reference."""
+    """Guesses the trial's time as a worker's first, which also fetches the weights and computes the reference."""
     method, weights = trial.method, weight_bytes(trial)
     operations = 2 * (trial.model.parameters or 0) * scored_tokens(trial)
     one_pass = operations / _OPERATIONS[trial.dtype] + weights / _READ_BYTES

@@ -1,1 +1,1 @@
-"""Answers from stored rows: what stands in each table, what to ship, and what changed between runs."""
+"""Answers questions from stored rows: what each table holds, what to ship, and what changed between runs."""

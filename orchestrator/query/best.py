@@ -38,13 +38,13 @@ class Limits:
 
     @property
     def options(self) -> list[str]:
-        """As `quantsweep best` takes them."""
+        """Writes the limits as options of `quantsweep best`."""
         return [f"--{name.replace('_', '-')} {value:g}" for name, value in self.given().items()]
 
 
 @dataclass
 class Pick:
-    """The answer, and how sure it is."""
+    """The trial to ship, and the trials that cannot be told from it."""
 
     ranking: Ranking
     limits: Limits
@@ -52,17 +52,20 @@ class Pick:
     reason: str
     tied: list[Row]
     undecided: list[Row]
-    """Their paired interval holds zero but is too wide for a tie: more text could settle it."""
+    """The paired interval of these holds zero but is too wide for a tie. More text could settle it."""
     paired: bool
     """Whether there were scores to pair at all."""
     within_noise: list[Row] = field(default_factory=list)
-    """Their KL differs from the pick's by less than `kl_noise`, which no amount of text settles."""
+    """The KL of these differs from the pick's by less than `kl_noise`, which no amount of text settles."""
 
 
 def find_rankings(
     results: Path, model: str | None, dataset: str | None, setting: str | None
 ) -> list[Ranking]:
-    """The model's rankings under one setting: its newest, or its imported files if it was never measured."""
+    """Returns a model's rankings under one setting.
+
+    The default is its newest setting, or its imported files if it was never measured.
+    """
     require_results(results)
     models = sorted(filter(None, read_rows(results, ["model"])["model"].unique().to_pylist()))
     if model is None and len(models) != 1:
@@ -87,7 +90,7 @@ def find_rankings(
 
 
 def _named(tables: list[Table], setting: str) -> list[Table]:
-    """A table with rounded logits also answers to its setting's plain name, while no other has that name."""
+    """Finds tables by name. One with rounded logits also answers to its setting's plain name, if no other has it."""
 
     def called(suffix: str) -> list[Table]:
         names = [(table, table.setting.removesuffix(suffix)) for table in tables]
@@ -97,7 +100,7 @@ def _named(tables: list[Table], setting: str) -> list[Table]:
 
 
 def logits_warning(table: Table) -> str | None:
-    """What a reader must know where rows with rounded logits are in the table, or were left out of it."""
+    """Returns a warning if rows with rounded logits are in the table or were left out of it."""
     if table.rounded_logits:
         return (
             "These scores come from logits that an earlier release rounded to 16 bits, so they may be much "
@@ -112,7 +115,7 @@ def logits_warning(table: Table) -> str | None:
 
 
 def pick(ranking: Ranking, limits: Limits) -> Pick:
-    """The best quality within the size limits or, given a quality limit, the smallest within all."""
+    """Picks the best quality within the size limits or, given a quality limit, the smallest trial within all limits."""
     metric, given = ranking.metric, limits.given()
     own = _QUALITY_LIMITS[metric]
     for name, value in given.items():
@@ -146,7 +149,7 @@ def pick(ranking: Ranking, limits: Limits) -> Pick:
 
 
 def pick_each(rankings: list[Ranking], limits: Limits) -> tuple[list[Pick], list[str]]:
-    """A pick for each ranking that has one, and why the others have none. None at all is an error."""
+    """Returns a pick for each ranking that has one, and why the others have none. It raises if there is no pick."""
     picks, refusals = [], []
     for ranking in rankings:
         try:
@@ -159,7 +162,7 @@ def pick_each(rankings: list[Ranking], limits: Limits) -> tuple[list[Pick], list
 
 
 def near_miss(chosen: Pick) -> Row | None:
-    """A better trial that size limits 5% wider would let in, as 4.02 stored bits are to `--max-bits 4`."""
+    """Finds a better trial within 5% of the size limits, such as one of 4.02 stored bits under `--max-bits 4`."""
     ranking, limits = chosen.ranking, chosen.limits
     if _QUALITY_LIMITS[ranking.metric] in limits.given():
         return None
@@ -169,7 +172,7 @@ def near_miss(chosen: Pick) -> Row | None:
 
 
 def recommend(ranking: Ranking) -> Pick | None:
-    """The reports' pick: the smallest trial that stays close to the original, else the closest."""
+    """Picks for the reports the smallest trial that stays close to the original, or else the closest one."""
     if not ranking.rows:
         return None
     limits = Limits()
@@ -183,7 +186,7 @@ def recommend(ranking: Ranking) -> Pick | None:
 
 
 def spec_entry(row: Row) -> str | None:
-    """YAML that runs this trial again. An imported row has none: its settings are unknown."""
+    """Returns YAML that runs this trial again, or None for an imported row, whose settings are unknown."""
     if row["imported_from"] or not row["settings"]:
         return None
     from quant.config.trial import Trial

@@ -33,7 +33,7 @@ CAUSES = {
 
 @dataclass(frozen=True)
 class Change:
-    """One figure of one trial, or its status."""
+    """A change in one figure of a trial, or in its status."""
 
     model: str
     trial: str
@@ -43,9 +43,9 @@ class Change:
     after: float | str
     verdict: Verdict
     change: float | None = None
-    """Relative, but absolute for `wer`."""
+    """The change is relative, except for `wer`, where it is absolute."""
     stderr: float | None = None
-    """Of the paired difference, in the figure's own unit. It is shown, and decides nothing."""
+    """This is the standard error of the paired difference, in the figure's own unit. It does not affect the verdict."""
     note: str = ""
     causes: tuple[str, ...] = ()
     """What else differs between the two rows."""
@@ -66,7 +66,7 @@ class Change:
 
 
 def differing(before: Row, after: Row) -> list[str]:
-    """The columns of `CAUSES` that both rows know, and know differently."""
+    """Returns the columns of `CAUSES` in which both rows have a value and the values differ."""
     return [c for c in CAUSES if None not in (before[c], after[c]) and before[c] != after[c]]
 
 
@@ -82,7 +82,7 @@ def times_compare(before: Row, after: Row) -> bool:
 
 
 def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) -> list[Change]:
-    """Every figure that the rows can be compared on. `again` is a second measurement of `after`."""
+    """Compares every figure that the two rows can be compared on. `again` is a second measurement of `after`."""
     causes = tuple(CAUSES[column] for column in differing(before, after))
 
     def found(column: str, verdict: Verdict, change: float | None = None, note: str = "") -> Change:
@@ -152,7 +152,7 @@ def _confirm(before: Row, after: Row, again: Row | None, limit: float) -> tuple[
 
 
 def _excuse(before: Row, slower: Row, limit: float) -> str | None:
-    """Why a time past the tolerance may be the machine's doing. A busy one is slow twice running, too."""
+    """Says why the machine may have caused a time past the tolerance. A busy machine can be slow twice in a row."""
     allowed, spread = before["time_ms"] * (1 + limit), slower["time_ms_iqr"] or 0.0
     if slower["time_ms"] - spread <= allowed:
         return f"its steps varied by {number(spread, 3)} ms"

@@ -1,4 +1,4 @@
-"""Two runs, trial by trial."""
+"""Compares two runs, trial by trial."""
 
 import sys
 from collections import defaultdict
@@ -36,7 +36,7 @@ class Comparison:
     matched: int = 0
     changes: list[Change] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
-    """In libraries, model content, data and hardware."""
+    """These are the differences in libraries, model content, data and hardware."""
     warnings: list[str] = field(default_factory=list)
     """What could not be compared, and why."""
     only_before: list[str] = field(default_factory=list)
@@ -141,7 +141,7 @@ def compare_runs(
 
 
 def _match(old: list[Row], new: list[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:
-    """By `trial_key`. That holds the device's name, so what is left is matched without it."""
+    """Pairs rows by `trial_key`. The key includes the device's name, so the rest are then paired across devices."""
     waiting = {row["trial_key"]: row for row in old}
     pairs = [(waiting.pop(row["trial_key"]), row) for row in new if row["trial_key"] in waiting]
     paired = {now["trial_key"] for _, now in pairs}
@@ -159,7 +159,7 @@ def _match(old: list[Row], new: list[Row]) -> tuple[list[tuple[Row, Row]], list[
 
 
 def _same_logits(was: Row, now: Row) -> bool:
-    """A row without scores goes with any other, so a trial that starts failing is always a regression."""
+    """Whether two rows compare. One without scores always does, so a trial that starts failing is a regression."""
     measured = was["status"] in MEASURED and now["status"] in MEASURED
     return not measured or has_rounded_logits(was) == has_rounded_logits(now)
 

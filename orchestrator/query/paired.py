@@ -26,7 +26,7 @@ class Difference:
 
 
 def difference(column: str, row: Row, other: Row) -> Difference | None:
-    """`row` minus `other` in `perplexity`, `kl_divergence` or `wer`. None without two pairs of scores."""
+    """Returns `row` minus `other` in `perplexity`, `kl_divergence` or `wer`, or None with fewer than two pairs."""
     parts = {"perplexity": "window_nll", "kl_divergence": "window_kl", "wer": "clip_errors"}.get(column)
     if parts is None or not row.get(parts) or not other.get(parts):
         return None

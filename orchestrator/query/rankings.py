@@ -15,10 +15,10 @@ class Metric:
     column: str
     label: str
     sign: int = 1
-    """-1 where higher is better."""
+    """This is -1 where a higher score is better."""
 
     def loss(self, row: Row) -> float:
-        """Lower is better."""
+        """Returns the row's score, signed so that lower is better."""
         return float(self.sign * row[self.column])
 
     @property
@@ -33,12 +33,12 @@ ACCURACY = Metric("accuracy", "accuracy", -1)
 
 @dataclass
 class Ranking:
-    """One checkpoint on the same data under the same protocol."""
+    """The trials of one checkpoint on the same data under the same protocol."""
 
     model: str
     dataset: str
     tables: list[Table]
-    """One, but for imported files that agree on their base row."""
+    """There is one table, unless several imported files agree on their base row."""
     metric: Metric
     base: Row | None
     rows: list[Row]
@@ -73,7 +73,7 @@ def stored_bits(row: Row) -> float:
 
 
 def rankings_of(table: Table) -> list[Ranking]:
-    """One ranking for each dataset in the table."""
+    """Returns a ranking for each dataset in the table."""
     rankings = []
     for (model, dataset), rows in by_dataset(table.rows).items():
         metric = _metric(rows)

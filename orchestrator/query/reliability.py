@@ -1,4 +1,4 @@
-"""Which figures of a row mean less than they seem to."""
+"""Tells which figures of a row cannot be taken at face value."""
 
 import json
 

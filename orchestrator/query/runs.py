@@ -16,7 +16,7 @@ _COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "setti
 
 
 def find_run(manifests: Sequence[Manifest], name: str, sweep: str | None = None) -> Manifest:
-    """The run with this id, or the only one whose id starts or ends so, or `latest`: the newest finished."""
+    """Finds a run by its id, or by a start or end that only its id has. `latest` is the newest finished run."""
     runs = [run for run in manifests if sweep in (None, run.sweep)]
     if not runs:
         sweeps = ", ".join(sorted({run.sweep for run in manifests}))
@@ -50,7 +50,7 @@ def rechecks_of(manifests: Sequence[Manifest], run: Manifest) -> list[Manifest]:
 
 
 def rows_of(results: Path, run: Manifest, columns: Sequence[str] = _COLUMNS) -> tuple[list[Row], int]:
-    """A run's rows, and how many that it names are not in the store."""
+    """Returns a run's rows, and how many of the rows that its manifest names are missing from the store."""
     named = {(reference.run_id, reference.trial_key) for reference in run.rows}
     sources = pa.array({run.run_id, *(run_id for run_id, _ in named)}, pa.string())
     rows = {}

@@ -1,4 +1,4 @@
-"""How runs stand, running or past, from the results folder alone."""
+"""Reads the status of running and past runs from the results folder alone."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class RunStatus:
     sweep: str
     kind: str
     state: str
-    """The manifest's, or `killed` where it says `running` and the driver is gone."""
+    """This is the manifest's state, or `killed` if that says `running` and the driver is gone."""
     error: str | None
     started_at: datetime
     finished_at: datetime | None

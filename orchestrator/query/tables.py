@@ -24,16 +24,16 @@ ROUNDED_SUFFIX = "_16-bit-logits"
 
 @dataclass
 class Table:
-    """One model under one setting, or one imported file."""
+    """The rows of one report: a model under one setting, or an imported file."""
 
     rows: list[Row]
     """The measured rows, in the tables' order. Their `params` tell them apart."""
     unmeasured: list[Row] = field(default_factory=list)
     """Trials that have only ever failed, been skipped or been pruned."""
     failed_since: dict[str, Row] = field(default_factory=dict)
-    """By trial key: the attempt, newer than the row shown, that failed or was skipped."""
+    """This maps a trial key to an attempt that failed or was skipped after the row that is shown."""
     outdated: dict[str, str] = field(default_factory=dict)
-    """By trial key: what the row is older than, in words."""
+    """This maps a trial key to a remark that its row was measured on an older checkpoint or dataset."""
     set_apart: int = 0
     """How many rows of the same setting have rounded logits, and so lie in a table of their own."""
 
@@ -44,7 +44,7 @@ class Table:
 
     @property
     def newest(self) -> Row:
-        """The row that speaks for the table."""
+        """The newest row supplies the table's model and setting."""
         return max(self.rows or self.unmeasured, key=_age)
 
     @property
@@ -112,7 +112,7 @@ def load_tables(results: Path, models: Collection[str] | None = None) -> list[Ta
 
 
 def current_rows(rows: list[Row]) -> list[Row]:
-    """Of one dataset's rows, those of the same checkpoint and data as the newest."""
+    """Keeps those of a dataset's rows that have the same checkpoint and data as the newest."""
     newest = max(rows, key=_age)
     return [row for row in rows if all(row[column] == newest[column] for column in _CONTENT)]
 

@@ -70,6 +70,9 @@ def _is_plain_uniform(row: Row) -> bool:
 
 
 def _level(ranking: Ranking, row: Row) -> float:
-    """KL falls about fourfold with each bit, so it is interpolated by its logarithm."""
+    """Returns the quality to interpolate on.
+
+    For KL that is the logarithm, since KL falls about fourfold with each bit.
+    """
     loss = ranking.metric.loss(row)
     return math.log(max(loss, 1e-30)) if ranking.metric is KL else loss

@@ -105,7 +105,7 @@ def _fields(row: Row) -> Row:
 
 
 def _name(row: Row) -> str:
-    """An imported `comb_N` means nothing without its file."""
+    """Names a trial, with its file if it was imported, because each file numbers its functions in its own way."""
     return f"{trial_name(row)} [{row['imported_from']}]" if row["imported_from"] else trial_name(row)
 
 

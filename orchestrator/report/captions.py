@@ -14,7 +14,7 @@ from quant.config import functions as pool
 
 
 def figures(ranking: Ranking, row: Row) -> list[tuple[str, str, str]]:
-    """A trial's main figures: what each is, its value, and how that stands to the unquantized model's."""
+    """Returns the name and value of each main figure of a trial, and how it compares with the unquantized model's."""
     base = ranking.base or {}
 
     def against(column: str) -> str:
@@ -53,7 +53,7 @@ def figures_line(ranking: Ranking, row: Row) -> str:
 
 
 def caveats(pick: Pick, most: int = 4) -> list[str]:
-    """How sure the pick is."""
+    """Returns sentences that say how sure the pick is."""
     label = pick.ranking.metric.label
     lines = [warning for table in pick.ranking.tables if (warning := logits_warning(table))]
     lines += [f"This row: {remark}." for remark in pick.ranking.remarks(pick.row)]
@@ -83,7 +83,7 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
 
 
 def row_notes(row: Row) -> list[str]:
-    """What the trial said of itself, and which of its figures must be read with care."""
+    """Returns the trial's own notes, and says which of its figures must be read with care."""
     notes = [printable(" ".join(row["notes"].split()))] if row["notes"] else []
     if below_noise(row):
         notes.append(
@@ -159,7 +159,7 @@ def provenance(table: Table) -> list[tuple[str, str]]:
 
 
 def function_meanings(rows: list[Row]) -> list[tuple[str, str]]:
-    """What each `comb_N` among measured rows is."""
+    """Says which function each method label among the measured rows stands for."""
     meanings = {}
     for row in rows:
         function = row["function"]

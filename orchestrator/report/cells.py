@@ -16,12 +16,12 @@ _INVISIBLE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]")
 
 
 def escape(text: object) -> str:
-    """Users' text, such that markdown shows it as it is and on one line."""
+    """Escapes a user's text so that markdown shows it unchanged and on one line."""
     return _INVISIBLE.sub(lambda found: f"&#{ord(found[0])};", _MARKUP.sub(r"\\\g<0>", str(text)))
 
 
 def to_tsv(rows: list[Row]) -> str:
-    """Full precision, and nothing but the table."""
+    """Writes the table alone, at full precision."""
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     writer.writerow(TABLE_COLUMNS)
@@ -33,7 +33,7 @@ def to_tsv(rows: list[Row]) -> str:
 
 
 def to_markdown(rows: list[Row]) -> str:
-    """A leading index column, and six significant digits."""
+    """Writes the table with a leading index column and six significant digits."""
     cells = [
         [
             index,
@@ -62,5 +62,5 @@ def _short(figure: float | None) -> str:
 
 
 def _inert(label: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    """Puts a quote before a label that starts like a formula, which a spreadsheet would otherwise run."""
     return f"'{label}" if re.match(r"[\s']*[=+@-]", label) and label.strip("-") else label

@@ -157,7 +157,7 @@ def _point(ranking: Ranking, row: Row, x: float, y: float, series: dict[str, int
 
 
 def _call_out(plot: Plot, x: float, y: float, name: str, sign: int) -> None:
-    """Rings the pick. Its label goes on the empty side of the front where there is room."""
+    """Draws a ring around the pick. Its label goes on the empty side of the front if there is room."""
     plot.parts.append(tag("circle", cx=x, cy=y, r=10, class_="ring"))
     label = name if len(name) <= 44 else f"{name[:43]}…"
     width = 6.6 * len(label)

@@ -1,4 +1,4 @@
-"""Function × bits: which curve suits which width."""
+"""A heat map of functions against bits, which shows the curve that suits each width."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from orchestrator.store.reader import Row
 
 SHADES = 6
 _FIRST_STEP = {"KL": 0.05, "WER": 0.01, "accuracy": 0.002}
-"""How far behind its column's best a cell is before it gets the next shade. Each later step is wider."""
+"""A cell this far behind its column's best gets the next shade. Each later step is wider."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class HeatMap:
     recipe: str
     widths: list[int]
     lines: list[tuple[str, str, list[Cell | None]]]
-    """A name, the method's label where that is another, and a cell for each width."""
+    """Each line has a name, the method's label if that differs from the name, and a cell for each width."""
 
 
 def heat_maps(ranking: Ranking) -> list[HeatMap]:
-    """One map for each recipe, after one of each function's best if there are several."""
+    """Returns a map for each recipe. If there are several, a map of each function's best trials comes first."""
     table = ranking.tables[0]
     others = [
         row

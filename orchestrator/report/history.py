@@ -42,7 +42,7 @@ def read_history(results: Path, models: Collection[str]) -> pa.Table:
 
 
 def history(ranking: Ranking, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:
-    """Follows base, the pick, trials with an alarm, and those that moved most. None before a second run."""
+    """Charts the base row, the pick, the trials with an alarm and those that moved most. It needs two runs or more."""
     shown = {row["trial_key"]: row for row in ranking.tables[0].rows if row["dataset"] == ranking.dataset}
     text = max(shown.values(), key=lambda row: row["created_at"])["dataset_fingerprint"]
     past = past.filter(pc.field("trial_key").isin(list(shown)))

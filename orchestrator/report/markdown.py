@@ -14,7 +14,7 @@ from orchestrator.text import count
 
 
 def recommendation(pick: Pick, plot: str) -> str:
-    """One ranking's pick, with the plot that lies beside the report under the name `plot`."""
+    """Writes one ranking's pick. `plot` names the file of its chart, which lies beside the report."""
     ranking = pick.ranking
     blocks = [
         f"**Ship {escape(trial_name(pick.row))}**: on {escape(ranking.dataset)}, {escape(pick.reason)}.",
@@ -28,7 +28,7 @@ def recommendation(pick: Pick, plot: str) -> str:
 
 
 def report(title: str, table: Table, recommendations: list[str], links: list[tuple[str, str]]) -> str:
-    """The whole file. Its notes name rows by the table's index column."""
+    """Writes the whole file. Its notes refer to rows by the table's index column."""
     blocks = [f"# {escape(title)}"]
     if recommendations:
         blocks += ["## Recommendation", *recommendations, "## Results"]

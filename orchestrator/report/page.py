@@ -62,7 +62,7 @@ def asset(name: str) -> Markup:
 
 
 def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: PageContext) -> str:
-    """The recommendation first, then the charts, then every trial."""
+    """Renders a table's page, which shows the recommendation, then the charts, and then every trial."""
     rankings = [ranking for ranking, _ in picks]
     everything = table.rows + table.unmeasured
     template = _environment().get_template("model.html.j2")
@@ -120,7 +120,7 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
 
 
 def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[str, Any]]:
-    """Base, the ranked rows by rank, and then all that are not ranked."""
+    """Lists the base row, then the ranked rows in order, and then all the rows that are not ranked."""
     lines: dict[str, dict[str, Any]] = {}
     for group, (ranking, pick) in enumerate(picks):
         front = {row["trial_key"] for row in pareto_front(ranking)}

@@ -1,4 +1,4 @@
-"""Which files a results folder's reports are, and writing them."""
+"""Decides which files make up a results folder's reports, and writes them."""
 
 import json
 import posixpath
@@ -32,7 +32,7 @@ _BESIDE_A_RECIPE = (BASE, UNIFORM, "ao_woq")
 
 
 def write_reports(results: Path, models: Collection[str] | None = None) -> list[Path]:
-    """Writes the report files of these models, or of all, and the index. Returns them, index last."""
+    """Writes the reports of these models, or of all, and the index. It returns the files, with the index last."""
     results = Path(results)
     folder = results / "reports"
     # Reading under the lock too means that whoever writes last has seen every row.
@@ -72,7 +72,7 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
 
 
 def _stems(pairs: list[tuple[str, str | None]]) -> dict[tuple[str, str | None], str]:
-    """Each model's and each imported file's path under reports/, less the suffix."""
+    """Returns the path under reports/ of each model and each imported file, without a suffix."""
     models = _file_names({model: model for model, source in pairs if not source}, {"index", "imported"})
     sources = {source: PurePosixPath(source).stem for _, source in pairs if source}
     clashing = [stem.casefold() for stem in sources.values()]
@@ -89,7 +89,7 @@ def _stems(pairs: list[tuple[str, str | None]]) -> dict[tuple[str, str | None], 
 
 
 def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[Any, str]:
-    """Names that differ even where the file system ignores case, and that no report's suffix can lead to."""
+    """Returns names that differ even where case is ignored, and that cannot clash with another report's file."""
     names, taken = {}, set(reserved)
     for key, label in sorted(labels.items(), key=lambda item: (item[1], str(item[0]))):
         name = safe_name(label, reserved=label.lower().endswith((".md", ".tsv", ".html", ".svg")))
@@ -103,7 +103,7 @@ def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[
 def _files_of(
     stem: str, tables: list[Table], past: pa.Table, alarms: list[Alarm]
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """All the files of one model or imported file. The first table gets the plain names."""
+    """Makes all the files of one model or imported file. The first table gets the names without a setting."""
     settings = _file_names({index: table.setting for index, table in enumerate(tables) if index})
     stems = [stem, *(f"{stem}/{settings[index]}" for index in range(1, len(tables)))]
     files: dict[str, str] = {}
@@ -168,7 +168,7 @@ def _files_of(
 
 
 def _recipes(table: Table, reserved: set[str]) -> dict[str, tuple[str, Table]]:
-    """For each comb recipe: its file's name, and its rows beside those of base, woq and ao_woq."""
+    """Returns each recipe's file name, and a table of its rows beside those of the methods in `_BESIDE_A_RECIPE`."""
     recipes = {}
     for recipe, file in _file_names(
         {r["params"]: r["params"] for r in table.rows if r["function"]}, reserved

@@ -68,7 +68,7 @@ class Coordinator:
             self.recorder.record(task.trial, outcome, hardware, task.attempts)
 
     def run(self, stack: ExitStack) -> None:
-        """Checks every model against its data, and then sees every task to its end."""
+        """Checks every model against its data, and then runs every task to its end."""
         if not self._waiting:
             return
         trials = self.recorder.open_trials
@@ -130,7 +130,7 @@ class Coordinator:
                 self.monitor.note(warning)
 
     def _unanswered(self, task: Task, worker: WorkerInfo) -> bool:
-        """A worker on hardware that was not foreseen may find its trial stored after all."""
+        """Whether the trial must still run. A worker on unforeseen hardware may find a row to reuse after all."""
         if worker.hardware not in self.cluster.hardware:
             self.recorder.reuse([task.trial], [worker.hardware])
         return self.recorder.is_open(task.trial)

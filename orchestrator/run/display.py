@@ -1,4 +1,4 @@
-"""The progress display, on standard error: live on a terminal, and plain lines in a log."""
+"""Shows a run's progress on standard error, as a live display on a terminal and as plain lines in a log."""
 
 import sys
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ class Display:
             self._live.stop()
 
     def say(self, text: str, style: str = "") -> None:
-        """A line that stays."""
+        """Prints a line that stays on the screen."""
         if self._live:
             self._live.console.print(Text(printable(text), style), soft_wrap=True)
             return
@@ -59,18 +59,18 @@ class Display:
             return  # a closed pipe or a full log disk is no reason to stop measuring
 
     def finished(self, text: str, progress: RunProgress, failed: bool) -> None:
-        """A trial has ended. A log has no status line, so there the progress goes with it."""
+        """Reports a finished trial. A log has no status line, so there the run's progress is added to the text."""
         self.say(text if self._live else f"{text} [{progress}]", "red" if failed else "")
 
     def still_running(self, task: RunningTask) -> None:
-        """A task is taking long. A terminal shows that all the time, and a log gets a line."""
+        """Gives a log a line about a task that is taking long. A terminal shows its running tasks all the time."""
         if not self._live:
             self.say(
                 f"{_name(task)}: running for {duration(task.seconds)}{task.progress and ', ' + task.progress}"
             )
 
     def waiting(self, text: str) -> None:
-        """What a terminal shows before there is a progress."""
+        """Shows a spinner on a terminal while there is no progress to show."""
         if self._live:
             self._live.update(Spinner("dots", Text(text)))
             self._live.start()

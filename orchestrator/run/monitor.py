@@ -1,4 +1,4 @@
-"""Follows a run: stores its rows as they come, and keeps its log, its status and its display up to date."""
+"""Follows a run. It stores rows as they come, and keeps the log, the heartbeat and the display up to date."""
 
 import time
 
@@ -32,12 +32,12 @@ class Monitor:
         self._busy = False
 
     def say(self, text: str) -> None:
-        """Tells the user, and the log."""
+        """Sends a message to the user and to the log."""
         self._log.note(text)
         self._display.say(redact(text))
 
     def note(self, text: str) -> None:
-        """Warns, once."""
+        """Gives a warning, unless it has been given already."""
         if (text := redact(text)) not in self.notes:
             self.notes.append(text)
             self._log.note(text)
@@ -58,7 +58,7 @@ class Monitor:
             self._expected += task.cost
 
     def tick(self, runner: Runner) -> None:
-        """Writes what has come in since the last call. Rows go first."""
+        """Writes what has come in since the last call, starting with the rows."""
         assert self.recorder is not None
         self.recorder.flush()
         self._log.flush()
@@ -112,7 +112,9 @@ class Monitor:
 
 
 def _time_left(queued: float, rests: list[float], workers: int) -> float | None:
-    """From the seconds of the queued tasks and of each running one. None once the last have outlasted theirs.
+    """Estimates the time left from the seconds of the queued tasks and those left of each running task.
+
+    It is None once the last tasks have taken longer than expected.
 
     >>> _time_left(100, [10, 30], 2), _time_left(0, [10, 30], 2), _time_left(1e-9, [0, 0], 2)
     (70.0, 30, None)

@@ -1,4 +1,4 @@
-"""A run's account: which trial has which row."""
+"""Records a row for each trial of a run, in the store and in the run's manifest."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -42,11 +42,11 @@ class Recorder:
         return [twins[0] for twins in self._open.values()]
 
     def is_open(self, trial: Trial) -> bool:
-        """Whether it has no row yet."""
+        """Whether the trial has no row yet."""
         return trial.trial_id in self._open
 
     def reuse(self, trials: Iterable[Trial], hardware: Collection[Hardware]) -> None:
-        """Closes those of the trials that were measured on this hardware before."""
+        """Reuses the rows of those trials that were measured on this hardware before."""
         if self._reusable is None:
             return
         found = {}
@@ -69,7 +69,7 @@ class Recorder:
                     self._add(self._repeat(sources[id(match.row)] or {}, twin))
 
     def record(self, trial: Trial, outcome: Outcome, hardware: Hardware, attempts: int) -> Row:
-        """Closes a trial with what its worker returned, or with why it returned nothing."""
+        """Makes a trial's row from what its worker returned, or from why it returned nothing."""
         first, *twins = self._open.pop(trial.trial_id)
         row = build_row(first, outcome, hardware, attempts) | {"run_id": self._manifest.run_id}
         self._add(row)
@@ -78,7 +78,7 @@ class Recorder:
         return row
 
     def prune(self, trial: Trial, reason: str, evidence: str, hardware: Hardware) -> None:
-        """Closes a trial that a search dropped, unless it has a row already."""
+        """Makes the row of a trial that a search dropped, unless it has a row already."""
         outcome = Outcome(Measurement(status="pruned", error=reason))
         for twin in self._open.pop(trial.trial_id, ()):
             row = build_row(twin, outcome, hardware, attempts=0) | {"evidence": evidence}

@@ -1,4 +1,4 @@
-"""A stored row, from a trial and how it went."""
+"""Builds a row from a trial and its outcome."""
 
 import functools
 from importlib.metadata import PackageNotFoundError, version
@@ -11,7 +11,7 @@ from quant.config.trial import Trial
 
 @functools.cache
 def own_version() -> str | None:
-    """The driver's version, which is that of the code on every worker. None where it is not installed."""
+    """Returns the driver's version, which is also that of every worker's code, or None if it is not installed."""
     try:
         return version("quantsweep")
     except PackageNotFoundError:
@@ -31,7 +31,7 @@ def naming_columns(trial: Trial, device_name: str) -> Row:
 
 
 def build_row(trial: Trial, outcome: Outcome, hardware: Hardware, attempts: int) -> Row:
-    """The row of a trial. Where the outcome holds no measurement, the trial failed."""
+    """Builds the row of a trial. If the outcome holds no measurement, the row's status is `failed`."""
     measurement = outcome.value or Measurement(status="failed", error=outcome.error)
     row: Row = {
         **naming_columns(trial, hardware.device_name),

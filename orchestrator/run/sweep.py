@@ -68,7 +68,7 @@ def run_sweep(
 
 
 def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
-    """Runs what is not stored, and writes the reports. After a signal, it ends with KeyboardInterrupt."""
+    """Runs the trials that have no stored row, and writes the reports. After a signal, it raises KeyboardInterrupt."""
     if options.in_process and (options.address or (options.workers or 1) > 1):
         raise InputError("--in-process runs one trial at a time, here: leave out --address and --workers")
     if options.workers is not None and options.workers < 1:
@@ -164,7 +164,7 @@ def _finish(
 
 
 def _with_keys(trials: list[Trial], options: RunOptions) -> list[Trial]:
-    """A key holds a device's name, which the rows that carry it tell."""
+    """Selects trials by their keys. A key includes a device's name, which is read from the rows with that key."""
     keys = set(options.trial_keys or ())
     rows = read_rows(
         options.results, ["device_name"], pc.field("trial_key").isin(pa.array(keys, pa.string()))

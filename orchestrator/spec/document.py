@@ -19,7 +19,7 @@ _NULLS = {"", "~", "null", "none"}
 
 
 class Bare(str):
-    """An unquoted YAML scalar. Its field types it, so that the label 007 and the language no stay text."""
+    """An unquoted YAML scalar. Its field decides its type, so the label `007` and the language `no` stay text."""
 
 
 @dataclass

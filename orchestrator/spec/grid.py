@@ -19,7 +19,7 @@ _ANY_CASE = ("function", "params", "rounding")
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list as it is, and one value as a list of one."""
+    """Returns a list as it is, and wraps a single value in a list."""
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
@@ -33,12 +33,12 @@ def grid_size(entry: Any) -> int:
 
 
 def _option_count(options: Any) -> int:
-    """The same for a plug-in's `options`, whose values may be lists too."""
+    """Counts the combinations of a plug-in's `options`, whose values may be lists too."""
     return math.prod(max(1, len(as_list(v))) for v in options.values()) if isinstance(options, dict) else 1
 
 
 def check_grid(entry: Any) -> dict[str, list[Any]]:
-    """The entry with a list of valid values under each key. Raises all of its problems at once."""
+    """Returns the entry with a list of valid values under each key, or raises all of its problems at once."""
     if isinstance(entry, str):
         entry = {"method": entry}
     if not isinstance(entry, dict):

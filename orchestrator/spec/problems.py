@@ -65,7 +65,7 @@ def explain(error: ErrorDetails) -> str:
 def describe(
     error: ValidationError, source: str, document: Document, keys: Mapping[str, Iterable[str]]
 ) -> str:
-    """All the errors of one spec. `keys` holds the valid keys of each section, and under "" the sections."""
+    """Lists all the errors of one spec. `keys` holds each section's valid keys, and the sections' names under ""."""
     lines = []
     for details in error.errors(include_url=False):
         place, value = details["loc"], details["input"]

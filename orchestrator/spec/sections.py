@@ -37,9 +37,9 @@ class Resources(Frozen):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is CUDA where there are GPUs, else the CPU."""
     gpus: float | None = Field(default=None, ge=0, le=1)
-    """The share of one GPU that a worker holds. None is 1 on CUDA and 0 on the CPU."""
+    """A worker holds this share of one GPU. The default is 1 on CUDA and 0 on the CPU."""
     cpus: int | None = Field(default=None, ge=1, le=1024)
-    """The cores of one worker. None shares a node's cores among its workers."""
+    """A worker holds this many cores. By default a node's cores are shared among its workers."""
     accelerator_type: str | None = Field(default=None, min_length=1)
     """Ray's name of a kind of GPU, such as A100."""
     timeout: Seconds = 7200.0
@@ -59,7 +59,7 @@ class Resources(Frozen):
 
 
 class Tolerances(Frozen):
-    """How much worse a trial may get before `compare` calls it a regression. Relative, but `wer` absolute."""
+    """How much worse a trial may get before `compare` calls it a regression. All are relative except `wer`."""
 
     perplexity: float = Field(default=0.005, ge=0)
     wer: float = Field(default=0.005, ge=0)
@@ -73,17 +73,17 @@ class Search(Frozen):
     finalists: int = Field(default=1, ge=1, le=1000)
     """How many candidates are scored in full."""
     first_windows: int = Field(default=4, ge=3, le=4096)
-    """Validation windows of the first round. Each later round doubles the total."""
+    """The first round has this many validation windows. Each later round doubles the total."""
     max_windows: int = Field(default=32, ge=3, le=4096)
-    """The race ends here, and those with the lowest mean KL go on."""
+    """The race ends after this many windows, and the candidates with the lowest mean KL become the finalists."""
     confidence: float = Field(default=0.9, ge=0.5, lt=1)
-    """Of the one-sided paired t bound that rules a candidate out."""
+    """This is the confidence of the one-sided paired t bound that rules a candidate out."""
     margin: float = Field(default=0.05, ge=0, lt=1)
     """A candidate is dropped once it cannot be better than the leader by more than this share of its KL."""
     screen: float | None = Field(default=1.5, ge=1)
-    """Drops, before any forward pass, a fit whose error is over this many times the best. None is off."""
+    """A fit whose error is over this many times the best is dropped before the race. None turns this off."""
     budget: Seconds | None = None
-    """Wall time for the racing. When it is up, the evidence so far picks the finalists."""
+    """Racing may take this much wall time. When it is up, the evidence so far picks the finalists."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -64,7 +64,7 @@ class Selector:
 
 
 def check_selector(entry: Any, labels: Labels) -> dict[str, list[Any]]:
-    """The entry with a list of typed values under each key. Raises all of its problems at once."""
+    """Returns the entry with a list of typed values under each key, or raises all of its problems at once."""
     if not isinstance(entry, dict) or not entry:
         refuse([((), entry, "must be a mapping such as {method: comb, bits: 8}")])
     problems: list[Problem] = []

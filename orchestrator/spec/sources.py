@@ -87,7 +87,7 @@ def _check(kind: type[Source], entry: Any, presets: Collection[str], info: Valid
 
 
 def _locate(given: str | os.PathLike[str], folder: Path, presets: Collection[str]) -> tuple[str, str | None]:
-    """A preset or Hub id as it is, or a local path made absolute; and what is wrong with it."""
+    """Returns a preset or Hub id as it is, or a local path made absolute, together with any problem that it has."""
     text = os.fspath(given).strip()
     if isinstance(given, str) and text.lower() in presets:
         return text.lower(), None

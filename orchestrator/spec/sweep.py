@@ -152,7 +152,7 @@ class SweepSpec(Frozen):
     def combinations(
         self, only: str | None = None
     ) -> Iterator[tuple[ModelConfig, DatasetConfig, MethodConfig]]:
-        """Each model, dataset and method once, `base` first, less `exclude`, and narrowed to `only`."""
+        """Yields each model, dataset and method once, with `base` first, after applying `exclude` and `only`."""
         configs = [MethodConfig(method=BASE), *(one for grid in self.methods for one in expand_grid(grid))]
         methods = list({canonical_json(config.changed()): config for config in configs}.values())
         labels = {"model": [m.name for m in self.models], "dataset": [d.name for d in self.datasets]}

@@ -1,4 +1,4 @@
-"""Names, locks and whole-or-nothing writes in a results folder."""
+"""File names, locks and atomic writes in a results folder."""
 
 import errno
 import hashlib
@@ -55,7 +55,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part. `durable` also survives a power cut."""
+    """Writes a file so that readers see the old or the new one, never a part. A `durable` one survives a power cut."""
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")  # Parquet readers ignore dot files
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def list_files(folder: Path, suffix: str) -> list[Path]:
-    """The files that a Parquet reader would see too, by name. A missing folder has none."""
+    """Lists, in order of name, the files that a Parquet reader would see too. A missing folder has none."""
     try:
         names = os.listdir(folder)
     except FileNotFoundError:

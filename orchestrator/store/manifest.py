@@ -16,7 +16,7 @@ class RowRef(BaseModel):
     trial_key: str
     trial_id: str
     run_id: str
-    """The run that wrote the row: another one, if it was reused."""
+    """This run wrote the row. For a reused row, it is an earlier run."""
     status: str
 
 
@@ -39,7 +39,7 @@ class Manifest(BaseModel):
 
 
 def write_manifest(results: Path, manifest: Manifest) -> None:
-    """Replaces the run's record, whole or not at all."""
+    """Replaces the run's manifest atomically."""
     path = Path(results) / "runs" / f"{safe_name(manifest.run_id)}.json"
     replace_file(path, manifest.model_dump_json(indent=1).encode())
 

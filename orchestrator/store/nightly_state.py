@@ -33,7 +33,7 @@ class SweepState(BaseModel):
     baseline: str | None = None
     """The run that every night is compared with."""
     night_started_at: datetime | None = None
-    """Set while a night is under way, and so also after one was cut off."""
+    """This is set while a night is under way, and so stays set after one was cut off."""
     verdict: Verdict | None = None
 
 
@@ -42,7 +42,7 @@ def state_path(results: Path, sweep: str, suffix: str = ".json") -> Path:
 
 
 def read_state(results: Path, sweep: str) -> SweepState:
-    """A damaged file is an error: starting anew would move the baseline in silence."""
+    """Reads a sweep's state. A damaged file is an error, because starting anew would silently move the baseline."""
     path = state_path(results, sweep)
     try:
         return SweepState.model_validate_json(path.read_bytes())

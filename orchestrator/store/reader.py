@@ -1,4 +1,4 @@
-"""Reads rows, while other processes write and whatever state single files are in."""
+"""Reads rows, even while other processes write and when single files are damaged."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +81,7 @@ def newest_per_key(table: pa.Table) -> pa.Table:
 
 
 def require_results(results: Path) -> None:
-    """Refuses a folder without rows: for a query, that is a mistyped path."""
+    """Refuses a folder without rows, since a query on one most likely has a mistyped path."""
     if not list_files(Path(results) / "trials", ".parquet"):
         raise StoreError(
             f"there are no results in {results}; make some with `quantsweep run` or `quantsweep import`, "

@@ -1,4 +1,4 @@
-"""What a run leaves in `logs/`: a log with a section for each attempt, and what it is doing right now."""
+"""The files that a run keeps in `logs/`: a log with a section for each attempt, and a heartbeat."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _HEADING = re.compile(r"== \S+ run ([0-9a-f]+) ")
 
 
 class RunningTask(BaseModel):
-    """A task that a worker is on."""
+    """A task that a worker is running."""
 
     trial: str
     call: str
@@ -30,11 +30,11 @@ class RunningTask(BaseModel):
     pid: int
     seconds: float
     log: str
-    """The worker's own output, on its node."""
+    """This file on the worker's node holds the worker's own output."""
     phase: str | None = None
     done: int = 0
     total: int = 0
-    """The steps of the phase, or 0 where it does not count any."""
+    """The phase has this many steps. It is 0 for a phase that counts none."""
 
     @property
     def progress(self) -> str:
@@ -43,7 +43,7 @@ class RunningTask(BaseModel):
 
 
 class Heartbeat(BaseModel):
-    """`logs/<run_id>.json`: rewritten every few seconds, and removed when the run ends."""
+    """What a run is doing now. `logs/<run_id>.json` is rewritten every few seconds, and removed when the run ends."""
 
     host: str = Field(default_factory=socket.gethostname)
     pid: int = Field(default_factory=os.getpid)
@@ -66,7 +66,7 @@ class Heartbeat(BaseModel):
 
 
 class RunLog:
-    """The two files of one run."""
+    """The log and the heartbeat of one run."""
 
     def __init__(self, results: Path, run_id: str) -> None:
         self.path = results / "logs" / f"{safe_name(run_id)}.log"
@@ -93,22 +93,22 @@ class RunLog:
             append_text(self.path, "".join(lines))
 
     def beat(self, heartbeat: Heartbeat) -> None:
-        """Says that the run lives, and what it does."""
+        """Writes the heartbeat, which shows that the run is alive and what it is doing."""
         replace_file(self._heartbeat, heartbeat.model_dump_json().encode(), durable=False)
 
     def end(self) -> None:
-        """Says that it does so no more."""
+        """Removes the heartbeat."""
         with contextlib.suppress(OSError):
             self._heartbeat.unlink()
 
     def heartbeat(self) -> Heartbeat | None:
-        """The last sign of life."""
+        """Reads the last heartbeat, if there is one."""
         with contextlib.suppress(OSError, ValueError):
             return Heartbeat.model_validate_json(self._heartbeat.read_bytes())
         return None
 
     def places(self) -> dict[str, str]:
-        """`path:line` of each trial's last attempt, by `trial_id`."""
+        """Returns the `path:line` of each trial's last attempt, by `trial_id`."""
         with contextlib.suppress(OSError), self.path.open(encoding="utf-8", errors="replace") as file:
             found = ((_HEADING.match(line), number) for number, line in enumerate(file, 1))
             return {match[1]: f"{self.path}:{number}" for match, number in found if match}

@@ -51,7 +51,10 @@ class RunWriter:
         """Nothing is pending: every row was on disk when `add` returned."""
 
     def add(self, row: Mapping[str, Any]) -> None:
-        """Stores a row, readable at once. `run_id` and `created_at` are filled in; the rest may be null."""
+        """Stores a row, which is readable at once.
+
+        `run_id` and `created_at` are filled in, and the rest may be null.
+        """
         self.add_many([row])
 
     def add_many(self, rows: Iterable[Mapping[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""`searches/<run_id>.jsonl`: every score that a search has paid for, so that another run need not."""
+"""Keeps every score that a search has computed in `searches/<run_id>.jsonl`, so that later runs can reuse it."""
 
 import contextlib
 import json
@@ -12,14 +12,14 @@ from orchestrator.tasks import Hardware
 
 
 class Journal:
-    """Answers by their questions' hashes. One from other hardware or libraries is not used."""
+    """Maps the hash of each question to its answer. Answers from other hardware or libraries are not used."""
 
     def __init__(self, results: Path, run_id: str) -> None:
         self._path = results / "searches" / f"{safe_name(run_id)}.jsonl"
         self.answers: dict[str, tuple[Any, Hardware]] = {}
 
     def load(self, hardware: Collection[Hardware], since: datetime | None) -> None:
-        """Reads what earlier runs found. Where the hardware is not known yet, any will do."""
+        """Reads what earlier runs found. If the hardware is not known yet, answers from any hardware are accepted."""
         for path in list_files(self._path.parent, ".jsonl"):
             with contextlib.suppress(OSError):
                 if since is None or path.stat().st_mtime >= since.timestamp():

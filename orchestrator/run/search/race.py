@@ -11,7 +11,7 @@ from orchestrator.spec import Search
 
 @dataclass(frozen=True)
 class Drop:
-    """Why a candidate is out."""
+    """Why a candidate was dropped from a race."""
 
     candidate: str
     reason: str
@@ -25,9 +25,9 @@ class Race:
     rules: Search
     alive: list[str]
     errors: dict[str, float] = field(default_factory=dict)
-    """Of the fit on a sample of rows."""
+    """These are the errors of the candidates' fits on a sample of rows."""
     scores: dict[str, list[float]] = field(default_factory=dict)
-    """KL of each window so far. Position i is the same window for all."""
+    """These are the KLs of the windows so far. Position i is the same window for every candidate."""
 
     @property
     def decided(self) -> bool:
@@ -35,7 +35,7 @@ class Race:
         return len(self.alive) <= self.rules.finalists
 
     def rounds(self) -> Iterator[tuple[int, int]]:
-        """The windows of each round, which doubles their total."""
+        """Yields the start and stop of each round's windows. Each round doubles their total."""
         start, stop = 0, self.rules.first_windows
         while start < self.rules.max_windows:
             yield start, stop
@@ -57,7 +57,7 @@ class Race:
         return self._remove(drops)
 
     def judge(self) -> list[Drop]:
-        """Drops those that, by a one-sided paired t bound, do not beat the last finalist by the margin."""
+        """Drops the candidates that, by a one-sided paired t bound, cannot beat the last finalist by the margin."""
         drops = []
         for name, facts in self._challengers():
             if facts["kl"] is None:
@@ -71,7 +71,7 @@ class Race:
         return self._remove(drops)
 
     def close(self, why: str) -> list[Drop]:
-        """Ends an undecided race on what is known."""
+        """Ends an undecided race, and ranks its candidates by the scores so far."""
         drops = []
         for name, compared in self._challengers():
             facts = compared | {"stage": "cut", "cut": why}
@@ -80,12 +80,12 @@ class Race:
         return self._remove(drops)
 
     def _challengers(self) -> list[tuple[str, dict[str, Any]]]:
-        """Those behind the finalists, each compared with the last finalist."""
+        """Compares each candidate behind the finalists with the last finalist."""
         ranked, places = self._ranked(), self.rules.finalists
         return [(name, self._compare(name, ranked[places - 1])) for name in ranked[places:]]
 
     def _ranked(self) -> list[str]:
-        """By mean KL on the windows that all have, then by fit error, then in the spec's order."""
+        """Ranks by mean KL on the windows that all candidates have, then by fit error, and then in the spec's order."""
         common = min((len(self.scores[name]) for name in self.alive if self.scores.get(name)), default=0)
 
         def rank(name: str) -> tuple[float, float]:

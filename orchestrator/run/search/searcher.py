@@ -30,14 +30,14 @@ class Bracket:
     """The candidates of one model, dataset and bit width."""
 
     trials: dict[str, Trial]
-    """By their names in messages and evidence."""
+    """The keys are the names that messages and evidence use."""
     race: Race
     hardware: Hardware
     steps: Iterator[list[Task]] = field(init=False)
     outstanding: int = 0
     holders: dict[str, WorkerInfo] = field(default_factory=dict)
     exempt: list[str] = field(default_factory=list)
-    """Candidates that could not be raced. A full trial gives each its true status."""
+    """These candidates could not be raced. Each runs as a full trial, which gives it its true status."""
 
 
 def group_candidates(trials: list[Trial]) -> list[list[Trial]]:
@@ -185,7 +185,7 @@ class Searcher:
         self._deadline = self._deadline or time.monotonic() + self._rules.budget
         if time.monotonic() < self._deadline:
             return True
-        self._coordinator.monitor.note("search.budget is used up; the same command goes on with the races")
+        self._coordinator.monitor.note("search.budget is used up; run the same command to continue the races")
         return False
 
     def _question(self, trial: Trial, *windows: int) -> str:
