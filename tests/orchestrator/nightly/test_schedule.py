@@ -46,7 +46,7 @@ def test_add_list_and_remove_leave_other_lines_alone(spec, tmp_path):
     schedule("add", spec, "--results", "results2", "--name", "weekly", "--at", "0 4 * * sun")
     assert listed() == [("night", "30 3 * * *"), ("weekly", "0 4 * * sun")]
     assert crontab.read_bytes().startswith(THEIRS + b"\n")
-    assert "there is night, weekly" in schedule("remove", "nihgt").err
+    assert "the crontab has night, weekly" in schedule("remove", "nihgt").err
     assert schedule("remove", spec).code == schedule("remove", "weekly").code == 0
     assert listed() == [] and crontab.read_bytes() == THEIRS + b"\n"
 
