@@ -1,16 +1,20 @@
 """The `quantsweep` command. Commands import what they need when they run, so that `--help` is quick."""
 
-import importlib
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
+from orchestrator.cli import export, functions, nightly, plan, results, run, schedule, status
 from orchestrator.redact import redact
 from quant.errors import QuantsweepError
 
-_COMMAND_MODULES = ("run", "plan", "status", "functions", "results", "nightly", "export")
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *(run.run, plan.plan, status.status, functions.functions, results.report, results.import_, results.best),
+    *(nightly.nightly, nightly.compare, nightly.accept, export.export),
+)
 
 
 def _print_version(asked: bool) -> None:
@@ -33,8 +37,9 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Sweep quantization methods over models on Ray, and find out which one to ship."""
 
-    for name in _COMMAND_MODULES:
-        importlib.import_module(f"{__name__}.{name}").register(app)
+    for command in _COMMANDS:
+        app.command(command.__name__.rstrip("_"))(command)
+    app.add_typer(schedule.app, name="schedule")
     return app
 
 

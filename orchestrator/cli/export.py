@@ -30,10 +30,6 @@ class Device(enum.StrEnum):
     CUDA = "cuda"
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(export)
-
-
 def export(
     trial_id: Annotated[
         str,

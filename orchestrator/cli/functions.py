@@ -1,12 +1,6 @@
 """`quantsweep functions`."""
 
-import typer
-
 from orchestrator.cli.common import Json, print_json, print_table
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(functions)
 
 
 def functions(json: Json = False) -> None:

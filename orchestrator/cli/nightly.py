@@ -1,4 +1,4 @@
-"""`nightly`, `compare`, `accept` and `schedule`."""
+"""`nightly`, `compare` and `accept`."""
 
 import shlex
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli import schedule
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Json, Results, Spec, Wait, Workers, print_json
 from quant.errors import QuantsweepError
 
@@ -15,13 +14,6 @@ if TYPE_CHECKING:
     from orchestrator.store.manifest import Manifest
 
 Sweep = Annotated[str | None, typer.Option(metavar="NAME", help="Look only at this sweep's runs.")]
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(nightly)
-    app.command()(compare)
-    app.command()(accept)
-    app.add_typer(schedule.app, name="schedule")
 
 
 def nightly(

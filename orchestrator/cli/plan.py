@@ -13,10 +13,6 @@ if TYPE_CHECKING:
     from orchestrator.planning.dry_run import PlannedTrial
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(plan)
-
-
 def plan(
     spec: Spec,
     results: Results = DEFAULT_RESULTS,

@@ -10,12 +10,6 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json
 from orchestrator.text import count
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(report)
-    app.command("import")(import_)
-    app.command()(best)
-
-
 def report(results: Results = DEFAULT_RESULTS, as_json: Json = False) -> None:
     """Write the markdown, TSV and HTML reports again from the stored rows."""
     from orchestrator.report import write_reports

@@ -37,10 +37,6 @@ _FIGURES = {
 }
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(run)
-
-
 def run(
     spec: Spec,
     results: Results = DEFAULT_RESULTS,

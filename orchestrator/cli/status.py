@@ -14,10 +14,6 @@ if TYPE_CHECKING:
 _SHOWN_FAILURES = 10
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(status)
-
-
 def status(
     run: Annotated[
         str | None,

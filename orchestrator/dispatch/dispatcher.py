@@ -216,7 +216,7 @@ class Dispatcher(Runner):
         else:
             nodes = {worker.node for worker in self.workers}
         for model, outcome in self._unreachable.items():
-            if nodes and nodes <= self.queue.barred(model):
+            if nodes and nodes <= self.queue.barred[model]:
                 for task in self.queue.drain(model):
                     self._observer.attempted(task, outcome, again=False)
                     task.done(task, outcome)

@@ -1,7 +1,7 @@
 """Decides which task a free worker gets, without ever looking through all the queued tasks."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -28,7 +28,8 @@ class TaskQueue:
         self._claims: dict[WorkerInfo, deque[Task]] = {}
         self._holds: dict[WorkerInfo, Hashable] = {}
         self._holders: Counter[Hashable] = Counter()
-        self._barred: dict[Hashable, set[str]] = {}
+        self.barred: dict[Hashable, set[str]] = defaultdict(set)
+        """These nodes cannot get the model."""
         self._size = 0
         self.cost = 0.0
 
@@ -89,13 +90,9 @@ class TaskQueue:
 
     def bar(self, model: Hashable, node: str) -> None:
         """Keeps a model's tasks from a node that cannot get the model."""
-        self._barred.setdefault(model, set()).add(node)
+        self.barred[model].add(node)
         for worker in [worker for worker in self._holds if worker.node == node]:
             self.forget(worker)
-
-    def barred(self, model: Hashable) -> set[str]:
-        """The nodes that cannot get this model."""
-        return self._barred.get(model, set())
 
     def drain(self, model: Hashable) -> list[Task]:
         """Removes and returns the unclaimed tasks of a model."""
@@ -112,9 +109,9 @@ class TaskQueue:
 
     def _best_model(self, worker: WorkerInfo) -> Hashable | None:
         held = self._holds.get(worker)
-        if held in self._queues and worker.node not in self.barred(held):
+        if held in self._queues and worker.node not in self.barred[held]:
             return held
-        allowed = [model for model in self._queues if worker.node not in self.barred(model)]
+        allowed = [model for model in self._queues if worker.node not in self.barred[model]]
         return max(allowed, key=lambda m: self._queues[m].cost / (self._holders[m] + 1), default=None)
 
     def _take_siblings(self, model: Hashable, workers: int) -> list[Task]:
@@ -139,6 +136,6 @@ class TaskQueue:
         allowed = [
             tasks
             for tasks in self._claims.values()
-            if tasks and worker.node not in self.barred(tasks[-1].model)
+            if tasks and worker.node not in self.barred[tasks[-1].model]
         ]
         return max(allowed, key=len, default=None)

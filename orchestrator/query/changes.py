@@ -88,16 +88,8 @@ def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) 
     def found(column: str, verdict: Verdict, change: float | None = None, note: str = "") -> Change:
         paired = difference(column, after, before)
         names = (after["model"], full_name(after), after["trial_key"], column)
-        return Change(
-            *names,
-            before[column],
-            after[column],
-            verdict,
-            change,
-            paired.stderr if paired else None,
-            note,
-            causes,
-        )
+        stderr = paired.stderr if paired else None
+        return Change(*names, before[column], after[column], verdict, change, stderr, note, causes)
 
     if before["status"] != after["status"]:
         was, now = _SOUNDNESS.get(before["status"]), _SOUNDNESS.get(after["status"])
