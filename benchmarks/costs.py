@@ -60,7 +60,7 @@ class CountedWorker:
 def counted_worker(shapes: dict[str, int], tokens: int = TOKENS) -> Iterator[CountedWorker]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, QUANTSWEEP_CACHE=f"{folder}/cache"),
+        mock.patch.dict(os.environ, QUANTSWEEP_CACHE=f"{folder}/cache", QUANTSWEEP_WEIGHTS_GB="0"),
     ):
         yield CountedWorker(shapes, Path(folder), tokens)
 

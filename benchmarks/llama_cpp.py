@@ -26,11 +26,11 @@ from torch import Tensor
 
 from benchmarks import real
 from quant.config import CalibrationConfig, DatasetConfig
+from quant.config.hardware import cache_dir
 from quant.data import load_calibration, load_data
 from quant.data.corpus import TextData, evenly_spaced
 from quant.export.gguf import write_gguf
-from quant.config.hardware import cache_dir
-from quant.models.gguf import describe
+from quant.models.gguf.description import describe
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 16

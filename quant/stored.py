@@ -1,9 +1,14 @@
 """What a method turns a weight matrix into."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+
+SIMULATED = "simulated"
+"""The `kernel` of a weight that another runtime serves. Our time for it says nothing of theirs, and is not taken."""
 
 
 def narrowed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -21,6 +26,11 @@ class StoredWeight(nn.Module, ABC):
     function: str | None = None
     kernel: str = "plain"
     """What ran the latest product, for the `kernel` column."""
+
+    @property
+    def format_name(self) -> str | None:
+        """The name of its type, where one method has several."""
+        return None
 
     def __init__(self, rows: int, columns: int, bits: int) -> None:
         super().__init__()
@@ -44,7 +54,7 @@ class StoredWeight(nn.Module, ABC):
 
 
 class DenseWeight(StoredWeight):
-    """A matrix as it is, for watching a layer's inputs before it is quantized."""
+    """A matrix as it is, in floating point."""
 
     matrix: Tensor
 
@@ -54,3 +64,11 @@ class DenseWeight(StoredWeight):
 
     def restore(self) -> Tensor:
         return self.matrix
+
+    @property
+    def format_name(self) -> str:
+        return {torch.float16: "F16", torch.bfloat16: "BF16"}.get(self.matrix.dtype, "F32")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows `model.to(device)`, but keeps its type."""
+        return super()._apply(lambda part: part.to(fn(part.new_empty(0)).device), recurse)

@@ -161,7 +161,7 @@ def load_model(folder):
 def export_unquantized(folder, path, model=None, description=None):
     """Writes the folder's model, or the given one, as a float32 file."""
     from quant.export.gguf import write_gguf
-    from quant.models.gguf import describe
+    from quant.models.gguf.description import describe
 
     model = model or load_model(folder)
     description = description or describe(model, folder, "F32")

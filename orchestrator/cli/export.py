@@ -2,6 +2,7 @@
 
 import enum
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,6 +24,7 @@ class Format(enum.StrEnum):
     PACKED = "packed"
     HF = "hf"
     COMPRESSED_TENSORS = "compressed-tensors"
+    GGUF = "gguf"
 
 
 class Device(enum.StrEnum):
@@ -37,31 +39,33 @@ def export(
     ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[
-        Format,
+        Format | None,
         typer.Option(
-            help="packed: for quantsweep.load_quantized. hf: plain transformers. compressed-tensors: vLLM."
+            help="packed: for quantsweep.load_quantized. hf: plain transformers. compressed-tensors: vLLM. "
+            "gguf: llama.cpp. Default: gguf for that method's trials, and otherwise packed."
         ),
-    ] = Format.PACKED,
+    ] = None,
     device: Annotated[
         Device | None, typer.Option(help="Where to quantize. Default: the row's device.")
     ] = None,
     results: Results = DEFAULT_RESULTS,
 ) -> None:
-    """Quantize a row's model again and save it, with its tokenizer and a card of its measurements."""
+    """Save a row's quantized model, with its tokenizer and a card of its measurements."""
     from orchestrator.store.logits import has_rounded_logits
+    from quant.config.catalog import method_info
     from quant.config.trial import Trial
 
     row = _measured_row(results, trial_id)
     trial = Trial.model_validate_json(row["settings"])
     _check_unchanged(trial)
-    calibration = _calibration(trial)
+    chosen = format.value if format else method_info(trial.method.method).export_format
     if has_rounded_logits(row):
         print(
             "warning: this row's scores come from logits that an earlier release rounded to 16 bits, so the "
             "model may be better than its card says; run the sweep again for the right scores",
             file=sys.stderr,
         )
-    print(f"Quantizing {describe_row(row)}", file=sys.stderr)
+    print(f"Exporting {describe_row(row)}", file=sys.stderr)
 
     from quant.models.loading import silence_libraries
 
@@ -69,10 +73,12 @@ def export(
     from quant.export.trial import export_trial
 
     folder, where = folder.expanduser(), device.value if device else trial.device
-    if warning := export_trial(trial, row, _base_row(results, row), calibration, folder, format.value, where):
+    if warning := export_trial(
+        trial, row, _base_row(results, row), partial(_calibration, trial), folder, chosen, where
+    ):
         print(f"warning: {warning}", file=sys.stderr)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
-    print(f"Wrote {folder}: {format.value}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
+    print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
 
 
 def _measured_row(results: Path, prefix: str) -> dict[str, Any]:

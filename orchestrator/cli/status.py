@@ -99,12 +99,14 @@ def _print_details(run: "RunStatus", every_trial: bool) -> None:
 def _print_times(run: "RunStatus") -> None:
     """Prints where each trial's time went, in phases that do not overlap."""
 
-    phases = ["load", "reference", "calibration", "quantize", "eval", "probe"]
+    phases = ["load", "reference", "calibration", "quantize", "tune", "eval", "probe"]
     lines = []
     for row in run.trials:
         seconds = {phase: row[f"{phase}_s"] for phase in phases}
-        if seconds["quantize"] is not None:  # the column includes the calibration
-            seconds["quantize"] = max(0.0, seconds["quantize"] - (seconds["calibration"] or 0))
+        if seconds["quantize"] is not None:  # the column includes calibration and tuning
+            seconds["quantize"] = max(
+                0.0, seconds["quantize"] - (seconds["calibration"] or 0) - (seconds["tune"] or 0)
+            )
         if any(value is not None for value in seconds.values()):
             times = [
                 None if value is None else duration(value) for value in (*seconds.values(), row["trial_s"])

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.cluster.embedded import environment, silenced_ray
 from orchestrator.planning.machine import Machine, Node, this_machine
-from quant.config.trial import ResolvedModel
+from quant.config.model import ResolvedModel
 from quant.errors import DeviceError, InputError
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`

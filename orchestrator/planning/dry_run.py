@@ -1,6 +1,7 @@
 """Finds out, without Ray, what a run would do and how long it would take."""
 
 import json
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,10 @@ from orchestrator.spec import Resources, SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware
+from quant.config.catalog import method_info
 from quant.config.trial import Trial
-from quant.errors import DeviceError
+from quant.errors import DeviceError, InputError
+from quant.models.sources import fetch_model
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,21 @@ def dry_run(spec: SweepSpec, results: Path, device: Device | None = None, only: 
             refusal = str(error)
     if sizes:
         warnings += timeout_warnings(to_run, min(sizes) * share, spec.resources.timeout, estimator.seconds)
+    warnings += _unsupported(to_run)
     return DryRun(device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal)
+
+
+def _unsupported(trials: list[Trial]) -> list[str]:
+    """Says which trials will be skipped for what their model's configuration and tokenizer show."""
+    warnings = []
+    for model, method in dict.fromkeys((trial.model, trial.method.method) for trial in trials):
+        if check := method_info(method).check:
+            folder = fetch_model(model, weights=False)
+            try:
+                pkgutil.resolve_name(check)(folder)
+            except InputError as error:
+                warnings.append(f"the {method} trials of {model.name} will be skipped: {error}")
+    return warnings
 
 
 def _memory_warnings(resources: Resources, device: Device, node: Node, trials: list[Trial]) -> list[str]:

@@ -14,7 +14,7 @@ import psutil
 
 from orchestrator.tasks import Hardware
 from quant.config.hardware import cache_dir, cpu_name, library_versions
-from quant.config.trial import ResolvedModel
+from quant.config.model import ResolvedModel
 from quant.errors import DeviceError
 from quant.models.sources import bytes_to_download, hub_cache
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
-from quant.config.trial import ResolvedModel, Trial, make_trial
+from quant.config.model import ResolvedModel
+from quant.config.trial import Trial, make_trial
 from quant.data import Data, load_calibration, load_data
 from quant.errors import InputError
 from quant.models.sources import resolve_model

@@ -24,7 +24,16 @@ TABLE_COLUMNS = (
     "wer",
 )
 COST_COLUMNS = ("peak_mem_reserv_mb", "peak_mem_alloc_mb", "time_ms")
-BULKY_COLUMNS = ("settings", "window_nll", "window_kl", "clip_errors", "clip_words", "layer_errors")
+BULKY_COLUMNS = (
+    "settings",
+    "window_nll",
+    "window_kl",
+    "clip_errors",
+    "clip_words",
+    "layer_errors",
+    "position_kl",
+    "layer_types",
+)
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
 _LAYER = pa.struct([("name", _TEXT), ("bits", pa.int8()), ("function", _TEXT), ("error", pa.float32())])
@@ -113,7 +122,12 @@ SCHEMA = pa.schema(
         ("load_s", _REAL),
         ("reference_s", _REAL),
         ("calibration_s", _REAL),  # a part of quantize_s
+        ("tune_s", _REAL),  # a part of quantize_s
         ("probe_s", _REAL),
+        ("file_size_mb", _REAL),
+        ("kl_p99", _REAL),
+        ("position_kl", pa.list_(_REAL)),
+        ("layer_types", pa.list_(_TEXT)),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

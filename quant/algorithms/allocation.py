@@ -4,6 +4,15 @@ import heapq
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+import torch
+from torch import Tensor
+
+from quant.algorithms.fitting.least_squares import least_squares
+from quant.algorithms.gptq import HessianFactor, damped_diagonal
+from quant.formats.base import Format
+from quant.formats.levels import grouped
+
+_SAMPLE_ROWS = 64
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -12,6 +21,31 @@ class Option(NamedTuple):
 
     size: int
     harm: float
+
+
+def expected_harms(
+    formats: Sequence[Format], weight: Tensor, hessian: Tensor, factor: HessianFactor, fisher: Tensor
+) -> list[float]:
+    """What each format would add to the loss under weighted fitting and GPTQ rounding, from a sample of the rows.
+
+    GPTQ leaves about the errors of plain rounding, each at its column's `factor.cost`, so it need not be run. Rows
+    are drawn by their share of the harm, which in a head falls mostly to the few common tokens.
+    """
+    if not formats:
+        return []
+    sizes = weight.square().sum(dim=1).clamp_(min=1e-30)
+    shares = (fisher * sizes).cumsum(dim=0)
+    marks = (torch.arange(_SAMPLE_ROWS, device=weight.device) + 0.5) / _SAMPLE_ROWS * shares[-1]
+    rows = torch.searchsorted(shares, marks).clamp_(max=len(weight) - 1)
+    diagonal, harms = damped_diagonal(hessian), []
+    for format in formats:
+        groups = grouped(weight[rows], format.group_size)
+        parameters = least_squares(
+            format, groups, grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0)
+        )
+        errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
+        harms.append((errors[:, : weight.shape[1]].square() @ factor.cost / sizes[rows]).mean() * shares[-1])
+    return torch.stack(harms).tolist()
 
 
 def allocate(options: Mapping[Key, Sequence[Option]], budget: float) -> dict[Key, int]:

@@ -1,5 +1,6 @@
 """Settings, the catalog of methods, a trial and a measurement. Nothing here imports torch."""
 
+from quant.config.method import MethodConfig
 from quant.config.settings import (
     DTYPE_BITS,
     CalibrationConfig,
@@ -11,7 +12,6 @@ from quant.config.settings import (
     Kernel,
     Kind,
     LayerSelection,
-    MethodConfig,
     ModelConfig,
 )
 

@@ -39,11 +39,17 @@ class MethodInfo:
     """Uncalibrated trials that differ only in these settings are siblings: one worker can fit them together."""
     fit_cost: Callable[[Any], float] = lambda config: 0
     """From its `MethodConfig` to the time that fitting takes, in passes over 4,096 tokens. It only orders trials."""
+    random: bool = False
+    """Whether it draws on the seed whatever its settings."""
+    export_format: str = "packed"
+    """What `quantsweep export` writes unless it is told otherwise."""
+    check: str | None = None
+    """A `module:function` that raises `InputError` for a model's folder that it cannot do, without loading torch."""
     plugin: bool = False
 
 
-_FITTED = {"clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits"}
-_UNIFORM = frozenset({"clip", "group_size", "symmetric"})
+_FITTED = {"clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits", "tune"}
+_UNIFORM = frozenset({"clip", "group_size", "symmetric", "tune"})
 _GROUPED = frozenset({"group_size"})
 
 BUILT_IN = {
@@ -62,6 +68,16 @@ BUILT_IN = {
     "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),
     "fp8": MethodInfo("quant.methods.fp8:Fp8", bits=(8,)),
     "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
+    "gguf": MethodInfo(
+        "quant.methods.gguf:Gguf",
+        bits=(),
+        settings=frozenset({"type", "pure", "target_mb", "tune"}),
+        calibrated=True,
+        fit_cost=lambda config: 3,
+        random=True,
+        export_format="gguf",
+        check="quant.models.gguf.description:check_exportable",
+    ),
     "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
 }
 

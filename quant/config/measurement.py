@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypedDict
 
-Phase = Literal["load", "reference", "calibration", "quantize", "eval", "probe"]
+Phase = Literal["load", "reference", "calibration", "quantize", "tune", "eval", "probe"]
 
 
 class Progress(NamedTuple):
@@ -41,6 +41,8 @@ class Measurement:
     kernel: str | None = None
     bits_per_weight: float | None = None
     model_size_mb: float | None = None
+    file_size_mb: float | None = None
+    """The weights' files with their metadata, as they are exported."""
     quantized_fraction: float | None = None
 
     perplexity: float | None = None
@@ -48,6 +50,8 @@ class Measurement:
     kl_divergence: float | None = None
     kl_noise: float | None = None
     """KL between the unquantized model in float32 and in the type that the trial computes in."""
+    kl_p99: float | None = None
+    """The 99th percentile of the tokens' KL."""
     top1_agreement: float | None = None
     perplexity_delta: float | None = None
     perplexity_delta_stderr: float | None = None
@@ -71,6 +75,8 @@ class Measurement:
     calibration_s: float | None = None
     """The part of `quantize_s` that gathered or read statistics."""
     quantize_s: float | None = None
+    tune_s: float | None = None
+    """The part of `quantize_s` that trained the scales."""
     eval_s: float | None = None
     probe_s: float | None = None
 
@@ -78,11 +84,15 @@ class Measurement:
     """Mean next-token loss of each scored window."""
     window_kl: list[float] | None = None
     """Mean KL of each scored window."""
+    position_kl: list[float] | None = None
+    """Entry n is the mean KL of the tokens that are predicted from 2ⁿ to 2ⁿ⁺¹ − 1 tokens of context."""
     clip_errors: list[int] | None = None
     """Speech: word errors of each scored clip."""
     clip_words: list[int] | None = None
     """Speech: reference words of each scored clip."""
     layer_errors: list[LayerError] | None = None
+    layer_types: list[str] | None = None
+    """The GGUF type of each layer in `layer_errors`."""
 
     def note(self, sentence: str) -> None:
         """Adds to the row's notes."""

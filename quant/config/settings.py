@@ -1,13 +1,8 @@
-"""Frozen settings of a model, a dataset, a method and an evaluation. Imports no torch."""
+"""Frozen settings of a model, a dataset and an evaluation. Imports no torch."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
-
-import quant.config.functions as pool
-from quant.config.catalog import method_info
-from quant.config.recipe import parse_recipe
-from quant.errors import InputError
+from pydantic import BaseModel, ConfigDict, Field
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Kind = Literal["text", "speech"]
@@ -77,6 +72,8 @@ class EvalConfig(Frozen):
     """Keeps the first whole windows that fit."""
     bos: Literal["default", "window"] = "default"
     """`window` starts every window with the BOS token."""
+    score: Literal["assistant", "all"] = "assistant"
+    """Chats: whose tokens are scored."""
     max_samples: int | None = Field(default=None, ge=1)
     """Speech: keeps the first clips."""
     language: str = "en"
@@ -93,139 +90,3 @@ class LayerSelection(Frozen):
     include: tuple[str, ...] = ()
     """Empty is every projection but the head and routers. Those are taken only by their own name."""
     skip: tuple[str, ...] = ()
-
-
-class MethodConfig(Frozen):
-    """One method with one value for each of its settings."""
-
-    method: str
-    bits: int | None = None
-    """The code width. None for `base`, and with `target_bits`."""
-    clip: float = Field(default=0.0, ge=0.0, lt=0.5)
-    """Saturates each row at the (1 − clip) quantile of its magnitudes."""
-    group_size: int | None = Field(default=None, ge=8, le=65536, multiple_of=8)
-    """Weights that share their parameters. None is a whole row, or the method's own choice."""
-    symmetric: bool = True
-    function: str | None = None
-    """A name of the pool, a composition, or `auto`."""
-    params: str | None = None
-    """The recipe of `comb`."""
-    weighted: bool = False
-    """Weighs each column's error by its mean squared input."""
-    rounding: Literal["nearest", "gptq"] = "nearest"
-    sequential: bool = False
-    """Takes each layer's statistics behind the layers already quantized, and corrects their error."""
-    column_scales: bool = False
-    """Keeps one 16-bit scale per input column, so that important columns get finer steps."""
-    target_bits: float | None = Field(default=None, gt=2.0, le=9.0)
-    """A budget of stored bits per weight, within which each layer gets its own width."""
-    options: dict[str, str | int | float | bool] = Field(default_factory=dict)
-    """Settings of a plug-in method."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_defaults(cls, data: Any) -> Any:
-        if not isinstance(data, dict) or not isinstance(data.get("method"), str):
-            return data
-        try:
-            info = method_info(data["method"])
-        except InputError:
-            return data  # `_known_method` reports it, under its field
-        defaults = {**info.defaults, **({"bits": info.bits[0]} if len(info.bits) == 1 else {})}
-        return {**data, **{key: value for key, value in defaults.items() if data.get(key) is None}}
-
-    @field_validator("method")
-    @classmethod
-    def _known_method(cls, method: str) -> str:
-        method_info(method)
-        return method
-
-    @field_validator("bits")
-    @classmethod
-    def _supported_bits(cls, bits: int | None, info: ValidationInfo) -> int | None:
-        method = info.data.get("method")
-        if bits is None or method is None or bits in (supported := method_info(method).bits):
-            return bits
-        if not supported:
-            raise InputError(f"{method} takes no bits")
-        nearest = min(supported, key=lambda width: abs(width - bits))
-        raise InputError(f"{method} does {', '.join(map(str, supported))} bits; did you mean {nearest}?")
-
-    @field_validator("function")
-    @classmethod
-    def _canonical_function(cls, function: str | None) -> str | None:
-        return None if function is None else pool.canonical(function)
-
-    @field_validator("params")
-    @classmethod
-    def _known_recipe(cls, params: str | None) -> str | None:
-        if params is not None:
-            parse_recipe(params)
-        return params
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        info = method_info(self.method)
-        if foreign := sorted(self.changed().keys() - info.settings - {"method", "bits"}):
-            accepted = ", ".join(sorted(info.settings | ({"bits"} if info.bits else set()))) or "nothing"
-            raise InputError(f"{self.method} does not take {', '.join(foreign)}; it takes {accepted}")
-        if self.bits is not None and self.target_bits is not None:
-            raise InputError("give bits or target_bits, not both")
-        if info.bits and self.bits is None and self.target_bits is None:
-            raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
-        for name, hint in info.required.items():
-            if getattr(self, name) is None:
-                raise InputError(f"{self.method} needs a {name}, {hint}")
-        return self
-
-    @property
-    def quantizes(self) -> bool:
-        """False for `base`, the model as it is."""
-        return self.method != "base"
-
-    @property
-    def cost(self) -> float:
-        """The time that quantizing takes, in passes over 4,096 tokens. It only orders trials."""
-        return method_info(self.method).fit_cost(self) + 2 * self.calibrated
-
-    @property
-    def calibrated(self) -> bool:
-        """Whether it needs calibration data."""
-        return (
-            method_info(self.method).calibrated
-            or self.weighted
-            or self.rounding == "gptq"
-            or self.sequential
-            or self.column_scales
-            or self.function == pool.AUTO
-            or self.target_bits is not None
-        )
-
-    @property
-    def random(self) -> bool:
-        """Whether its result may depend on the seed."""
-        drawn = self.params is not None and parse_recipe(self.params).random
-        return drawn or self.target_bits is not None or method_info(self.method).plugin
-
-    @property
-    def label(self) -> str:
-        """The `method` column."""
-        return self.method if self.function is None else pool.method_label(self.function)
-
-    @property
-    def params_label(self) -> str:
-        """The recipe, with a suffix for each setting that has no column in the tables and is off its default."""
-        if not self.quantizes:
-            return "----"
-        words = [
-            self.params or "fixed",
-            self.group_size and f"g{self.group_size}",
-            not self.symmetric and "asym",
-            self.weighted and "w",
-            self.rounding == "gptq" and "gptq",
-            self.sequential and "seq",
-            self.column_scales and "cs",
-            self.target_bits and f"tb{self.target_bits}",
-            *(f"{key}={value}" for key, value in sorted(self.options.items())),
-        ]
-        return "_".join(word for word in words if isinstance(word, str))

@@ -5,6 +5,8 @@ import json
 from typing import Any, Literal
 
 from quant.config.catalog import method_info
+from quant.config.method import MethodConfig
+from quant.config.model import ResolvedModel
 from quant.config.settings import (
     DTYPE_BITS,
     CalibrationConfig,
@@ -12,10 +14,7 @@ from quant.config.settings import (
     Dtype,
     EvalConfig,
     Frozen,
-    Kind,
     LayerSelection,
-    MethodConfig,
-    ModelConfig,
 )
 from quant.errors import InputError
 
@@ -32,31 +31,6 @@ def canonical_json(value: Any) -> str:
 def digest(value: Any) -> str:
     """A short, stable hash of JSON data."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:16]
-
-
-class ModelShape(Frozen):
-    """The sizes that config.json gives. They serve estimates of memory and disk, and never an id."""
-
-    blocks: int
-    hidden: int
-    intermediate: int
-    """The width of a block's MLP, or of each of its experts."""
-    experts: int = 1
-
-
-class ResolvedModel(ModelConfig):
-    """A model pinned to its content. For a Hub model `revision` is the commit."""
-
-    fingerprint: str
-    kind: Kind
-    max_positions: int | None = None
-    parameters: int | None = None
-    """How many numbers the checkpoint holds, where that is known without loading it."""
-    checkpoint_dtype: Dtype | None = None
-    """The one floating-point type of the checkpoint, where it has only one."""
-    config_dtype: Dtype | None = None
-    """The type that config.json names. Unlike `checkpoint_dtype`, it is the same before a download."""
-    shape: ModelShape | None = None
 
 
 class Trial(Frozen):
@@ -131,7 +105,7 @@ class Trial(Frozen):
     @property
     def nominal_bits(self) -> int | None:
         """The `bits` column, or None where only the measurement can tell (`target_bits`)."""
-        return DTYPE_BITS[self.dtype] if not self.method.quantizes else self.method.bits
+        return self.method.nominal_bits if self.method.quantizes else DTYPE_BITS[self.dtype]
 
 
 def make_trial(

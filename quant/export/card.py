@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from quant.config.trial import Trial
 from quant.export.parts import quantized_modules
+from quant.models.gguf.description import description_of
 from quant.models.memory import held_bytes
 
 Row = Mapping[str, Any]
@@ -20,12 +22,14 @@ _MEASURES = {
     "top1_agreement": "top-1 agreement with the original",
     "bits_per_weight": "stored bits per quantized weight",
     "model_size_mb": "size, MB",
+    "file_size_mb": "file, MB",
     "time_ms": "decoding step, ms",
 }
 _FORMAT_NOTES = {
     "packed": "The weights are stored as packed codes, and stay packed in memory.",
     "hf": "The weights are restored from their codes: this checkpoint has the quantized model's quality, "
     "and the original's size and speed.",
+    "gguf": "It is one file for llama.cpp, with the tokenizer and any chat template inside.",
     "compressed-tensors": "The weights are stored as packed codes, for vLLM, or for transformers with the "
     "`compressed-tensors` package. Speed depends on the library that runs them.",
 }
@@ -41,7 +45,7 @@ class Provenance(NamedTuple):
     warning: str | None = None
 
 
-def card(model: Any, format: str, provenance: Provenance | None) -> str:
+def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -> str:
     source = provenance.trial.model if provenance else None
     lines = ["---", "tags: [quantsweep]"]
     if source and not Path(source.path).is_absolute():
@@ -51,7 +55,8 @@ def card(model: Any, format: str, provenance: Provenance | None) -> str:
         f"Made with quantsweep, in its `{format}` format. {_FORMAT_NOTES[format]} "
         "The original model's licence applies.",
         "",
-        *("```python", *_loading(model, format), "```", ""),
+        *(_serving(model, folder) if format == "gguf" else ["```python", *_loading(model, format), "```"]),
+        "",
     ]
     if provenance is None:
         layers, size = len(quantized_modules(model)), held_bytes(model) / 1e6
@@ -59,6 +64,13 @@ def card(model: Any, format: str, provenance: Provenance | None) -> str:
     else:
         lines += _measurements(provenance)
     return "\n".join(lines) + "\n"
+
+
+def _serving(model: Any, folder: Path) -> list[str]:
+    lines = ["```sh", f"llama-server -m {shlex.quote(next(folder.glob('*.gguf')).name)}", "```"]
+    return lines + [
+        line for sentence in description_of(model).differences for line in ("", _escaped(sentence))
+    ]
 
 
 def _loading(model: Any, format: str) -> list[str]:
@@ -94,6 +106,7 @@ def _measurements(provenance: Provenance) -> list[str]:
         "Protocol": _settings(trial.eval.changed()),
         "Calibration": trial.calibration_label,
         "Run on": f"{row.get('device_name')}, in {row.get('compute_dtype')}, kernel {row.get('kernel')}",
+        "Notes": row.get("notes"),
         "Original weights": trial.model.fingerprint,
         "Trial": trial.trial_id,
     }

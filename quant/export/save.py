@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +13,18 @@ from quant.errors import InputError, suggest
 from quant.export.card import Provenance, card
 from quant.export.compressed import write_compressed
 from quant.export.folder import staged
+from quant.export.gguf import write_model
 from quant.export.hf import write_hf
 from quant.export.packed import write_packed
 from quant.export.parts import quantized_modules
 
-Format = Literal["packed", "hf", "compressed-tensors"]
-_WRITERS = {"packed": write_packed, "hf": write_hf, "compressed-tensors": write_compressed}
+Format = Literal["packed", "hf", "compressed-tensors", "gguf"]
+_WRITERS: dict[str, Callable[[Any, Path], None]] = {
+    "packed": write_packed,
+    "hf": write_hf,
+    "compressed-tensors": write_compressed,
+    "gguf": write_model,
+}
 
 
 def save_quantized(
@@ -29,7 +36,8 @@ def save_quantized(
         model: A model that `quantize` or `load_quantized` returned.
         folder: A new or empty folder.
         tokenizer: The tokenizer to save beside the model. For a speech model, pass its processor.
-        format: `packed` for `load_quantized`, `hf` for plain transformers, or `compressed-tensors` for vLLM.
+        format: `packed` for `load_quantized`, `hf` for plain transformers, `compressed-tensors` for vLLM,
+            or `gguf` for llama.cpp.
     """
     with staged(Path(folder).expanduser()) as staging:
         write(model, staging, tokenizer, format)
@@ -47,6 +55,15 @@ def write(
         )
     if not quantized_modules(model):
         raise InputError("this model has no quantized layer; save the copy that `quantize` returns")
+    if format == "gguf":  # its one file holds the tokenizer and the settings too
+        trial = provenance and provenance.trial
+        write_model(model, folder, *((trial.model.name, trial.method.type) if trial else ()))
+    else:
+        _write_checkpoint(model, folder, tokenizer, format)
+    (folder / "README.md").write_text(card(model, format, provenance, folder), encoding="utf-8")
+
+
+def _write_checkpoint(model: Any, folder: Path, tokenizer: Any, format: str) -> None:
     try:
         _WRITERS[format](model, folder)
     except SafetensorError as error:  # such as a full disk
@@ -55,7 +72,6 @@ def write(
     model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
     if tokenizer is not None:
         _write_tokenizer(tokenizer, folder)
-    (folder / "README.md").write_text(card(model, format, provenance), encoding="utf-8")
 
 
 def _write_tokenizer(preprocessor: Any, folder: Path) -> None:

@@ -1,52 +1,85 @@
-"""Quantizes a stored row's model again, and exports it."""
+"""Exports a stored row's model, from the node's cache of weights or by quantizing it again."""
 
 import math
+import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from quant.config.catalog import method_info
 from quant.config.measurement import LayerError
 from quant.config.trial import Trial
 from quant.data import Data
+from quant.errors import InputError
 from quant.export.card import Provenance, Row
 from quant.export.compressed import check_method
 from quant.export.folder import staged
 from quant.export.save import write
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
-from quant.runtime.quantizer import quantize_trial
+from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.pipeline import Quantized
+from quant.runtime.quantizer import layers_of, quantize_trial
 from quant.runtime.session import Session
+from quant.runtime.weight_cache import load_weights
 
 _CACHE_BYTES = 1 << 30
 _SAME_ERROR = 1e-4  # a relative tolerance, which allows one code in ten thousand to round the other way
 
 
 def export_trial(
-    trial: Trial, row: Row, base: Row | None, calibration: Data | None, folder: Path, format: str, device: str
+    trial: Trial,
+    row: Row,
+    base: Row | None,
+    calibration: Callable[[], Data | None],
+    folder: Path,
+    format: str,
+    device: str,
 ) -> str | None:
     """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats."""
     if format == "compressed-tensors":
         check_method(trial.method)
-    session = Session(device, _CACHE_BYTES)
-    portable = trial.model_copy(update={"eval": trial.eval.model_copy(update={"kernel": "auto"})})
-    here = trial if device == trial.device else portable
-    threads = torch.get_num_threads()
+    if format == "gguf" and method_info(trial.method.method).export_format != format:
+        raise InputError(
+            f"a GGUF file holds only what the method gguf makes, and this trial is {trial.method.label}"
+        )
+    errors, warning = row.get("layer_errors") or [], None
+    dtype = getattr(torch, row.get("compute_dtype") or trial.dtype)
     with staged(folder) as staging:
-        try:
-            # Sums depend on how they are split among threads, and rounding magnifies their last bits.
-            torch.set_num_threads(row.get("threads") or threads)
-            torch.manual_seed(trial.seed)
-            loaded = session.load(here)
-            widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
-            quantized, _ = quantize_trial(loaded, here, calibration, widths=widths)
-        finally:
-            torch.set_num_threads(threads)
-        warning = _difference(quantized.layer_errors(), row.get("layer_errors") or [])
-        model = loaded.original.copy(quantized.weights, quantized.method.compute_dtype)
+        loaded, here = _loaded(trial, "cpu")
+        weights = trial.calibration and load_weights(trial.trial_id, errors, partial(layers_of, loaded, here))
+        if not weights:
+            data = calibration()
+            print(f"Quantizing {trial.model.name} again, as it was measured.", file=sys.stderr)
+            loaded, here = (loaded, here) if device == "cpu" else _loaded(trial, device)
+            quantized = _quantized_again(loaded, here, row, data)
+            weights, dtype = quantized.weights, quantized.method.compute_dtype
+            warning = _difference(quantized.layer_errors(), errors)
+        model = loaded.original.copy(weights, dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
-            place(model, "cpu", quantized.method.compute_dtype, loaded.original.held_dtype)
+            place(model, "cpu", dtype, loaded.original.held_dtype)
         write(model, staging, loaded.preprocessor, format, Provenance(trial, row, base, warning))
     return warning
+
+
+def _loaded(trial: Trial, device: str) -> tuple[LoadedModel, Trial]:
+    if device != trial.device:
+        trial = trial.model_copy(update={"eval": trial.eval.model_copy(update={"kernel": "auto"})})
+    return Session(device, _CACHE_BYTES).load(trial), trial
+
+
+def _quantized_again(loaded: LoadedModel, trial: Trial, row: Row, calibration: Data | None) -> Quantized:
+    threads = torch.get_num_threads()
+    try:
+        # Sums depend on how they are split among threads, and rounding magnifies their last bits.
+        torch.set_num_threads(row.get("threads") or threads)
+        torch.manual_seed(trial.seed)
+        widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
+        return quantize_trial(loaded, trial, calibration, widths=widths)[0]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _difference(now: list[LayerError], then: list[LayerError]) -> str | None:

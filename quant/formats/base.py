@@ -1,9 +1,10 @@
 """What a format is: a codebook, a scale and an offset for each group of weights, and the bytes that hold them."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +29,9 @@ class Format:
     group_size: int | None = None
     """None is a whole row."""
     has_offset: bool = False
+
+    fixed: ClassVar[tuple[str, ...]] = ()
+    """The parameters that are no scales, which tuning leaves alone."""
 
     def codebook(self) -> Sequence[float]:
         """What each code stands for, before the scale and the offset. It may be in any order."""
@@ -126,6 +130,16 @@ class CodedWeight(StoredWeight):
         self.format, self.group_size = format, min(format.group_size or columns, columns)
         for name, tensor in {**tensors, "column_scale": tensors.get("column_scale")}.items():
             self.register_buffer(name, tensor)
+
+    @property
+    def format_name(self) -> str | None:
+        return getattr(self.format, "name", None)
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        """A copy that holds other bytes of the same format."""
+        other = copy.copy(self)
+        other._buffers = self._buffers | tensors
+        return other
 
     def scale_columns(self, scale: Tensor) -> None:
         """Multiplies each column by its float32 scale, rounded to 16 bits."""

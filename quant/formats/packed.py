@@ -18,6 +18,7 @@ class PackedFormat(Format):
     """Its parameters are a positive `scale`, and a whole `zero` or a curve's `form` where it has one."""
 
     function: str | None = None
+    fixed = ("zero", "form")
 
     def rounded(self, parameters: Parameters) -> Parameters:
         return self._widened(self._narrowed(parameters))
@@ -60,9 +61,8 @@ class PackedWeight(CodedWeight):
     def __init__(
         self, format: PackedFormat, columns: int, tensors: dict[str, Any], kernel: Kernel = "auto"
     ) -> None:
-        super().__init__(
-            format, columns, {"codes": tensors["codes"], "scale": None, "zero": None, "form": None} | tensors
-        )
+        absent: dict[str, Any] = {"codes": tensors["codes"], "scale": None, "zero": None, "form": None}
+        super().__init__(format, columns, absent | tensors)
         self.function, self.kernel_choice = format.function, kernel
 
     def restore(self) -> Tensor:

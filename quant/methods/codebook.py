@@ -13,12 +13,13 @@ from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
-from quant.formats.base import CodedWeight, Format, Parameters
+from quant.formats.base import Format, Parameters
 from quant.formats.levels import Levels, grouped
 from quant.methods.contract import Job, Method
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.packing import decode_scale, encode_scale
+from quant.stored import StoredWeight
 
 _SAMPLE_ROWS, _HARM_ROWS = 128, 64
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)
@@ -45,7 +46,16 @@ class _Choice(NamedTuple):
 class CodebookMethod(Method):
     """A subclass supplies `formats`, and gets weighted fitting, GPTQ rounding, column scales and mixed widths."""
 
-    settings = ("clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits")
+    settings = (
+        "clip",
+        "group_size",
+        "weighted",
+        "rounding",
+        "sequential",
+        "column_scales",
+        "target_bits",
+        "tune",
+    )
 
     @abstractmethod
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
@@ -76,6 +86,8 @@ class CodebookMethod(Method):
         """
         if (target := self.config.target_bits) is None or self.widths:
             return
+        if table := next((layer for layer in layers if layer.kind == "embedding"), None):
+            raise UnsupportedError(f"target_bits cannot weigh the embedding {table.name}")
         fisher = calibration.sensitivities(original, layers, self.seed)
         widths = sorted(self.supported_bits)
         tried = min(widths, key=lambda bits: abs(bits - round(target)))
@@ -103,12 +115,8 @@ class CodebookMethod(Method):
         row = self.formats(layer, bits)[0].row_bytes(layer.columns)
         return layer.rows * row + 2 * layer.columns * self.config.column_scales
 
-    def quantize(self, job: Job) -> CodedWeight:
-        return self.quantize_as(job, self.formats(job.layer, job.bits))
-
-    def quantize_as(self, job: Job, formats: Sequence[Format]) -> CodedWeight:
-        """The matrix in the best of these formats."""
-        weight = clipped(job.weight, self.config.clip)
+    def quantize(self, job: Job) -> StoredWeight:
+        weight, formats = clipped(job.weight, self.config.clip), self.formats(job.layer, job.bits)
         factor = None
         if job.hessian is not None and self.config.rounding == "gptq":
             factor = job.factor or HessianFactor.of(job.hessian)

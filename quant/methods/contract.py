@@ -2,18 +2,18 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
-from quant.config import Kernel, MethodConfig
+from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
-from quant.models.layers import Layer
+from quant.models.layers import Layer, find_layers
 from quant.models.original import Original
 from quant.stored import StoredWeight
 
@@ -61,8 +61,22 @@ class Method(ABC):
         """The `group_size` column. `prepare` may choose one."""
         self.widths: dict[str, int] = {}
         """The `Job.bits` of each layer by name, where `allocate` has chosen them."""
+        self.notes: list[str] = []
+        """Whole sentences for the row, where it did something other than what was asked."""
         self.shared_seconds = 0.0
         """Its share of the time of a fit that another trial made for it."""
+
+    def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
+        """The layers that it quantizes."""
+        return find_layers(model, selection)
+
+    def finish(self, model: nn.Module) -> nn.Module:
+        """Makes any further change to the copy of the model in which its weights have been put."""
+        return model
+
+    def file_bytes(self, weights: Mapping[Layer, StoredWeight]) -> int | None:
+        """The size of its export, if it has a file format of its own."""
+        return None
 
     def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
         """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""

@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from quant.config import DTYPE_BITS, Dtype
 from quant.config.hardware import cache_dir
-from quant.config.trial import ModelShape, digest
+from quant.config.model import ModelShape
+from quant.config.trial import digest
 from quant.errors import InputError
 
 SMALL_FILES = ["*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -28,6 +28,8 @@ class Layer:
     expert: int | None = None
     aliases: tuple[str, ...] = ()
     """The paths of the other selected modules that share this weight."""
+    looked_up: bool = False
+    """Whether it is the model's embeddings, which a tied head is too."""
 
     def matrix(self, model: nn.Module) -> Tensor:
         """Returns a view [rows, columns] of the layer's weight in the unquantized model."""
@@ -36,8 +38,13 @@ class Layer:
         return weight.T if self.transposed else weight
 
 
-def find_layers(model: nn.Module, selection: LayerSelection | None = None) -> list[Layer]:
-    """Lists the selected layers in the model's order. A selected layer that cannot be quantized is an error."""
+def find_layers(
+    model: nn.Module, selection: LayerSelection | None = None, with_ends: bool = False
+) -> list[Layer]:
+    """Lists the selected layers in the model's order. A selected layer that cannot be quantized is an error.
+
+    With `with_ends`, the embeddings and the head are selected like any layer. If they are tied, they are one layer.
+    """
     selection = selection or LayerSelection()
     candidates = list(_candidates(model))
     paths = [layer.path for layer, _, _ in candidates]
@@ -47,6 +54,8 @@ def find_layers(model: nn.Module, selection: LayerSelection | None = None) -> li
                 f"layers.include: {pattern!r} matches no layer; names are like {_examples(paths)}"
             )
 
+    if with_ends:
+        candidates = _with_ends(model, candidates, selection)
     found: dict[tuple[int, int | None, str], Layer] = {}
     for layer, weight, opt_in in candidates:
         if _selected(layer.path, opt_in, selection):
@@ -62,6 +71,22 @@ def find_layers(model: nn.Module, selection: LayerSelection | None = None) -> li
             "List them under layers.skip to quantize the rest"
         )
     return layers
+
+
+def _with_ends(
+    model: Any, candidates: list[tuple[Layer, Tensor, bool]], selection: LayerSelection
+) -> list[tuple[Layer, Tensor, bool]]:
+    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    ends = [layer for layer, weight, _ in candidates if weight is table or weight is head]
+    others = [each for each in candidates if each[0] not in ends]
+    first, last = sorted(ends, key=lambda layer: layer.kind != "embedding")
+    if table is not head:
+        return [(replace(first, looked_up=True), table, False), *others, (last, head, False)]
+    if len({_selected(layer.path, False, selection) for layer in ends}) > 1:
+        raise UnsupportedError(
+            f"{first.path} and {last.path} are one tensor, so `layers` must take both or neither"
+        )
+    return [*others, (replace(last, aliases=(first.path,), looked_up=True), head, False)]
 
 
 def _examples(paths: list[str]) -> str:

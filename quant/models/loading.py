@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from quant.config import Kind
-from quant.config.trial import ResolvedModel
+from quant.config.model import ResolvedModel
 from quant.errors import InputError
 from quant.models.checkpoint import tensor_summary
 

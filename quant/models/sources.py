@@ -8,7 +8,8 @@ from filelock import FileLock
 
 from quant.config import Dtype, ModelConfig
 from quant.config.hardware import cache_dir
-from quant.config.trial import ResolvedModel, digest
+from quant.config.model import ResolvedModel
+from quant.config.trial import digest
 from quant.errors import InputError, suggest
 from quant.models.checkpoint import (
     SMALL_FILES,

@@ -38,7 +38,7 @@ def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
                 if hasattr(config := getattr(owner, "config", None), "_experts_implementation"):
                     config._experts_implementation = "eager"  # type: ignore[union-attr]
                 delattr(owner, name)
-            elif layer.kind == "embedding":
+            elif isinstance(old, nn.Embedding | QuantizedEmbedding):
                 new = QuantizedEmbedding(stored[0], like)
             else:
                 new = QuantizedLinear(stored[0], old.bias, like, layer.transposed)

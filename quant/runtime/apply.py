@@ -10,7 +10,6 @@ from quant.algorithms.calibration.shared import Calibration
 from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.errors import InputError
 from quant.methods.contract import method_class
-from quant.models.layers import find_layers
 from quant.models.original import Original
 from quant.models.swap import shallow_copy
 from quant.runtime.evaluator import token_batches
@@ -55,5 +54,5 @@ def quantize(
     like = next(model.parameters())
     original = Original(shallow_copy(model).eval(), like.dtype, like.dtype, like.device)
     chosen = method_class(config)(config, like.device, like.dtype, seed, kernel)
-    found = find_layers(model, selection) if config.quantizes else []
-    return original.copy(quantize_layers(original, found, chosen, data).weights, chosen.compute_dtype)
+    found = chosen.select(model, selection)
+    return quantize_layers(original, found, chosen, data).model(original)

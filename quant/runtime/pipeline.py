@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.tuning import Tuned, tune
 from quant.config.measurement import LayerError
 from quant.formats import kernels
 from quant.formats.packed import PackedWeight
@@ -18,7 +19,7 @@ from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.progress import advance, phase
-from quant.stored import StoredWeight
+from quant.stored import SIMULATED, StoredWeight
 
 
 @dataclass
@@ -28,6 +29,15 @@ class Quantized:
     method: Method
     weights: dict[Layer, StoredWeight]
     errors: dict[Layer, float]
+
+    @property
+    def simulated(self) -> bool:
+        """Whether our time for it would say nothing of the runtime that serves it."""
+        return any(stored.kernel == SIMULATED for stored in self.weights.values())
+
+    def model(self, original: Original) -> nn.Module:
+        """The quantized copy of the model."""
+        return self.method.finish(original.copy(self.weights, self.method.compute_dtype))
 
     def layer_errors(self) -> list[LayerError]:
         return [
@@ -57,17 +67,22 @@ def quantize_layers(
         hessian: Tensor | None = None,
         factor: HessianFactor | None = None,
     ) -> Tensor:
-        nonlocal room
         if not math.isfinite(norm := original.squared_norm(layer, weight)):
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
         advance(len(weights), len(layers))
         bits = method.widths.get(layer.name) or method.config.bits or 0
         stored = method.quantize(Job(layer, weight if target is None else target, bits, hessian, factor))
+        return note_error(layer, weight, stored, norm, held_bytes(stored))
+
+    def note_error(
+        layer: Layer, weight: Tensor, stored: StoredWeight, norm: float, more_bytes: int
+    ) -> Tensor:
+        nonlocal room
         restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
         errors[layer] = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum() / (
             norm or 1
         )
-        room -= held_bytes(stored)
+        room -= more_bytes
         weights[layer] = stored if room >= 0 else stored.cpu()
         return restored
 
@@ -87,8 +102,32 @@ def quantize_layers(
             for group, hessian, factor in calibration.hessians(original, layers):
                 for layer in group:
                     store(layer, original.weight(layer), None, hessian, factor)
+        if steps := method.config.tune:
+            with phase("tune"):
+                tuned = tune(
+                    original,
+                    {layer: weights[layer] for layer in layers},
+                    calibration.batches,
+                    steps,
+                    method.seed,
+                )
+            method.notes.append(_tuning_note(tuned))
+            for layer in (layer for layer in layers if tuned.weights[layer] is not weights[layer]):
+                weight = original.weight(layer)
+                note_error(
+                    layer,
+                    weight,
+                    tuned.weights[layer].to(weight.device),
+                    original.squared_norm(layer, weight),
+                    0,
+                )
     # The errors are read from the device together, so that no layer waits for its own.
     found = torch.stack([errors[layer] for layer in layers]).tolist() if layers else []
     return Quantized(
         method, {layer: weights[layer] for layer in layers}, dict(zip(layers, found, strict=True))
     )
+
+
+def _tuning_note(tuned: Tuned) -> str:
+    verdict = "" if tuned.after < tuned.before else ", so its result was discarded"
+    return f"Tuning took the KL on held-out calibration windows from {tuned.before:.4g} to {tuned.after:.4g}{verdict}."

@@ -13,7 +13,7 @@ from quant.config.trial import Trial, digest
 from quant.data import Data
 from quant.errors import InputError
 from quant.methods.contract import Method, method_class
-from quant.models.layers import Layer, find_layers
+from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.progress import phase
 from quant.runtime.evaluator import make_evaluator
@@ -25,7 +25,7 @@ _MAX_SIBLINGS = 18
 
 
 def layers_of(loaded: LoadedModel, trial: Trial) -> list[Layer]:
-    return find_layers(loaded.original.model, trial.layers) if trial.method.quantizes else []
+    return method_of(loaded, trial).select(loaded.original.model, trial.layers)
 
 
 def method_of(loaded: LoadedModel, trial: Trial) -> Method:
@@ -59,12 +59,15 @@ def quantize_trial(
     """
     if kept := loaded.on_device.pop(key := ("quantized", trial.trial_id)) or loaded.cache.pop(key):
         return kept
-    layers, data = layers_of(loaded, trial), calibration_of(loaded, trial, calibration)
     method = loaded.cache.pop(("fitted", trial.trial_id))
     others = {} if method else _unfitted(loaded, trial, siblings)
     method = method or method_of(loaded, trial)
+    layers, data = (
+        method.select(loaded.original.model, trial.layers),
+        calibration_of(loaded, trial, calibration),
+    )
     if trial.method.target_bits is not None:
-        method.widths |= widths or {}
+        method.widths.update(widths or {})
     start = time.perf_counter()
     with phase("quantize"):
         quantized = quantize_layers(loaded.original, layers, method, data, list(others.values()))

@@ -48,7 +48,7 @@ def race(
     key = ("race", loaded.key, windows.numpy().tobytes())
     reference = loaded.reference(key, windows)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
-    model = loaded.original.copy(quantized.weights, quantized.method.compute_dtype)
+    model = quantized.model(loaded.original)
     with phase("eval"):
         scores = loaded.score(model, reference, stop_early=False)
     keep(loaded, trial, quantized, seconds)

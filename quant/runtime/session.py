@@ -4,7 +4,6 @@ import contextlib
 import gc
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,6 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
-from torch import Tensor, nn
 
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
@@ -21,18 +19,16 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
-from quant.models.layers import find_layers
 from quant.models.loading import load_skeleton, silence_libraries
-from quant.models.memory import held_bytes
-from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
 from quant.runtime import racing
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel, model_key
-from quant.runtime.pipeline import Quantized
-from quant.runtime.quantizer import quantize_trial
+from quant.runtime.quantizer import method_of, quantize_trial
+from quant.runtime.storage import describe_storage
+from quant.runtime.weight_cache import save_weights
 
 _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 
@@ -107,13 +103,12 @@ class Session:
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         evaluator.check(skeleton, calibration)
-        if trial.method.quantizes:
-            try:
-                find_layers(skeleton, trial.layers)
-            except UnsupportedError:
-                return  # its row will say so
-            except InputError as error:
-                raise InputError(f"model {trial.model.name}: {error}") from None
+        try:
+            method_of(self.load(trial), trial).select(skeleton, trial.layers)
+        except UnsupportedError:
+            return  # its row will say so
+        except InputError as error:
+            raise InputError(f"model {trial.model.name}: {error}") from None
 
     def run(
         self, trial: Trial, data: Data, calibration: Data | None = None, siblings: Sequence[Trial] = ()
@@ -156,10 +151,14 @@ class Session:
         with phase("reference"):
             row.kl_noise = evaluator.kl_noise(quantized.method.compute_dtype)
         with phase("eval"):
-            model = original.copy(quantized.weights, quantized.method.compute_dtype)
-            evaluator.score(row, model if quantized.weights else None, reference)
+            model = quantized.model(original)
+            evaluator.score(row, model if trial.method.quantizes else None, reference)
         row.streamed = is_streamed(model) or not original.resident
-        if is_streamed(model):
+        for sentence in quantized.method.notes:
+            row.note(sentence)
+        if quantized.simulated:
+            row.note("Its arithmetic is simulated here, so it has no time and no peak memory.")
+        elif is_streamed(model):
             row.note("The model does not fit the device, so it has no time and no peak memory.")
         else:
             with phase("probe"):
@@ -167,11 +166,13 @@ class Session:
 
         seconds = self._timeline.seconds
         row.load_s, row.reference_s, row.probe_s = seconds["load"], seconds["reference"], seconds["probe"]
-        row.calibration_s = seconds["calibration"]
-        row.eval_s = seconds["eval"] + (0 if quantized.weights else seconds["reference"])
-        _describe_storage(row, trial, model, quantized, original)
+        row.calibration_s, row.tune_s = seconds["calibration"], seconds["tune"]
+        row.eval_s = seconds["eval"] + (0 if trial.method.quantizes else seconds["reference"])
+        describe_storage(row, trial, model, quantized, original)
         if Path(trial.model.path).is_absolute():
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
+        if trial.calibration and row.status == "ok" and row.layer_errors:
+            save_weights(trial.trial_id, quantized)
         return row
 
     def screen(self, trials: Sequence[Trial], validation: Data, reserved: int = 16) -> list[float | None]:
@@ -205,27 +206,3 @@ def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message:
         return f"out of memory: {message}"
     return message if isinstance(error, QuantsweepError) else f"{type(error).__name__}: {message}"
-
-
-def _describe_storage(
-    row: Measurement, trial: Trial, model: nn.Module, quantized: Quantized, original: Original
-) -> None:
-    """Taken after the probe, so that whatever a layer keeps between passes is counted."""
-    stored = list(quantized.weights.values())
-    count = sum(layer.rows * layer.columns for layer in quantized.weights)
-    row.bits = max((weight.bits for weight in stored), default=trial.nominal_bits)
-    row.bits_per_weight = 8 * held_bytes(*stored) / count if stored else trial.nominal_bits
-    waiting = [weight for weight in model.parameters() if weight.dtype == original.held_dtype]  # to be cast
-    widening = quantized.method.compute_dtype.itemsize - original.held_dtype.itemsize
-    row.model_size_mb = (
-        held_bytes(model) + is_streamed(model) * widening * sum(map(Tensor.numel, waiting))
-    ) / 1e6
-    row.quantized_fraction = min(
-        1.0, count / sum(parameter.numel() for parameter in original.model.parameters())
-    )
-    row.group_size = quantized.method.group_size
-    row.compute_dtype = str(quantized.method.compute_dtype).removeprefix("torch.")
-    row.kernel = (
-        "+".join(name for name, _ in Counter(weight.kernel for weight in stored).most_common()) or "torch"
-    )
-    row.layer_errors = quantized.layer_errors() or None

@@ -11,7 +11,8 @@ from orchestrator.store import RunWriter, write_manifest
 from orchestrator.store.manifest import Manifest, RowRef
 from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig
 from quant.config.functions import POOL
-from quant.config.trial import ResolvedModel, make_trial
+from quant.config.model import ResolvedModel
+from quant.config.trial import make_trial
 
 FIRST_NIGHT = datetime(2025, 1, 1, 2, tzinfo=UTC)
 WINDOWS = np.array([0.8, 1.1, 0.9, 1.3, 1.0, 0.7, 1.2, 1.0])  # how hard each is; their mean is 1

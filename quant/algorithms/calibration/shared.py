@@ -8,10 +8,11 @@ from torch import Tensor
 
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
-from quant.algorithms.calibration.sensitivity import sensitivities
+from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
 from quant.algorithms.calibration.stream import Batches
 from quant.algorithms.gptq import HessianFactor
 from quant.cache import Cache
+from quant.config.trial import digest
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.progress import in_phase
@@ -23,7 +24,7 @@ class Calibration:
 
     batches: Batches
     key: str | None = None
-    """Names the model, layers and data, so that statistics are shared through the node's disk."""
+    """Names the model and the data, so that statistics are shared through the node's disk."""
     on_device: Cache | None = None
     """Keeps the statistics for this worker's next trial, if the device has room."""
 
@@ -51,6 +52,15 @@ class Calibration:
         )
         return {group[0]: value for group, value in found}
 
+    def embedding_sensitivity(self, original: Original, seed: int) -> Tensor:
+        """The Fisher information of each column of one token's embedding."""
+
+        def gather() -> Entries:
+            yield [], embedding_sensitivity(original.copy(), self.batches, seed)
+
+        ((_, found),) = self._shared(f"embedding{seed}", [], original.device, gather, 0)
+        return found
+
     def _shared(
         self,
         name: str,
@@ -62,7 +72,10 @@ class Calibration:
         if self.key is None:
             yield from gather()
             return
-        key, cache = f"{self.key}-{name}", self.on_device or Cache(0)
+        key, cache = (
+            f"{self.key}-{name}-{digest([layer.name for layer in layers])}",
+            self.on_device or Cache(0),
+        )
         kept: list[tuple[list[Layer], Tensor]] = []
         size = 0
         for entry in cache.pop(key) or in_phase(

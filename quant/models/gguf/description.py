@@ -1,5 +1,6 @@
 """Everything about a GGUF file except its weights."""
 
+import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -136,6 +137,34 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
     )
     context = architectures.context_length(config)
     return GgufModel(layout, context, float_type, tuple(differences), tensors, constants, writer.kv_data[0])
+
+
+def description_of(model: Any) -> GgufModel:
+    """Describes a model that transformers has loaded, or a quantized copy of one."""
+    from transformers.utils import cached_file
+
+    try:
+        revision = getattr(model.config, "_commit_hash", None)
+        folder = Path(
+            cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)
+        ).parent
+    except (AttributeError, OSError, TypeError, ValueError):
+        raise refusal(
+            "it was not loaded from a folder or from the Hub, so its tokenizer is unknown"
+        ) from None
+    settings = json.dumps(model.config.to_dict() | {"dtype": None}, default=str)
+    key = (type(model), settings, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
+    if key not in _latest:  # a large tokenizer takes seconds to read
+        import torch
+
+        with torch.device("meta"):
+            skeleton = type(model)._from_config(copy.deepcopy(model.config))
+        _latest.clear()
+        _latest[key] = describe(skeleton, folder)
+    return _latest[key]
+
+
+_latest: dict[object, GgufModel] = {}
 
 
 def check_exportable(folder: Path) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 import gguf
 import numpy as np
 
+from quant.config.gguf_types import BLOCK_TYPES
 from quant.errors import InputError
 from quant.models.gguf.architectures import Architecture, Config, key_value_heads, refusal
-from quant.models.gguf.mixes import BLOCK_TYPES, FLOAT_TYPES
+from quant.models.gguf.mixes import FLOAT_TYPES
 
 _BLOCKS = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] for name in BLOCK_TYPES + FLOAT_TYPES}
 

@@ -22,7 +22,7 @@ from quant.runtime import evaluator, loaded_model, pipeline
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
-PHASES = ("load_s", "reference_s", "calibration_s", "quantize_s", "eval_s", "probe_s")
+PHASES = ("load_s", "reference_s", "calibration_s", "quantize_s", "tune_s", "eval_s", "probe_s")
 TIMES = ("yardstick_ms", "time_ms", "time_ms_iqr", "prefill_ms", *PHASES)
 COMB = {"method": "comb", "function": "asinh", "params": "rnd_nlr", "bits": 3}
 GPTQ = {"method": "gptq", "bits": 4}

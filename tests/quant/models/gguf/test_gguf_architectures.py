@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from quant.errors import InputError
-from quant.models.gguf import check_exportable, describe
+from quant.models.gguf.description import check_exportable, describe
 from tests.llama_cpp import ARCHITECTURES, export_unquantized, load_model, perplexities, tiny_gguf_model
 
 # A float32 file should be well within the 1% that is promised, and a fault should be outside it.
@@ -188,9 +188,10 @@ def test_planning_needs_no_weights_and_no_heavy_import(tmp_path):
     (folder / "model.safetensors").unlink()
     script = """
 import pathlib, sys
-from quant.models.gguf import MIX_NAMES, fall_back
+from quant.config.gguf_types import MIX_NAMES
+from quant.models.gguf.mixes import fall_back
 assert not {"gguf", "numpy"} & set(sys.modules)
-from quant.models.gguf import check_exportable
+from quant.models.gguf.description import check_exportable
 check_exportable(pathlib.Path(sys.argv[1]))
 assert not {"torch", "transformers"} & set(sys.modules)
 """

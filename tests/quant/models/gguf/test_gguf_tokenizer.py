@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from quant.errors import InputError
-from quant.models.gguf import check_exportable, describe
+from quant.models.gguf.description import check_exportable, describe
 from tests.llama_cpp import (
     ARCHITECTURES,
     SAMPLES,

@@ -1,0 +1,141 @@
+"""Training a quantized model's scales, with its codes fixed, so that its predictions match the original's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from quant.algorithms.calibration.stream import Batches
+from quant.errors import UnsupportedError
+from quant.formats.base import CodedWeight, Parameters
+from quant.models.head import SplitModel, float32_logits
+from quant.models.layers import Layer
+from quant.models.original import Original
+from quant.models.streaming import recomputed
+from quant.packing import decode_scale
+from quant.progress import advance
+from quant.stored import StoredWeight
+
+LEARNING_RATE = 2e-3  # as a share of each scale, at 4 bits. It halves with each further bit.
+_STEP_TOKENS = 512
+_HELD_OUT = 8  # one calibration window in so many is kept out of the training
+
+
+class Tuned(NamedTuple):
+    """The weights to go on with, and the KL on the held-out windows before and after the training."""
+
+    weights: dict[Layer, StoredWeight]
+    before: float
+    after: float
+
+
+class _Trainable(StoredWeight):
+    """A coded weight whose scales are multiplied by 1 + `changes`, and rounded as they will be stored."""
+
+    def __init__(self, coded: CodedWeight, changes_on: torch.device | str) -> None:
+        super().__init__(coded.rows, coded.columns, coded.bits)
+        self.coded = coded
+        shapes = {name: part.shape[1:] for name, part in coded.decoded(slice(0, 1))[1].items()}
+        # They are no parameters of the module, so that they stay where they are when it is streamed.
+        self.changes = {
+            name: torch.zeros(coded.rows, *shape, device=changes_on, requires_grad=True)
+            for name, shape in shapes.items()
+            if name not in coded.format.fixed
+        }
+
+    def _changed(self, rows: Tensor | slice) -> tuple[Tensor, Parameters]:
+        codes, parameters = self.coded.decoded(rows)
+        for name, change in self.changes.items():
+            parameters[name] = parameters[name] * (1 + change.to(codes.device)[rows])
+        rounded = self.coded.format.rounded({name: part.detach() for name, part in parameters.items()})
+        # The gradient passes through the rounding as if it were not there.
+        return codes, {name: rounded[name] + (part - part.detach()) for name, part in parameters.items()}
+
+    def restore_rows(self, index: Tensor | slice) -> Tensor:
+        weight, scale = self.coded.format.matrix(*self._changed(index)), self.coded.column_scale
+        return weight if scale is None else weight * decode_scale(scale)
+
+    def restore(self) -> Tensor:
+        return self.restore_rows(slice(None))
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The backward pass restores the matrix again, or the whole model would be held in full precision."""
+        return checkpoint(super().forward, x, bias, use_reentrant=False, preserve_rng_state=False)
+
+    def result(self) -> CodedWeight:
+        return self.coded.with_tensors(self.coded.format.encode(*self._changed(slice(None))))
+
+
+def tune(
+    original: Original, weights: Mapping[Layer, StoredWeight], batches: Batches, steps: int, seed: int
+) -> Tuned:
+    """Takes `steps` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it."""
+    if any(batch.keys() != {"input_ids"} for batch in batches):
+        raise UnsupportedError("tune needs a text model")
+    windows = [ids for batch in batches for ids in batch["input_ids"]]
+    if len(windows) < 2:
+        raise UnsupportedError("tune needs at least two calibration windows, since it holds one out")
+    last = len(windows) - 1
+    held_out, training = (
+        [
+            piece[None]
+            for n, ids in enumerate(windows)
+            if ((last - n) % _HELD_OUT == 0) == held
+            for piece in _pieces(ids)
+        ]
+        for held in (True, False)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.cat(
+        [torch.randperm(len(training), generator=generator) for _ in range(-(-steps // len(training)))]
+    )
+    drawn = order[:steps].tolist()
+    teacher = SplitModel(original.copy())
+    used = sorted(set(drawn))
+    hidden = teacher.hidden([*held_out, *(training[n] for n in used)], lambda _: None)
+    targets = dict(zip(used, hidden[len(held_out) :], strict=True))
+
+    changes_on = original.device if original.resident else "cpu"
+    trainable = {
+        layer: _Trainable(w, changes_on) for layer, w in weights.items() if isinstance(w, CodedWeight)
+    }
+    if not trainable:
+        raise UnsupportedError("no layer of this trial has scales to tune")
+    student: Any = original.copy({**weights, **trainable})
+
+    def divergence(ids: Tensor, target: Tensor) -> Tensor:
+        with torch.no_grad():
+            expected = teacher.logits(target).log_softmax(dim=-1)
+        with float32_logits(student):
+            found = student(input_ids=ids.to(original.device), use_cache=False).logits[0, :-1].float()
+        return nn.functional.kl_div(found.log_softmax(dim=-1), expected.exp(), reduction="sum")
+
+    def held_out_kl() -> float:
+        total = sum(divergence(ids, target).item() for ids, target in zip(held_out, hidden, strict=False))
+        return total / sum(ids.numel() - 1 for ids in held_out)
+
+    before = held_out_kl()
+    groups = [
+        {"params": list(w.changes.values()), "lr": LEARNING_RATE * 2.0 ** (4 - w.bits)}
+        for w in trainable.values()
+    ]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    with torch.enable_grad(), recomputed(student):
+        for step, place in enumerate(drawn):
+            advance(step, steps)
+            loss = divergence(training[place], targets[place])
+            if loss.requires_grad:  # an idle expert is all that some selections hold
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            decay.step()
+    after = held_out_kl()
+    tuned = {layer: weight.result() for layer, weight in trainable.items()} if after < before else {}
+    return Tuned({**weights, **tuned}, before, after)
+
+
+def _pieces(ids: Tensor) -> Sequence[Tensor]:
+    return [piece for piece in ids.split(_STEP_TOKENS) if len(piece) > 1]

@@ -1,0 +1,131 @@
+"""`gguf`: llama.cpp's types and mixes, with scales and codes from the shared algorithms."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from quant.algorithms.allocation import Option, allocate, expected_harms
+from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.gptq import HessianFactor
+from quant.config import LayerSelection
+from quant.errors import InputError, UnsupportedError
+from quant.formats.base import Format
+from quant.formats.gguf import GGUF_FORMATS
+from quant.methods.codebook import CodebookMethod
+from quant.methods.contract import Job
+from quant.models.gguf.description import description_of, padded
+from quant.models.layers import Layer, find_layers
+from quant.models.original import Original
+from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
+
+_HALF = "F16"
+_MOST_WASTE = 0.02
+
+
+class Gguf(CodebookMethod):
+    """Every matrix of the file is quantized. A tied head is one tensor, fitted for both of its uses."""
+
+    def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
+        try:
+            self._description = description = description_of(model)
+        except InputError as error:
+            raise UnsupportedError(str(error)) from None
+        by_name = {tensor.parameter: tensor for tensor in description.tensors}
+        layers = find_layers(model, selection, with_ends=True)
+        names = {layer: (f"{path}.weight" for path in (layer.path, *layer.aliases)) for layer in layers}
+        tensors = {
+            layer: next(by_name[name] for name in own if name in by_name) for layer, own in names.items()
+        }
+        self._tensors = {layer: tensor for layer, tensor in tensors.items() if tensor.quantized}
+        return list(self._tensors)
+
+    def prepare(self, layers: Sequence[Layer]) -> None:
+        self.config = self.config.model_copy(update={"weighted": True, "rounding": "gptq"})
+        self._types: dict[Layer, str] = {}
+        if self.config.type is None:
+            smallest = self._size({layer: self._candidates(layer)[0] for layer in layers})
+            if smallest > self._budget:
+                raise UnsupportedError(
+                    f"target_mb is {self.config.target_mb:g}, but this model's smallest GGUF file takes "
+                    f"{-(-smallest // 1000) / 1000} MB"
+                )
+            return
+        types, fallbacks = self._description.mix(self.config.type, self.config.pure)
+        self._types = {layer: types[self._tensors[layer].parameter] for layer in layers}
+        fallen = Counter(
+            fallbacks[name] for layer in layers if (name := self._tensors[layer].parameter) in fallbacks
+        )
+        if fallen:
+            kinds = ", ".join(
+                f"{count} from {wanted} to {used}" for (wanted, used), count in fallen.most_common()
+            )
+            self.notes.append(
+                f"Tensors whose width a type's blocks do not divide fell back as in llama.cpp: {kinds}."
+            )
+
+    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
+        """Under `target_mb`, gives each tensor the type that lowers the expected KL most for its bytes."""
+        self._lookup_cost = calibration.embedding_sensitivity(original, self.seed)
+        if self._types:
+            return
+        fisher, options = calibration.sensitivities(original, layers, self.seed), {}
+        names: dict[Layer, list[str]] = {}
+        for group, hessian, factor in calibration.hessians(original, layers):
+            for layer in group:
+                job = self._with_lookups(Job(layer, original.weight(layer), 0, hessian, factor))
+                assert job.hessian is not None and job.factor is not None
+                *types, _ = candidates = self._candidates(layer)
+                formats = [GGUF_FORMATS[name] for name in types]
+                harms = [*expected_harms(formats, job.weight, job.hessian, job.factor, fisher[layer]), 0.0]
+                sizes = [padded(self._tensors[layer].nbytes(name)) for name in candidates]
+                ranked = sorted(zip(sizes, harms, candidates, strict=True))
+                useful = [
+                    each for n, each in enumerate(ranked) if all(each[1] < other[1] for other in ranked[:n])
+                ]
+                options[layer] = [Option(size, harm) for size, harm, _ in useful]
+                names[layer] = [name for _, _, name in useful]
+        fixed = self._size({layer: names[layer][0] for layer in layers}) - sum(
+            o[0].size for o in options.values()
+        )
+        self._types = {layer: names[layer][n] for layer, n in allocate(options, self._budget - fixed).items()}
+        if (waste := 1 - self._size(self._types) / self._budget) > _MOST_WASTE:
+            self.notes.append(
+                f"The file leaves {waste:.1%} of its budget, since no tensor has a better type that fits."
+            )
+
+    def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
+        return [GGUF_FORMATS[self._types[layer]]]
+
+    def quantize(self, job: Job) -> StoredWeight:
+        if self._types[job.layer] != _HALF:
+            return super().quantize(self._with_lookups(job))
+        stored = DenseWeight(narrowed(job.weight, torch.float16))
+        stored.kernel = SIMULATED
+        return stored
+
+    def file_bytes(self, weights: Mapping[Layer, StoredWeight]) -> int:
+        return self._size({layer: str(stored.format_name) for layer, stored in weights.items()})
+
+    def _with_lookups(self, job: Job) -> Job:
+        """An error in a row of the embeddings also harms every token that looks it up."""
+        if not job.layer.looked_up:
+            return job
+        hessian: Tensor = self._lookup_cost.diag()
+        if job.layer.kind != "embedding" and job.hessian is not None:
+            hessian += job.hessian
+        return replace(job, hessian=hessian, factor=HessianFactor.of(hessian))
+
+    @property
+    def _budget(self) -> int:
+        return round((self.config.target_mb or 0) * 1e6)
+
+    def _candidates(self, layer: Layer) -> list[str]:
+        """The types that this width allows, from the smallest up."""
+        fitting = [name for name, format in GGUF_FORMATS.items() if layer.columns % format.block == 0]
+        return [*sorted(fitting, key=self._tensors[layer].nbytes), _HALF]
+
+    def _size(self, types: Mapping[Layer, str]) -> int:
+        return self._description.size({self._tensors[layer].parameter: name for layer, name in types.items()})

@@ -1,0 +1,47 @@
+import pytest
+
+from quant.algorithms import tuning
+from quant.runtime.session import Session
+from tests.tiny import tiny_model, tiny_trial
+
+
+@pytest.fixture
+def run(llama_dir, text_file, calibration_file):
+    def run(folder=llama_dir, device_bytes=None, **settings):
+        row = Session("cpu", device_bytes=device_bytes).run(
+            *tiny_trial(folder, text_file, calibration_file, **settings)
+        )
+        assert row.status == "ok", row.error
+        return row
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "woq", "bits": 2},
+        {"method": "gptq", "bits": 2},
+        {"method": "comb", "bits": 2, "function": "asinh", "params": "ones_naive", "column_scales": True},
+    ],
+)
+def test_tuning_lowers_the_kl_of_unseen_text_at_the_same_size(run, settings):
+    plain, tuned = run(**settings), run(tune=24, **settings)
+    assert tuned.kl_divergence < 0.97 * plain.kl_divergence
+    assert tuned.bits_per_weight == plain.bits_per_weight
+    assert tuned.layer_errors != plain.layer_errors
+    assert 0 < tuned.tune_s < tuned.quantize_s and "discarded" not in tuned.notes
+
+
+def test_a_result_that_is_worse_on_held_out_windows_is_discarded(run, monkeypatch):
+    monkeypatch.setattr(tuning, "LEARNING_RATE", 2.0)
+    plain, tuned = (run(method="gptq", bits=4, tune=steps) for steps in (0, 3))
+    assert (tuned.kl_divergence, tuned.layer_errors) == (plain.kl_divergence, plain.layer_errors)
+    assert "so its result was discarded" in tuned.notes
+
+
+def test_it_streams_and_takes_experts(run, tmp_path):
+    folder = tiny_model(tmp_path, "mixtral")
+    resident, streamed = (run(folder, size, method="woq", bits=2, tune=3) for size in (None, 1e6))
+    assert (streamed.streamed, streamed.kl_divergence) == (True, resident.kl_divergence)
+    assert "discarded" not in streamed.notes

@@ -1,0 +1,184 @@
+"""The method from a sweep's row to a file, which independent code and real llama.cpp read."""
+
+import dataclasses
+
+import gguf
+import pytest
+import torch
+
+from benchmarks.llama_cpp import read_back, score
+from quant import quantize, save_quantized
+from quant.config import LayerSelection, MethodConfig
+from quant.config.gguf_types import BLOCK_TYPES
+from quant.errors import InputError
+from quant.export import trial as export
+from quant.runtime.evaluator import make_evaluator
+from quant.runtime.session import Session
+from tests.llama_cpp import ARCHITECTURES, load_model, perplexities, sample_text, tiny_gguf_model
+from tests.tiny import tiny_model, tiny_trial
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("texts")
+    words = sample_text().split(" ")
+    (folder / "test.txt").write_text(" ".join(words[:1500]))
+    (folder / "other.txt").write_text(" ".join(reversed(words[1500:6000])))
+    return folder / "test.txt", folder / "other.txt"
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny_gguf_model(
+        tmp_path_factory.mktemp("models") / "wide", "llama", tie_word_embeddings=True, **WIDE
+    )
+
+
+@pytest.fixture(scope="module")
+def session():
+    return Session("cpu")
+
+
+def exported(session, folder, texts, out, **settings):
+    trial, data, calibration = tiny_trial(folder, *texts, method="gguf", **settings)
+    row = session.run(trial, data, calibration)
+    assert row.status == "ok", row.error
+    assert (
+        export.export_trial(trial, dataclasses.asdict(row), None, lambda: calibration, out, "gguf", "cpu")
+        is None
+    )
+    (file,) = out.glob("*.gguf")
+    assert row.file_size_mb == file.stat().st_size / 1e6
+    windows = make_evaluator(trial, session.load(trial), data).windows
+    found = score(load_model(folder), read_back(file, str(folder)), windows)
+    assert found.kl == pytest.approx(row.kl_divergence, rel=2e-3, abs=1e-7)
+    assert found.perplexity == pytest.approx(row.perplexity, rel=1e-4)
+    return row, file
+
+
+def types_in(file):
+    return {
+        tensor.name: tensor.tensor_type.name
+        for tensor in gguf.GGUFReader(file).tensors
+        if len(tensor.shape) == 2
+    }
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_a_file_of_each_type_has_the_rows_kl_and_size_and_runs_in_llama_cpp(
+    session, wide, texts, tmp_path, name
+):
+    row, file = exported(session, wide, texts, tmp_path / "out", type=name, pure=True)
+    assert set(types_in(file).values()) == set(row.layer_types) == {name}
+    assert (row.kernel, row.time_ms, row.bits) == ("simulated", None, int(name.removeprefix("I")[1]))
+    assert row.quantized_fraction > 0.99
+    assert abs(perplexities(file, wide, read_back(file, str(wide)), windows=4).gap) < 0.01
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_llama_cpp_runs_each_architecture_as_we_scored_it(session, texts, tmp_path, architecture):
+    folder = tiny_gguf_model(tmp_path / "model", architecture)
+    row, file = exported(session, folder, texts, tmp_path / "out", type="q4_k_m")
+    assert "fell back as in llama.cpp" in row.notes and "from Q4_K to Q5_0" in row.notes
+    assert types_in(file)["token_embd.weight"] in ("Q5_0", "Q8_0")
+    assert abs(perplexities(file, folder, read_back(file, str(folder))).gap) < 0.01
+
+
+def test_a_width_that_no_block_divides_and_skipped_layers_stay_in_floating_point(session, texts, tmp_path):
+    folder = tiny_gguf_model(tmp_path / "model", "llama", intermediate_size=72)
+    _, file = exported(
+        session, folder, texts, tmp_path / "out", type="Q4_0", layers=LayerSelection(skip=("*q_proj",))
+    )
+    assert [types_in(file)[f"blk.1.{name}.weight"] for name in ("ffn_down", "attn_q", "attn_k")] == [
+        "F16",
+        "F32",
+        "Q4_0",
+    ]
+
+
+def test_a_budget_is_filled_and_beats_the_mix_of_its_size(session, texts, tmp_path):
+    folder = tiny_gguf_model(tmp_path / "model", "llama", **WIDE | {"num_hidden_layers": 2})
+    mix, _ = exported(session, folder, texts, tmp_path / "mix", type="Q3_K_M")
+    row, file = exported(session, folder, texts, tmp_path / "out", target_mb=mix.file_size_mb)
+    assert 0.98 * mix.file_size_mb < row.file_size_mb <= mix.file_size_mb
+    assert len(set(types_in(file).values())) > 2
+    assert row.kl_divergence < mix.kl_divergence
+
+
+def test_a_budget_that_cannot_be_met_names_the_smallest_that_can(session, wide, texts):
+    refused = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.01))
+    smallest = float(refused.error.split()[-2])
+    assert refused.status == "skipped"
+    assert set(session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest)).layer_types) == {
+        "Q2_K"
+    }
+    assert (
+        session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest - 0.001)).status == "skipped"
+    )
+
+
+def test_an_export_takes_the_tuned_weights_from_the_cache_and_survives_its_loss(
+    session, wide, texts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "quantize_trial", None)
+        row, file = exported(session, wide, texts, tmp_path / "cached", type="Q3_K_S", tune=8)
+    (kept,) = (tmp_path / "cache/weights").iterdir()
+    kept.write_bytes(kept.read_bytes()[:-9] + b"123456789")
+    trial, _, calibration = tiny_trial(wide, *texts, method="gguf", type="Q3_K_S", tune=8)
+    export.export_trial(
+        trial, dataclasses.asdict(row), None, lambda: calibration, tmp_path / "again", "gguf", "cpu"
+    )
+    assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_the_cache_of_weights_keeps_the_newest_within_its_budget(
+    session, llama_dir, text_file, calibration_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
+    monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "0.00011")
+    trials = [
+        tiny_trial(llama_dir, text_file, calibration_file, method="gptq", bits=bits) for bits in (3, 4, 5)
+    ]
+    for trial in trials:
+        session.run(*trial)
+    assert {file.name[:16] for file in (tmp_path / "weights").iterdir()} == {
+        trial[0].trial_id for trial in trials[1:]
+    }
+
+
+def test_it_works_from_python(wide, tmp_path):
+    model = load_model(wide)
+    small = quantize(model, "gguf", type="Q5_K_M", calibration=torch.randint(200, (4, 32)))
+    save_quantized(small, tmp_path / "out", format="gguf")
+    restored = read_back(next((tmp_path / "out").glob("*.gguf")), str(wide))
+    assert torch.equal(restored.lm_head.weight, small.get_input_embeddings().weight)
+    with pytest.raises(InputError, match="only what the method gguf makes"):
+        save_quantized(quantize(model, "woq", bits=4), tmp_path / "other", format="gguf")
+
+
+def test_a_model_that_llama_cpp_cannot_take_is_skipped_with_the_cause(
+    session, text_file, calibration_file, tmp_path
+):
+    row = session.run(
+        *tiny_trial(tiny_model(tmp_path, "mixtral"), text_file, calibration_file, method="gguf", type="Q4_0")
+    )
+    assert (row.status, "mixtral" in row.error.lower()) == ("skipped", True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "needs either a type"),
+        ({"type": "Q4_0", "target_mb": 9}, "needs either a type"),
+        ({"type": "Q4_K_X"}, "not a GGUF type"),
+        ({"type": "Q4_0", "bits": 4}, "takes no bits"),
+        ({"target_mb": 9, "pure": True}, "pure goes with a type"),
+    ],
+)
+def test_bad_settings_name_their_cause(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        MethodConfig(method="gguf", **settings)
