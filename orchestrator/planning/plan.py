@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from orchestrator.planning.inputs import input_fingerprints
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
 from quant.config.model import ResolvedModel
@@ -60,6 +61,7 @@ class Plan:
                         if corpus.calibration
                         else None,
                         seed=self.spec.seed,
+                        inputs=input_fingerprints(method, self.spec.eval),
                     )
                     trials.append(trial)
         return trials

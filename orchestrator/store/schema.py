@@ -125,6 +125,8 @@ SCHEMA = pa.schema(
         ("tune_s", _REAL),  # a part of quantize_s
         ("probe_s", _REAL),
         ("file_size_mb", _REAL),
+        ("original_size_mb", _REAL),
+        ("runs_on", pa.list_(_TEXT)),
         ("kl_p99", _REAL),
         ("position_kl", pa.list_(_REAL)),
         ("layer_types", pa.list_(_TEXT)),

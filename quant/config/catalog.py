@@ -78,6 +78,12 @@ BUILT_IN = {
         export_format="gguf",
         check="quant.models.gguf.description:check_exportable",
     ),
+    "checkpoint": MethodInfo(
+        "quant.methods.checkpoint:Checkpoint",
+        bits=(),
+        settings=frozenset({"path"}),
+        required={"path": "to a GGUF file or a compressed-tensors folder"},
+    ),
     "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
 }
 

@@ -43,6 +43,10 @@ class Measurement:
     model_size_mb: float | None = None
     file_size_mb: float | None = None
     """The weights' files with their metadata, as they are exported."""
+    original_size_mb: float | None = None
+    """The weights as they were downloaded."""
+    runs_on: list[str] | None = None
+    """The runtimes that load its export. An entry is a runtime's name, with any conditions in brackets after it."""
     quantized_fraction: float | None = None
 
     perplexity: float | None = None

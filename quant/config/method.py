@@ -44,6 +44,8 @@ class MethodConfig(Frozen):
     """A budget for the whole GGUF file, within which each tensor gets its own type."""
     tune: int = Field(default=0, ge=0, le=100_000)
     """The steps for which the scales are trained to match the original's output."""
+    path: str | None = None
+    """Of `checkpoint`: the absolute GGUF file or compressed-tensors folder, or a Hub id."""
     options: dict[str, str | int | float | bool] = Field(default_factory=dict)
     """Settings of a plug-in method."""
 
@@ -161,6 +163,7 @@ class MethodConfig(Frozen):
         words = [
             self.params or self.type or (f"{self.target_mb:.12g}MB" if self.target_mb else "fixed"),
             self.pure and "pure",
+            self.path and "/".join(self.path.rstrip("/").split("/")[-2:]),
             self.group_size and f"g{self.group_size}",
             not self.symmetric and "asym",
             self.weighted and "w",

@@ -78,6 +78,10 @@ class EvalConfig(Frozen):
     """Speech: keeps the first clips."""
     language: str = "en"
     """Speech: the language that is spoken."""
+    tasks: tuple[str, ...] = ()
+    """Tasks of lm-evaluation-harness, by name or by the absolute path of their YAML file."""
+    task_limit: int | None = Field(default=None, ge=1)
+    """Keeps the first examples of each task."""
     kernel: Kernel = "auto"
     """What multiplies by packed weights. `plain` always restores them first; `triton` is for CUDA."""
     cuda_graphs: bool = False

@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any, Literal
 
+from pydantic import Field
+
 from quant.config.catalog import method_info
 from quant.config.method import MethodConfig
 from quant.config.model import ResolvedModel
@@ -50,6 +52,8 @@ class Trial(Frozen):
     dtype: Dtype
     device: Literal["cpu", "cuda"]
     seed: int = 0
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Hashes of whatever else it reads, such as a checkpoint that was quantized elsewhere."""
     logits_dtype: Literal["float32"] | None = None
     """Set where the model computes in 16 bits, so that the id differs from that of format 1's rounded logits."""
 
@@ -63,6 +67,7 @@ class Trial(Frozen):
         """The hash of what is measured, whatever it is called."""
         calibration = self.calibration and [self.calibration_fingerprint, self.calibration.windows]
         content = [self.model.fingerprint, self.dataset_fingerprint, calibration]
+        content += [self.inputs] if self.inputs else []
         logits = [self.logits_dtype] if self.logits_dtype else []
         return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *logits])
 
@@ -120,6 +125,7 @@ def make_trial(
     calibration: CalibrationConfig | None = None,
     calibration_fingerprint: str | None = None,
     seed: int = 0,
+    inputs: dict[str, str] | None = None,
 ) -> Trial:
     """Fills in defaults and drops settings that do not apply, so that equal work gets equal ids."""
     if method.calibrated and calibration_fingerprint is None:
@@ -140,6 +146,7 @@ def make_trial(
         dtype=dtype,
         device=device,
         seed=seed,
+        inputs=inputs or {},
         logits_dtype="float32" if in_16_bits else None,
     )
 
