@@ -230,6 +230,19 @@ def window_means(values: Tensor) -> Tensor:
     return values.double().mean(dim=1).nan_to_num(math.inf, math.inf, math.inf).clamp(min=0)
 
 
+def _percentile(values: Tensor, share: float) -> float:
+    """Interpolates between neighbours, as `torch.quantile` does, but takes any count and infinite values."""
+    place = share * (len(values) - 1)
+    low, high = values.sort().values[[math.floor(place), math.ceil(place)]].tolist()
+    return max(0.0, low if low == high else low + (high - low) * (place % 1))
+
+
+def _by_position(kl: Tensor) -> list[float]:
+    """The means over columns 0, 1 to 2, 3 to 6 and so on. Column c is predicted from c + 1 tokens."""
+    bands = (kl[:, 2**n - 1 : 2 ** (n + 1) - 1] for n in range(kl.shape[1].bit_length()))
+    return [band.mean().clamp(min=0).item() for band in bands]
+
+
 def record(into: Measurement, scores: Scores, reference: Reference) -> None:
     """Fills in a row's language columns, from the windows that were scored."""
     count = len(scores.nll)
@@ -242,6 +255,8 @@ def record(into: Measurement, scores: Scores, reference: Reference) -> None:
     into.top1_agreement = ((scores.top1 == reference.scores.top1[:count]) & finite).double().mean().item()
     into.eval_tokens = reference.windows[:count].numel()
     into.window_nll, into.window_kl = nll.tolist(), kl.tolist()
+    token_kl = scores.kl.double().nan_to_num(math.inf, math.inf, math.inf)
+    into.kl_p99, into.position_kl = _percentile(token_kl.flatten(), 0.99), _by_position(token_kl)
     if math.isfinite(base_perplexity):
         into.perplexity_delta = perplexity - base_perplexity
     if count > 1 and math.isfinite(perplexity + base_perplexity):

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -66,6 +67,20 @@ def test_scores_equal_a_plain_loop_over_full_logits(arch, dtype, layers):
     assert row.perplexity_delta_stderr == pytest.approx(jackknife.item(), rel=0.05)
 
 
+def test_the_tail_of_kl_and_kl_by_position_equal_a_plain_loop():
+    model = quantize(base := build(), "woq", bits=3)
+    with torch.no_grad():
+        log_p, log_q = (logits(m).double().log_softmax(dim=-1) for m in (base, model))
+    bands = {}
+    for p, q in zip(log_p, log_q, strict=True):
+        for context in range(1, 48):
+            kl = (p[context - 1].exp() * (p[context - 1] - q[context - 1])).sum().item()
+            bands.setdefault(int(math.log2(context)), []).append(kl)
+    row = measure(model, base)
+    assert row.position_kl == pytest.approx([np.mean(band) for band in bands.values()], rel=1e-3)
+    assert row.kl_p99 == pytest.approx(np.percentile(np.concatenate(list(bands.values())), 99), rel=1e-3)
+
+
 @pytest.mark.parametrize("arch", ["phi", "gemma2"])
 def test_logits_are_never_rounded_to_16_bits(arch):
     """Near 1000, bfloat16 has steps of 4. Adding a constant to all logits, or capping them, must lose nothing."""
@@ -107,3 +122,4 @@ def test_output_that_is_not_finite_never_looks_good():
         math.inf,
         0,
     )
+    assert (row.kl_p99, row.position_kl) == (math.inf, [math.inf] * 6)
