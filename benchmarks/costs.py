@@ -34,6 +34,7 @@ class CountedWorker:
         self.skeleton, self.host_model = build(shapes, "meta"), build(shapes, "meta")
         self.host_model._apply(lambda meta: torch.zeros((), dtype=meta.dtype).expand(meta.shape))
         self.skeleton.config.save_pretrained(folder)
+        self.host_model.name_or_path = str(folder)
         save_file({"none": torch.zeros(1, dtype=torch.bfloat16)}, folder / "model.safetensors")
         self.case, self.counter = RandomLlama(folder, tokens, WINDOW, "cuda"), Counter()
         self.session = Session("meta", cache_bytes=10**12, device_bytes=DEVICE_BYTES)

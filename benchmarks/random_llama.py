@@ -1,6 +1,7 @@
 """A Llama with random weights, a tokenizer and text for it, made without a network."""
 
 import random
+import string
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
     "ao_woq": ({"method": "ao_woq", "bits": 4}, 2),
     "comb": ({"method": "comb", "function": "asinh", "bits": 4}, 3),
     "gptq": ({"method": "gptq", "bits": 4, "group_size": 128}, 10),
+    "gguf": ({"method": "gguf", "type": "Q4_K_M"}, 15),
 }
-_WORDS = 500
 
 
 def build(shapes: dict[str, int], device: str) -> Any:
@@ -55,13 +56,16 @@ class RandomLlama:
     """Trials on the model whose weights and config.json are in `folder`, to which a tokenizer is added."""
 
     def __init__(self, folder: Path, tokens: int, window: int, device: Any) -> None:
-        words = [f"w{number}" for number in range(_WORDS)]
-        tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="w0"))
-        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-        draw = random.Random(0)
+        entries = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "00"]
+        tokenizer = Tokenizer(models.BPE({entry: n for n, entry in enumerate(entries)}, [("0", "0")]))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(
+            folder
+        )
+        draw = random.Random(0)  # each letter and each space is one token
         self.data, self.calibration = (
-            TextData(" ".join(draw.choices(words, k=n))) for n in (tokens, 16 * window)
+            TextData("".join(draw.choices(string.ascii_letters + " " * 9, k=n)))
+            for n in (tokens, 16 * window)
         )
         self.model = resolve_model(ModelConfig(name="random", path=str(folder), dtype="bfloat16"))
         self.window, self.device = window, device

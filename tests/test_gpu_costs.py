@@ -23,6 +23,7 @@ def costs():
             counted = {"bare": worker.bare_pass(), "cold": worker.run({"method": "base"})[1]}
             counted["first gptq"] = worker.run(TARGETS["gptq"][0])[1]
             worker.run(TARGETS["ao_woq"][0])  # the first to use torchao's layout learns it
+            worker.run(TARGETS["gguf"][0])  # its statistics cover the head too
             found.append(counted | {name: worker.run(settings)[1] for name, (settings, _) in TARGETS.items()})
     pairs = {
         name: zip(*(dataclasses.astuple(each[name]) for each in found), strict=True) for name in found[0]
