@@ -1,13 +1,15 @@
 """What joins any format to the shared algorithms: fit each group, choose the codes, and store them."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quant.algorithms.allocation import Option, allocate
+from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
@@ -82,7 +84,8 @@ class CodebookMethod(Method):
     def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
         """Under `target_bits`, weighs each layer's output error at one width by the sensitivity of its rows.
 
-        That harm falls with the square of the number of steps between the levels.
+        That harm falls with the square of the number of steps between the levels. A layer whose harm the data
+        cannot tell starts from a safe width, and gets only such further bits as the others have no use for.
         """
         if (target := self.config.target_bits) is None or self.widths:
             return
@@ -107,9 +110,19 @@ class CodebookMethod(Method):
             raise UnsupportedError(
                 f"target_bits is {target}, but {widths[0]}-bit codes take {least:.3f} here"
             )
-        self.widths = {
-            layer.name: widths[index] for layer, index in allocate(options, target * count).items()
-        }
+        first = dict.fromkeys(layers, 0)
+        if unknown := [
+            layer for layer in layers if layer in calibration.unreached or not fisher[layer].any()
+        ]:
+            most = max(index for index, bits in enumerate(widths) if index == 0 or bits <= math.ceil(target))
+            safe = _safe_option(options, set(unknown), target * count, most)
+            for layer in unknown:
+                first[layer], options[layer] = safe, [Option(size, 0.0) for size, _ in options[layer][safe:]]
+            self.notes.append(
+                f"Calibration could not weigh {named(unknown)}, so each keeps at least {widths[safe]} bits."
+            )
+        chosen = allocate(options, target * count)
+        self.widths = {layer.name: widths[first[layer] + index] for layer, index in chosen.items()}
 
     def _bytes(self, layer: Layer, bits: int) -> int:
         row = self.formats(layer, bits)[0].row_bytes(layer.columns)
@@ -180,6 +193,18 @@ class CodebookMethod(Method):
         by_row = [scale.expand(rows, -1) for scale in scales if scale is not None]
         stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
         return fitted, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
+
+
+def _safe_option(
+    options: Mapping[Layer, Sequence[Option]], unknown: set[Layer], budget: float, most: int
+) -> int:
+    """The widest option that all layers could have at once, or up to `most` while the others can still have that."""
+
+    def fits(theirs: int, others: int) -> bool:
+        return sum(each[theirs if key in unknown else others].size for key, each in options.items()) <= budget
+
+    even = max(index for index in range(most + 1) if index == 0 or fits(index, index))
+    return max(index for index in range(even, most + 1) if index == even or fits(index, even))
 
 
 def _storable(scale: Tensor) -> Tensor:

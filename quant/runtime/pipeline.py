@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quant.algorithms.calibration import statistics
+from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
 from quant.algorithms.tuning import Tuned, tune
@@ -44,6 +45,17 @@ class Quantized:
             LayerError(name=layer.name, bits=stored.bits, function=stored.function, error=self.errors[layer])
             for layer, stored in self.weights.items()
         ]
+
+
+class _Fixed(StoredWeight):
+    """A stored weight that tuning leaves alone."""
+
+    def __init__(self, stored: StoredWeight) -> None:
+        super().__init__(stored.rows, stored.columns, stored.bits)
+        self.stored = stored
+
+    def restore(self) -> Tensor:
+        return self.stored.restore()
 
 
 @torch.no_grad()
@@ -97,22 +109,34 @@ def quantize_layers(
         method.allocate(original, layers, calibration)
         if method.config.sequential:
             with phase("calibration"):
-                statistics.quantize_in_sequence(original.copy(), layers, calibration.batches, store_corrected)
+                unreached = statistics.quantize_in_sequence(
+                    original.copy(), layers, calibration.batches, store_corrected
+                )
         else:
             for group, hessian, factor in calibration.hessians(original, layers):
                 for layer in group:
                     store(layer, original.weight(layer), None, hessian, factor)
+            unreached = calibration.unreached
+        if plain := [layer for layer in layers if layer in unreached]:
+            method.notes.append(
+                f"Calibration never or hardly reached {named(plain)}, so each is rounded plainly."
+            )
         if steps := method.config.tune:
             with phase("tune"):
                 tuned = tune(
                     original,
-                    {layer: weights[layer] for layer in layers},
+                    {
+                        layer: _Fixed(weights[layer]) if layer in unreached else weights[layer]
+                        for layer in layers
+                    },
                     calibration.batches,
                     steps,
                     method.seed,
                 )
             method.notes.append(_tuning_note(tuned))
-            for layer in (layer for layer in layers if tuned.weights[layer] is not weights[layer]):
+            for layer in layers:
+                if layer in unreached or tuned.weights[layer] is weights[layer]:
+                    continue
                 weight = original.weight(layer)
                 note_error(
                     layer,

@@ -1,7 +1,7 @@
 """Calibration data, and the statistics that all trials on it share."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,19 +27,32 @@ class Calibration:
     """Names the model and the data, so that statistics are shared through the node's disk."""
     on_device: Cache | None = None
     """Keeps the statistics for this worker's next trial, if the device has room."""
+    unreached: set[Layer] = field(default_factory=set)
+    """The layers, among those whose statistics have been given out, that the data never or hardly reaches."""
 
     def hessians(
         self, original: Original, layers: Sequence[Layer]
     ) -> Iterator[tuple[list[Layer], Tensor, HessianFactor]]:
-        """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor."""
+        """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor.
+
+        An unreached layer gets the identity, under which all columns count alike and GPTQ is plain rounding.
+        """
 
         def gather() -> Entries:
-            found = statistics.hessians(original.copy(), layers, self.batches)
-            return ((group, _packed(hessian, HessianFactor.of(hessian))) for group, hessian in found)
+            for group, hessian in statistics.hessians(original.copy(), layers, self.batches):
+                yield (
+                    group,
+                    torch.empty(0) if hessian is None else _packed(hessian, HessianFactor.of(hessian)),
+                )
 
         size = sum(4 * layer.columns * (layer.columns + 1) for layer in layers)
-        for group, packed in self._shared("factored", layers, original.device, gather, size):
-            yield group, *_unpacked(packed)
+        for group, packed in self._shared("reached", layers, original.device, gather, size):
+            if len(packed):
+                yield group, *_unpacked(packed)
+            else:
+                self.unreached.update(group)
+                identity = torch.eye(group[0].columns, device=original.device)
+                yield group, identity, HessianFactor.of(identity)
 
     def sensitivities(self, original: Original, layers: Sequence[Layer], seed: int) -> dict[Layer, Tensor]:
         """The Fisher information of each layer's outputs."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from quant.algorithms.calibration.reach import tokens_needed
 from quant.algorithms.calibration.stream import Batches, Stream
 from quant.algorithms.gptq import HessianFactor
 from quant.models.head import multiplies_into_float32
@@ -16,8 +17,8 @@ from quant.models.streaming import Lockstep
 # The share of the drift's correction that is applied. It is a regression on few tokens, and overfits in full.
 CORRECTION = 0.25
 
-Hessians = Iterator[tuple[list[Layer], Tensor]]
-"""Layers with the same input, and its Hessian."""
+Hessians = Iterator[tuple[list[Layer], Tensor | None]]
+"""Layers with the same input, and its Hessian. That is None where the data never or hardly reaches them."""
 
 
 class _StopError(Exception):
@@ -27,8 +28,14 @@ class _StopError(Exception):
 class _Moment:
     """The running mean of a·bᵀ over tokens."""
 
-    def __init__(self, columns: int, device: torch.device) -> None:
-        self.total, self.count = torch.zeros(columns, columns, device=device), 0
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        self.layer, self.total, self.count = (
+            layer,
+            torch.zeros(layer.columns, layer.columns, device=device),
+            0,
+        )
+        self.blank: Tensor | int = 0
+        """Some models give every expert all the tokens, with zeros for those that are routed elsewhere."""
 
     def add(self, a: Tensor, b: Tensor) -> None:
         a, b = a.flatten(0, -2), b.flatten(0, -2)
@@ -37,35 +44,41 @@ class _Moment:
         else:
             self.total.addmm_(a.T.float(), b.float())
         self.count += len(a)
+        if self.layer.kind == "experts":
+            self.blank += len(b) - b.any(dim=1).sum()
+
+    def reached(self, batches: Batches) -> bool:
+        return bool(self.count - self.blank >= tokens_needed(self.layer, batches))
 
     def mean(self) -> Tensor:
         return self.total.div_(max(1, self.count))
 
 
 class _Sharing:
-    """Learns, as layers are called, which of them are given the very same tensor."""
+    """Learns, as layers are called, which of them are given the very same tensor, unchanged."""
 
     def __init__(self) -> None:
         self.groups: dict[Layer, list[Layer]] = {}
         """Under the first layer of each, in the order in which they run."""
         self._known: set[Layer] = set()
-        self._latest: tuple[Layer, Tensor] | None = None
+        self._latest: tuple[Layer, Tensor, int] | None = None
 
     def leads(self, layer: Layer, x: Tensor) -> bool:
         """Notes a call, and tells whether the layer is the first of its group."""
         if layer not in self._known:
             self._known.add(layer)
-            if self._latest is None or x is not self._latest[1] or layer.kind == "experts":
-                self._latest = layer, x
-            self.groups.setdefault(self._latest[0], []).append(layer)
+            latest, version = self._latest, 0 if x.is_inference() else x._version
+            if latest is None or x is not latest[1] or version != latest[2] or layer.kind == "experts":
+                self._latest = latest = layer, x, version
+            self.groups.setdefault(latest[0], []).append(layer)
         return layer in self.groups
 
 
 def _unseen(layers: Sequence[Layer], seen: set[Layer], device: torch.device) -> Hessians:
-    """Embeddings, and layers that the data never reaches: all their columns count alike."""
+    """Layers that were never called, and embeddings, all of whose columns count alike."""
     for layer in layers:
         if layer not in seen:
-            yield [layer], torch.eye(layer.columns, device=device).mul_(layer.kind != "experts")
+            yield [layer], torch.eye(layer.columns, device=device) if layer.kind == "embedding" else None
 
 
 def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> Hessians:
@@ -77,7 +90,8 @@ def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> Hes
             groups, moments = _gather(stream, passes, members)
             for first, group in groups.items():
                 seen.update(group)
-                yield group, moments.pop(first).mean()
+                moment = moments.pop(first)
+                yield group, moment.mean() if moment.reached(batches) else None
     yield from _unseen(layers, seen, stream.device)
 
 
@@ -90,7 +104,7 @@ def _gather(
     def see(layer: Layer, x: Tensor) -> None:
         if sharing.leads(layer, x):
             if layer not in moments:
-                moments[layer] = _Moment(layer.columns, stream.device)
+                moments[layer] = _Moment(layer, stream.device)
             moments[layer].add(x, x)
 
     with stream.watching(members, see):
@@ -103,21 +117,30 @@ Quantize = Callable[[Layer, Tensor, Tensor, HessianFactor], Tensor]
 
 def quantize_in_sequence(
     model: nn.Module, layers: Sequence[Layer], batches: Batches, quantize: Quantize
-) -> None:
+) -> set[Layer]:
     """Calls `quantize(layer, target, hessian, factor)`, which gives the restored matrix, as the layers run.
 
     A layer's input x̃ has passed through the layers quantized before it, and has drifted from the original x.
     Its target moves towards the matrix that maps x̃ closest to the original output: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
+
+    Returns the layers that the data never or hardly reached. Their target is their weight, and their Hessian is I.
     """
     original, quantized = Stream(model, layers, batches), Stream(model, layers, batches)
     device = original.device
     seen: set[Layer] = set()
+    unreached: set[Layer] = set()
+
+    def known(group: list[Layer], hessian: Tensor | None) -> Tensor:
+        if hessian is None:
+            unreached.update(group)
+        return torch.eye(group[0].columns, device=device) if hessian is None else hessian
+
     with contextlib.closing(original.blocks()) as plain, contextlib.closing(quantized.blocks()) as changed:  # type: ignore[type-var]
         for (before, members), (after, _) in zip(plain, changed, strict=True):
             stages, inputs = _stages(original, before, members)
             for stage in stages:
                 for group, hessian, drift in _drifted(quantized, after, stage, inputs):
-                    factor = HessianFactor.of(hessian)
+                    factor = HessianFactor.of(hessian := known(group, hessian))
                     correction = CORRECTION * factor.solve(drift)
                     for layer in group:
                         weight = quantized.weights[layer].restore().float()
@@ -129,7 +152,9 @@ def quantize_in_sequence(
             for layer in members:
                 quantized.weights[layer].matrix = layer.matrix(model)  # frees the restored copy
     for (layer,), hessian in _unseen(layers, seen, device):
+        hessian = known([layer], hessian)
         quantize(layer, layer.matrix(model).to(device).float(), hessian, HessianFactor.of(hessian))
+    return unreached
 
 
 def _stages(
@@ -160,9 +185,9 @@ def _stages(
 
 def _drifted(
     stream: Stream, passes: Lockstep, stage: list[list[Layer]], inputs: dict[Layer, list[Tensor]]
-) -> Iterator[tuple[list[Layer], Tensor, Tensor]]:
+) -> Iterator[tuple[list[Layer], Tensor | None, Tensor]]:
     """Each group of a stage, with its Hessian and its drift behind the layers that are quantized so far."""
-    moments = {group[0]: [_Moment(group[0].columns, stream.device) for _ in range(2)] for group in stage}
+    moments = {group[0]: [_Moment(group[0], stream.device) for _ in range(2)] for group in stage}
     originals = inputs.pop(stage[0][0], [])
     one_each = len(originals) == len(passes.waiting)  # else it is an expert, or is called more than once
 
@@ -180,7 +205,10 @@ def _drifted(
                 call.rehearse()
     for group in stage:
         hessian, drift = moments.pop(group[0])
-        yield group, hessian.mean(), drift.mean()
+        if hessian.reached(stream.batches):
+            yield group, hessian.mean(), drift.mean()
+        else:
+            yield group, None, drift.total.zero_()
 
 
 def input_powers(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> dict[Layer, Tensor]:
