@@ -24,6 +24,8 @@ class MethodInfo:
     """Its class, as `module:Class`."""
     version: str = "1"
     """Part of `trial_id`. Raise it whenever the method's output changes, or stale rows are reused."""
+    earlier_versions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The versions whose rows still export, each with the settings under which today's code does what it did."""
     bits: tuple[int, ...] = ALL_BITS
     settings: frozenset[str] = frozenset()
     """The fields of `MethodConfig` that it accepts, besides `bits`."""

@@ -46,6 +46,10 @@ class Manifest(Frozen):
     weights: dict[str, SavedWeight]
     ties: dict[str, str]
     """Maps each unquantized tensor that is not saved to the one that it is tied to."""
+    widened: Dtype | None = None
+    """The unquantized tensors of a float32 model are saved in this type, which holds them exactly."""
+    quantized_caches: list[str] = Field(default_factory=list)
+    """The attention modules whose keys and values are rounded to FP8."""
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
@@ -12,11 +13,13 @@ from quant.config.functions import parts as function_parts
 from quant.errors import InputError
 from quant.export.manifest import FORMAT_VERSION, MANIFEST, TENSORS, Manifest, SavedLayer, SavedWeight
 from quant.export.parts import quantized_modules, stored_in, unquantized
+from quant.formats.activations import WithRoundedInputs
 from quant.formats.curved import CurvedFormat
 from quant.formats.kernels.operands import operands
 from quant.formats.packed import PackedFormat, PackedWeight
 from quant.formats.torchao import AoWeight, Fp8Weight, Int4Weight, Int8Weight, Nf4Weight
 from quant.formats.uniform import UniformFormat
+from quant.models.kv_cache import quantize_cache, quantized_caches
 from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
 
@@ -74,6 +77,24 @@ def _taken_apart(key: str, weight: StoredWeight) -> tuple[SavedWeight, dict[str,
         )
     fields = {name: getattr(weight, name) for name in SavedWeight.model_fields if name != "storage"}
     return SavedWeight.model_validate({"storage": storage, **fields}), parts
+
+
+def prepare_unquantized(model: Any, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    """Gives the saved tensors their type in the model, and the model a place for the scales of its cache."""
+    for path in manifest.quantized_caches:
+        quantize_cache(model.get_submodule(path))
+    if manifest.widened:
+        narrow = getattr(torch, manifest.widened)
+        tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.dtype == narrow}
+
+
+def require_weights_only(model: Any) -> None:
+    """Refuses a model that its restored weights alone would not reproduce."""
+    if quantized_caches(model) or any(isinstance(module, WithRoundedInputs) for module in model.modules()):
+        raise InputError(
+            "the hf format holds weights alone, and this model also quantizes its activations or its KV cache; "
+            "use the compressed-tensors or packed format"
+        )
 
 
 def put_together(saved: SavedWeight, parts: dict[str, Tensor], kernel: Kernel) -> StoredWeight:
