@@ -46,6 +46,10 @@ class Resources(Frozen):
     """The longest that one trial may take."""
     retries: int = Field(default=2, ge=0, le=100)
     """How often a trial runs again after its worker died or ran out of memory."""
+    wait_timeout: Seconds | None = None
+    """The longest that a run waits for a cluster to give it a worker. By default only a night gives up."""
+    night_timeout: Seconds = 72000.0
+    """The longest that a night may hold its sweep's lock before it counts as hung."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,12 +63,17 @@ class Resources(Frozen):
 
 
 class Tolerances(Frozen):
-    """How much worse a trial may get before `compare` calls it a regression. All are relative except `wer`."""
+    """How much worse a trial may get before `compare` calls it a regression. Most are shares of the old figure."""
 
     perplexity: float = Field(default=0.005, ge=0)
     wer: float = Field(default=0.005, ge=0)
+    """This is an amount, not a share."""
     memory: float = Field(default=0.05, ge=0)
     time: float = Field(default=0.2, ge=0)
+    kl: float = Field(default=0.25, ge=0)
+    """A rise that is smaller than `kl_noise` never counts."""
+    tasks: float = Field(default=2.0, ge=0)
+    """A task's score may get worse by this many standard errors of the difference."""
 
 
 class Search(Frozen):

@@ -1,13 +1,25 @@
-"""What a sweep remembers between nights: `nightly/<sweep>.json`."""
+"""What a sweep remembers between nights, in `nightly/<sweep>.json`, and the lock that a night holds."""
 
+import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
-from orchestrator.store.files import StoreError, list_files, locked, replace_file, report_damage, safe_name
+from orchestrator.store.files import (
+    StoreError,
+    list_files,
+    locked,
+    replace_file,
+    report_damage,
+    safe_name,
+    writing,
+)
 
 
 class Alarm(BaseModel):
@@ -15,6 +27,8 @@ class Alarm(BaseModel):
 
     trial_key: str
     text: str
+    gate: bool = False
+    """Whether it is an absolute limit that was broken, which a new baseline does not mend."""
 
 
 class Verdict(BaseModel):
@@ -26,6 +40,16 @@ class Verdict(BaseModel):
     uncompared: int = 0
     """How many trials have a baseline with rounded logits."""
     alarms: list[Alarm] = Field(default_factory=list)
+    unchecked: list[str] = Field(default_factory=list)
+    """The reasons why the night could not check quality."""
+
+
+class Holder(BaseModel):
+    """The process that holds a sweep's lock. An earlier release leaves no record of its host and id."""
+
+    since: datetime
+    host: str | None = None
+    pid: int | None = None
 
 
 class SweepState(BaseModel):
@@ -35,6 +59,28 @@ class SweepState(BaseModel):
     night_started_at: datetime | None = None
     """This is set while a night is under way, and so stays set after one was cut off."""
     verdict: Verdict | None = None
+    holder: Holder | None = None
+    """This is set while the lock is held, and so stays set after its holder was killed outright."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of trying to take a sweep's lock."""
+
+    held_by: Holder | None = None
+    """Another process has the lock, so this one did not get it."""
+    killed: Holder | None = None
+    """This process got the lock, and its last holder never gave it back."""
+
+
+def local_folder(results: Path) -> Path | None:
+    """The results as an absolute path, or None if they are not in a folder of this machine."""
+    return results.resolve()
+
+
+def scheduled_log(results: Path, name: str) -> Path:
+    """The file on this machine to which cron appends a schedule's output."""
+    return state_path(results, name, ".log")
 
 
 def state_path(results: Path, sweep: str, suffix: str = ".json") -> Path:
@@ -73,3 +119,33 @@ def editing(results: Path, sweep: str) -> Iterator[SweepState]:
         state = read_state(results, sweep)
         yield state
         replace_file(state_path(results, sweep), state.model_dump_json(indent=1).encode())
+
+
+@contextmanager
+def night_lock(results: Path, sweep: str) -> Iterator[Attempt]:
+    """Tries once to take the sweep's lock for the block, and records who has it since when."""
+    path = state_path(results, sweep, ".lock")
+    lock = FileLock(path, blocking=False)
+    with ExitStack() as stack:
+        stack.callback(lock.release)
+        # The lock and the record of its holder change together, as far as another start can see.
+        with editing(results, sweep) as state:
+            with writing(path.parent), suppress(Timeout):
+                lock.acquire()
+            now, last = datetime.now(UTC), state.holder
+            if lock.is_locked:
+                attempt = Attempt(killed=last if last and last.pid else None)
+                state.holder = Holder(since=now, host=socket.gethostname(), pid=os.getpid())
+            else:
+                state.holder = last or Holder(since=state.night_started_at or now)
+                attempt = Attempt(held_by=state.holder)
+        try:
+            yield attempt
+        finally:
+            if not attempt.held_by:
+                with (
+                    suppress(StoreError),
+                    editing(results, sweep) as state,
+                ):  # the night's own error comes first
+                    state.holder = None
+                    lock.release()
