@@ -3,10 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quant.config.catalog import BUILT_IN
+
 BASE = "base"
 """The row with this method is that of the unquantized model."""
 UNIFORM = "woq"
 """Bits saved are counted against this method, which rounds to evenly spaced levels."""
+
+
+def has_one_width(row: Mapping[str, Any]) -> bool:
+    """False for a method that takes no `bits`, such as one that mixes types. Its `params` say what it is."""
+    info = BUILT_IN.get(row["method"])
+    return info is None or bool(info.bits) or row["method"] == BASE
 
 
 def method_name(row: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.methods import BASE
+from orchestrator.methods import BASE, has_one_width
 
 if TYPE_CHECKING:
     from quant.config.trial import Trial
@@ -20,7 +20,8 @@ def describe(trial: "Trial") -> str:
 
 def describe_row(row: Mapping[str, Any]) -> str:
     """Names a stored row in the way that `describe` names a trial."""
-    return _name(*(row[column] for column in ("model", "dataset", "method", "params", "bits", "clip")))
+    bits = row["bits"] if has_one_width(row) else None
+    return _name(row["model"], row["dataset"], row["method"], row["params"], bits, row["clip"])
 
 
 def _name(model: str, dataset: str, method: str, params: str, bits: int | None, clip: float | None) -> str:
@@ -75,4 +76,10 @@ def shorten(lines: list[str], most: int, rest: str = "and {} more") -> list[str]
 
 def json_safe(row: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces the numbers that JSON cannot hold, infinities and NaN, with None."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+
+    def safe(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(safe, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {key: safe(value) for key, value in row.items()}

@@ -55,9 +55,7 @@ def best(
     model: Annotated[
         str | None, typer.Option(metavar="LABEL", help="Needed where there are several.")
     ] = None,
-    max_size_mb: Annotated[
-        float | None, typer.Option(help="The best quality within this model size.")
-    ] = None,
+    max_size_mb: Annotated[float | None, typer.Option(help="The best quality within this file size.")] = None,
     max_bits: Annotated[
         float | None, typer.Option(help="The best quality within these stored bits per weight.")
     ] = None,
@@ -65,6 +63,10 @@ def best(
     max_wer: Annotated[float | None, typer.Option(help="Speech: the smallest model within this WER.")] = None,
     min_accuracy: Annotated[
         float | None, typer.Option(help="Imported rows: the smallest with this accuracy.")
+    ] = None,
+    runtime: Annotated[
+        str | None,
+        typer.Option("--for", metavar="RUNTIME", help="Only what vllm, llama.cpp or transformers loads."),
     ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="LABEL", help="Default: an answer for each.")] = None,
     setting: Annotated[
@@ -78,13 +80,15 @@ def best(
 ) -> None:
     """Name the trial to ship, with its spec entry, its ties and the Pareto front."""
     from orchestrator.query.best import Limits, find_rankings, pick_each
+    from orchestrator.query.runtimes import runtime_name
     from orchestrator.report.answer import as_data, as_text
 
     limits = Limits(max_size_mb, max_bits, max_kl, max_wer, min_accuracy)
-    picks, refusals = pick_each(find_rankings(results, model, dataset, setting), limits)
+    runtime = None if runtime is None else runtime_name(runtime)
+    picks, refusals = pick_each(find_rankings(results, model, dataset, setting), limits, runtime)
     for refusal in refusals:
         typer.echo(refusal, err=True)
     if as_json:
-        print_json([as_data(pick) for pick in picks])
+        print_json([as_data(pick, results) for pick in picks])
     else:
         print("\n\n\n".join(as_text(pick, results) for pick in picks))

@@ -26,9 +26,11 @@ if TYPE_CHECKING:
 
 _SHOWN_PER_TABLE = 30
 _SHOWN_PROBLEMS = 10
+_SHOWN_TASKS = 4
 _FIGURES = {
     "bits/weight": ("bits_per_weight", ".2f"),
-    "size MB": ("model_size_mb", ".1f"),
+    "size MB": ("size", ".1f"),
+    "of original": ("share", ".0%"),
     "perplexity": ("perplexity", ".3f"),
     "KL": ("kl_divergence", ".4g"),
     "accuracy": ("accuracy", ".4f"),
@@ -111,7 +113,15 @@ def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
-    shown = rows[:_SHOWN_PER_TABLE]
+    from orchestrator.query.runtimes import runtimes_of
+    from orchestrator.query.sizes import older_sizes, share_of_original, shipped_size
+    from orchestrator.report.details import task_headings, task_scores, task_text
+
+    shown = [
+        row | {"size": shipped_size(row), "share": share_of_original(row)} for row in rows[:_SHOWN_PER_TABLE]
+    ]
+    tasks = task_headings(shown)[:_SHOWN_TASKS]
+    runtimes = ["runs on"] if any(row["runs_on"] for row in shown) else []
     figures = {title: how for title, how in _FIGURES.items() if any(row[how[0]] is not None for row in shown)}
     if any(row["clip"] for row in shown):
         figures = {"clip": ("clip", "g"), **figures}
@@ -119,11 +129,19 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
         [
             *(row[name] for name in ("method", "params", "bits")),
             *(None if row[name] is None else format(row[name], style) for name, style in figures.values()),
+            *(task_text(task_scores(row).get(heading)) for heading in tasks),
+            *(", ".join(runtimes_of(row)) for _ in runtimes),
             row["status"],
         ]
         for row in shown
     ]
-    print_table(["method", "params", "bits", *figures, "status"], cells, right=["bits", *figures])
+    print_table(
+        ["method", "params", "bits", *figures, *tasks, *runtimes, "status"],
+        cells,
+        right=["bits", *figures, *tasks],
+    )
+    if older := older_sizes(shown):
+        print(older)
     if len(rows) > len(shown):
         print(f"and {len(rows) - len(shown):,} more, in the reports")
 

@@ -8,9 +8,11 @@ from pathlib import Path
 import yaml
 
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.paired import difference
+from orchestrator.query.paired import Difference, difference, log_kl_ratio
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_imported, rankings_of, stored_bits
 from orchestrator.query.reliability import within_noise
+from orchestrator.query.runtimes import loaded_by, too_old
+from orchestrator.query.sizes import has_file_size, older_sizes
 from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables
 from orchestrator.store.files import safe_name
 from orchestrator.store.reader import Row, read_rows, require_results
@@ -19,6 +21,8 @@ from quant.errors import InputError, suggest
 
 TIE = 0.05
 """A trial is tied with the pick when their whole paired interval is within this share of the pick's score."""
+MOST_GIVEN_UP = 1.25
+"""A smaller file is not preferred if its KL is more than this many times the best. Few windows tell nothing apart."""
 
 _QUALITY_LIMITS = {KL: "max_kl", WER: "max_wer", ACCURACY: "min_accuracy"}
 
@@ -56,7 +60,12 @@ class Pick:
     paired: bool
     """Whether there were scores to pair at all."""
     within_noise: list[Row] = field(default_factory=list)
-    """The KL of these differs from the pick's by less than `kl_noise`, which no amount of text settles."""
+    """The KL of these differs from the pick's by less than `kl_noise`, so another device may order them differently."""
+    instead_of: Row | None = None
+    """The trial with the lowest KL, where the pick is a smaller one that cannot be told from it."""
+    runtime: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    """Sentences on the rows that are too old for the question."""
 
 
 def find_rankings(
@@ -114,7 +123,7 @@ def logits_warning(table: Table) -> str | None:
     return None
 
 
-def pick(ranking: Ranking, limits: Limits) -> Pick:
+def pick(ranking: Ranking, limits: Limits, runtime: str | None = None) -> Pick:
     """Picks the best quality within the size limits or, given a quality limit, the smallest trial within all limits."""
     metric, given = ranking.metric, limits.given()
     own = _QUALITY_LIMITS[metric]
@@ -127,33 +136,55 @@ def pick(ranking: Ranking, limits: Limits) -> Pick:
                 f"{ranking.model} on {ranking.dataset} is ranked by {metric.label}, so {option} does not apply; "
                 f"use --{own.replace('_', '-')}"
             )
+    left_out = runtime and too_old(ranking)
+    ranking = loaded_by(ranking, runtime) if runtime else ranking
+    warnings = list(filter(None, [left_out, older_sizes(ranking.rows)]))
     allowed = [row for row in ranking.rows if _meets(ranking, limits, row)]
     if not allowed:
-        problem = _nothing_fits(ranking, limits)
-        raise InputError(". ".join(filter(None, [problem, logits_warning(ranking.tables[0])])))
-    row = min(allowed, key=ranking.size) if own in given else allowed[0]
-    result = Pick(ranking, limits, row, _reason(ranking, limits), [], [], paired=False)
-    result.paired = difference(metric.column, row, row) is not None
-    margin = TIE * row[metric.column]
+        after = " ".join(filter(None, [*warnings, logits_warning(ranking.tables[0])]))
+        raise InputError(". ".join(filter(None, [_nothing_fits(ranking, limits, runtime), after])))
+    first = min(allowed, key=ranking.size) if own in given else allowed[0]
+    row = first if own in given or metric is not KL else _smallest_like(ranking, first, allowed)
+    reason = _reason(ranking, limits, runtime, smaller=row is not first)
+    result = Pick(ranking, limits, row, reason, [], [], False, runtime=runtime, warnings=warnings)
+    result.paired, result.instead_of = _gap(ranking, row, row) is not None, None if row is first else first
+    margin = math.log1p(TIE) if metric is KL else TIE * row[metric.column]
     for other in sorted(allowed, key=ranking.size) if own in given else allowed:
-        noisy = other is not row and metric is KL and within_noise(other, row)
-        if noisy:
+        if other is not row and metric is KL and within_noise(other, row):
             result.within_noise.append(other)
-        if other is not row and (gap := difference(metric.column, other, row)):
+        if other is not row and (gap := _gap(ranking, other, row)):
             low, high = gap.interval
             if -margin <= low and high <= margin:
                 result.tied.append(other)
-            elif low <= 0 <= high and not noisy:
+            elif low <= 0 <= high:
                 result.undecided.append(other)
     return result
 
 
-def pick_each(rankings: list[Ranking], limits: Limits) -> tuple[list[Pick], list[str]]:
+def _gap(ranking: Ranking, row: Row, other: Row) -> Difference | None:
+    return log_kl_ratio(row, other) if ranking.metric is KL else difference(ranking.metric.column, row, other)
+
+
+def _smallest_like(ranking: Ranking, best: Row, allowed: list[Row]) -> Row:
+    """The smallest trial that the paired test cannot tell from the best. A size in memory never beats a file's."""
+
+    def alike(row: Row) -> bool:
+        if has_file_size(row) != has_file_size(best) or row[KL.column] > MOST_GIVEN_UP * best[KL.column]:
+            return False
+        gap = log_kl_ratio(row, best)
+        return gap is not None and gap.interval[0] <= 0 <= gap.interval[1]
+
+    return min([best, *filter(alike, allowed)], key=ranking.size)
+
+
+def pick_each(
+    rankings: list[Ranking], limits: Limits, runtime: str | None = None
+) -> tuple[list[Pick], list[str]]:
     """Returns a pick for each ranking that has one, and why the others have none. It raises if there is no pick."""
     picks, refusals = [], []
     for ranking in rankings:
         try:
-            picks.append(pick(ranking, limits))
+            picks.append(pick(ranking, limits, runtime))
         except InputError as error:
             refusals.append(str(error))
     if not picks:
@@ -168,7 +199,7 @@ def near_miss(chosen: Pick) -> Row | None:
         return None
     wider = Limits(**{name: value * 1.05 for name, value in limits.given().items()})
     best = next(row for row in ranking.rows if _meets(ranking, wider, row))
-    return None if best is chosen.row else best
+    return None if _meets(ranking, limits, best) else best
 
 
 def recommend(ranking: Ranking) -> Pick | None:
@@ -220,19 +251,21 @@ def _meets(ranking: Ranking, limits: Limits, row: Row) -> bool:
     )
 
 
-def _reason(ranking: Ranking, limits: Limits) -> str:
+def _reason(ranking: Ranking, limits: Limits, runtime: str | None, smaller: bool) -> str:
     metric = ranking.metric
     sizes = [
         limits.max_size_mb is not None and f"{limits.max_size_mb:g} MB of {ranking.size_label}",
         limits.max_bits is not None and f"{limits.max_bits:g} {'' if ranking.imported else 'stored '}bits",
     ]
     within = f" within {' and '.join(size for size in sizes if size)}" if any(sizes) else ""
+    within += f" that {runtime} loads" if runtime else ""
     if (quality := getattr(limits, _QUALITY_LIMITS[metric])) is None:
-        return f"the {metric.superlative}{within or ' of any quantized trial'}"
+        best = f"the {metric.superlative}{within or ' of any quantized trial'}"
+        return f"the smallest that cannot be told from {best}" if smaller else best
     return f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:g}{within}"
 
 
-def _nothing_fits(ranking: Ranking, limits: Limits) -> str:
+def _nothing_fits(ranking: Ranking, limits: Limits, runtime: str | None) -> str:
     if not ranking.rows:
         return f"{ranking.model} has no working quantized trial on {ranking.dataset} to choose from"
     best, metric = ranking.rows[0], ranking.metric
@@ -249,4 +282,5 @@ def _nothing_fits(ranking: Ranking, limits: Limits) -> str:
     if getattr(limits, _QUALITY_LIMITS[metric]) is not None:
         facts.append(f"the {metric.superlative} is {number(best[metric.column])} ({trial_name(best)})")
     subject = f"no working trial of {ranking.model} on {ranking.dataset}"
+    subject += f" that {runtime} loads" if runtime else ""
     return f"{subject} meets {' '.join(limits.options)}: {'; '.join(facts)}"

@@ -3,8 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import PurePosixPath
 
-from orchestrator.methods import BASE
+from orchestrator.methods import BASE, has_one_width
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
 
@@ -16,8 +17,9 @@ def trial_name(row: Row) -> str:
     function = row.get("function") if not row.get("imported_from") else None
     words = [
         f"{row['method']} ({function})" if function and function not in row["method"] else row["method"],
-        row["bits"] and f"{row['bits']} bits",
-        row["params"] != "fixed" and row["params"],
+        has_one_width(row) and row["bits"] and f"{row['bits']} bits",
+        row["params"] != "fixed"
+        and (row["params"] if has_one_width(row) else row["params"].removeprefix("fixed_")),
         row["clip"] and f"clip {row['clip']:g}",
     ]
     return ", ".join(word for word in words if word)
@@ -39,7 +41,10 @@ def number(value: float | None, digits: int = 4) -> str:
 
 def protocol_words(protocol: str | None) -> list[str]:
     """The `protocol` column as a spec would say it."""
-    return [f"{key} {value}" for key, value in json.loads(protocol or "{}").items() if value is not None]
+    settings = json.loads(protocol or "{}")
+    if tasks := settings.get("tasks"):
+        settings["tasks"] = "+".join(PurePosixPath(task).stem if "/" in task else task for task in tasks)
+    return [f"{key} {value}" for key, value in settings.items() if value is not None]
 
 
 def tell_apart(rows: Iterable[Row]) -> None:

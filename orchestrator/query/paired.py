@@ -7,6 +7,8 @@ import numpy as np
 
 from orchestrator.store.reader import Row
 
+_LEAST_KL = 1e-12  # stands in for a KL of 0, which has no logarithm
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -23,6 +25,15 @@ class Difference:
 
         reach = float(stdtrit(self.pairs - 1, 0.975)) * self.stderr
         return self.mean - reach, self.mean + reach
+
+
+def log_kl_ratio(row: Row, other: Row) -> Difference | None:
+    """Returns the mean log of `row`'s KL over `other`'s, window by window, or None with fewer than two pairs.
+
+    KL differs many times over between windows, so a few hard ones would decide a test on plain differences.
+    """
+    logs = [np.log(np.maximum(each.get("window_kl") or [], _LEAST_KL)).tolist() for each in (row, other)]
+    return difference("kl_divergence", {"window_kl": logs[0]}, {"window_kl": logs[1]})
 
 
 def difference(column: str, row: Row, other: Row) -> Difference | None:

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.methods import BASE
+from orchestrator.methods import BASE, has_one_width
+from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table, by_dataset, current_rows
 from orchestrator.store.reader import Row
 
@@ -49,16 +50,19 @@ class Ranking:
         return self.tables[0].imported_from is not None
 
     @property
-    def size_column(self) -> str:
-        """Imported tables do not give the model's size, so their allocated memory stands in."""
-        return "peak_mem_alloc_mb" if self.imported else "model_size_mb"
+    def size_label(self) -> str:
+        if self.imported:
+            return "peak memory"
+        return "file size" if any(map(has_file_size, self.rows)) else "model size"
 
     @property
-    def size_label(self) -> str:
-        return "peak memory" if self.imported else "model size"
+    def original_size(self) -> float | None:
+        """The checkpoint as it was downloaded, if any row recorded it."""
+        return next(filter(None, (row["original_size_mb"] for row in [*self.rows, self.base] if row)), None)
 
     def size(self, row: Row) -> float:
-        return float(row[self.size_column] or math.inf)
+        """Imported tables do not give the model's size, so their allocated memory stands in."""
+        return float((row["peak_mem_alloc_mb"] if self.imported else shipped_size(row)) or math.inf)
 
     def remarks(self, row: Row) -> list[str]:
         return [remark for table in self.tables for remark in table.remarks(row)]
@@ -70,6 +74,13 @@ class Ranking:
 def stored_bits(row: Row) -> float:
     """Bits per weight with the parameters counted, or the code width where that is all that is known."""
     return float(row["bits_per_weight"] or row["bits"] or math.inf)
+
+
+def width_of(row: Row) -> int:
+    """The width under which a row is compared with others. For a mix of types, it is its whole stored bits."""
+    return (
+        row["bits"] or 0 if has_one_width(row) or not row["bits_per_weight"] else int(row["bits_per_weight"])
+    )
 
 
 def rankings_of(table: Table) -> list[Ranking]:

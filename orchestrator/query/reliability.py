@@ -29,6 +29,11 @@ def fell_back_to_eager(row: Row) -> bool:
     return bool(asked and row["time_ms"] is not None and not row["cuda_graphs"])
 
 
+def simulated(row: Row) -> bool:
+    """Whether its arithmetic only imitates another runtime's, so that a time taken here would mislead."""
+    return "simulated" in (row["kernel"] or "").split("+")
+
+
 def never_fit(row: Row) -> bool:
     """Whether the model was too large for the device even when quantized, and so has no time or memory."""
-    return bool(row["status"] == "ok" and row["streamed"] and row["time_ms"] is None)
+    return bool(row["status"] == "ok" and row["streamed"] and row["time_ms"] is None and not simulated(row))

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.query.labels import protocol_words, tell_apart
+from orchestrator.query.reliability import simulated
 from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.reader import Row, newest_per_key, read_rows
 from orchestrator.store.schema import COST_COLUMNS, MEASURED, SCHEMA
@@ -88,6 +89,7 @@ def load_tables(results: Path, models: Collection[str] | None = None) -> list[Ta
 
     tables: dict[tuple[object, bool], Table] = defaultdict(lambda: Table([]))
     for row in measured.values():
+        row |= dict.fromkeys(COST_COLUMNS if simulated(row) else ())
         tables[_home(row), has_rounded_logits(row)].rows.append(row)
     for row in newest_per_key(full.filter(~is_measured)).to_pylist():
         earlier = measured.get(row["trial_key"])

@@ -1,6 +1,5 @@
 """What `quantsweep best` prints."""
 
-import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,22 @@ from tabulate import tabulate
 from orchestrator.query.best import Pick, logits_warning, near_miss, spec_entry
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import stored_bits
-from orchestrator.query.reliability import below_noise, fell_back_to_eager
+from orchestrator.query.reliability import below_noise, fell_back_to_eager, simulated
+from orchestrator.query.runtimes import export_command, made_elsewhere, runtimes_of
+from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report.captions import caveats, figures_line, names
+from orchestrator.report.details import details
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
-from orchestrator.text import count, json_safe
+from orchestrator.text import count, json_safe, printable
 
 _FIELDS = (
     *TABLE_COLUMNS,
     *("function", "calibration", "kl_divergence", "bits_per_weight", "model_size_mb"),
     *("trial_id", "trial_key", "run_id", "imported_from"),
     *("kl_noise", "logits_dtype", "cuda_graphs", "streamed", "notes"),
+    *("file_size_mb", "original_size_mb", "runs_on", "kernel", "kl_p99", "position_kl", "task_scores"),
 )
 
 
@@ -33,6 +36,7 @@ def as_text(pick: Pick, results: Path) -> str:
         "",
         f"Ship {_name(row)}: {pick.reason}, of {count(len(ranking.rows), 'working trial')}.",
         f"  {figures_line(ranking, row)}",
+        *(f"  {what}: {text}" for what, text in details(row, ranking.base)),
         *(f"  {line}" for line in caveats(pick, most=12)),
     ]
     if better := near_miss(pick):
@@ -41,22 +45,15 @@ def as_text(pick: Pick, results: Path) -> str:
             f"{stored_bits(better):.4g} bits and {number(ranking.size(better))} MB."
         )
     if entry := spec_entry(row):
-        where = "" if results == Path("results") else f" --results {shlex.quote(str(results))}"
         lines += ["", "Spec entry:", textwrap.indent(entry, "  ")]
-        lines += ["", f"Export it: quantsweep export {row['trial_id']} DIR{where}"]
+    if command := export_command(row, pick.runtime, results):
+        lines += ["", f"Export it: {command}"]
+    elif path := made_elsewhere(row):
+        lines += ["", f"It was quantized elsewhere and needs no export: {printable(path)}"]
+    if conditions := runtimes_of(row).get(pick.runtime or ""):
+        lines.append(f"Conditions in {pick.runtime}: {printable(conditions)}")
 
-    front = [
-        [
-            _name(other) + (" *" if other is row else ""),
-            *map(number, (ranking.size(other), stored_bits(other), other[metric.column])),
-            number(other["time_ms"]) + (" (eager)" if fell_back_to_eager(other) else ""),
-        ]
-        for other in pareto_front(ranking)
-    ]
-    lines += [
-        "",
-        _table(front, ["Pareto front", f"{ranking.size_label} MB", "bits", metric.label, "step ms"]),
-    ]
+    lines += ["", _front(pick)]
     if quiet := [other for other in pareto_front(ranking) if below_noise(other)]:
         lines.append(f"KL is below the noise of 16-bit arithmetic for: {names(quiet, 12)}.")
     saved = [
@@ -80,7 +77,32 @@ def as_text(pick: Pick, results: Path) -> str:
     return "\n".join(lines)
 
 
-def as_data(pick: Pick) -> dict[str, Any]:
+def _front(pick: Pick) -> str:
+    """The Pareto front as a table, without the columns that none of its rows has."""
+    ranking, metric = pick.ranking, pick.ranking.metric
+    cells = []
+    for row in pareto_front(ranking):
+        share, older = share_of_original(row), ranking.size_label == "file size" and not has_file_size(row)
+        time = number(row["time_ms"]) + (" (eager)" if fell_back_to_eager(row) else "")
+        cells.append(
+            {
+                "Pareto front": _name(row) + (" *" if row is pick.row else ""),
+                f"{ranking.size_label} MB": number(ranking.size(row)) + (" (in memory)" if older else ""),
+                "saves": f"{1 - share:z.0%}" if share else "",
+                "bits": number(stored_bits(row)),
+                metric.label: number(row[metric.column]),
+                "KL p99": "" if row["kl_p99"] is None else number(row["kl_p99"]),
+                "step ms": "simulated" if simulated(row) else time,
+                "runs on": printable(", ".join(runtimes_of(row))),
+            }
+        )
+    headers = [
+        header for header in (cells[0] if cells else ["Pareto front"]) if any(c[header] for c in cells)
+    ]
+    return _table([[line[header] for header in headers] for line in cells], headers)
+
+
+def as_data(pick: Pick, results: Path | None = None) -> dict[str, Any]:
     ranking = pick.ranking
     return {
         "model": ranking.model,
@@ -90,7 +112,12 @@ def as_data(pick: Pick) -> dict[str, Any]:
         "reason": pick.reason,
         "best": _fields(pick.row),
         "remarks": ranking.remarks(pick.row),
-        "warnings": [warning for table in ranking.tables if (warning := logits_warning(table))],
+        "warnings": [warning for table in ranking.tables if (warning := logits_warning(table))]
+        + pick.warnings,
+        "runtime": pick.runtime,
+        "conditions": runtimes_of(pick.row).get(pick.runtime or "") or None,
+        "export_command": export_command(pick.row, pick.runtime, results),
+        "instead_of": pick.instead_of and _fields(pick.instead_of),
         "within_noise": [_fields(row) for row in pick.within_noise],
         "spec_entry": spec_entry(pick.row),
         "tied": [_fields(row) for row in pick.tied] if pick.paired else None,
@@ -106,9 +133,12 @@ def _fields(row: Row) -> Row:
 
 def _name(row: Row) -> str:
     """Names a trial, with its file if it was imported, because each file numbers its functions in its own way."""
-    return f"{trial_name(row)} [{row['imported_from']}]" if row["imported_from"] else trial_name(row)
+    return printable(trial_name(row) + (f" [{row['imported_from']}]" if row["imported_from"] else ""))
 
 
 def _table(rows: list[list[str]], headers: list[str]) -> str:
-    alignment = ["left", *("left" if header.startswith("by ") else "right" for header in headers[1:])]
+    alignment = [
+        "left",
+        *("left" if header.startswith(("by ", "runs ")) else "right" for header in headers[1:]),
+    ]
     return tabulate(rows, headers, disable_numparse=True, colalign=alignment if rows else None)

@@ -1,12 +1,14 @@
 """The sentences that the markdown report, the page and `quantsweep best` share. All are plain text."""
 
+import math
 import shlex
 from collections.abc import Iterable
 
 from orchestrator.query.best import TIE, Pick, logits_warning
 from orchestrator.query.labels import number, protocol_words, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, Ranking, stored_bits
-from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, timed_alike
+from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, simulated, timed_alike
+from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tables import Table
 from orchestrator.store.reader import Row
 from orchestrator.text import count, printable
@@ -24,8 +26,15 @@ def figures(ranking: Ranking, row: Row) -> list[tuple[str, str, str]]:
         return f"{row[column] / base[column]:.0%} of base" if base.get(column) else ""
 
     found = []
-    if size := row[ranking.size_column]:
-        found.append((ranking.size_label, f"{number(size)} MB", share(ranking.size_column)))
+    if has_file_size(row):
+        part = share_of_original(row)
+        note = f"{part:.0%} of the original's {number(row['original_size_mb'])} MB" if part else ""
+        found.append(("file size", f"{number(ranking.size(row))} MB", note))
+    elif math.isfinite(ranking.size(row)):
+        what, column = (
+            ("peak memory", "peak_mem_alloc_mb") if ranking.imported else ("model size", "model_size_mb")
+        )
+        found.append((what, f"{number(row[column])} MB", share(column)))
     if row["bits_per_weight"]:
         found.append(("stored bits", f"{stored_bits(row):.2f}", "per weight"))
     score = number(row[ranking.metric.column], 3 if ranking.metric is KL else 4)
@@ -56,13 +65,19 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
     """Returns sentences that say how sure the pick is."""
     label = pick.ranking.metric.label
     lines = [warning for table in pick.ranking.tables if (warning := logits_warning(table))]
+    lines += pick.warnings
+    if best := pick.instead_of:
+        lines.append(
+            f"The lowest KL is {number(best[KL.column], 3)}, of {trial_name(best)} at "
+            f"{number(pick.ranking.size(best))} MB. The paired test finds them indistinguishable, so the smaller wins."
+        )
     lines += [f"This row: {remark}." for remark in pick.ranking.remarks(pick.row)]
     lines += row_notes(pick.row)
     if pick.within_noise:
         floor = max(row["kl_noise"] or 0 for row in (pick.row, *pick.within_noise))
         lines.append(
             f"Its KL differs by less than the noise of 16-bit arithmetic (kl_noise {number(floor, 2)}) from: "
-            f"{names(pick.within_noise, most)}. Such a difference means nothing."
+            f"{names(pick.within_noise, most)}. Another device or dtype may order them differently."
         )
     if pick.ranking.imported and pick.row["function"]:
         lines.append(f"{pick.row['method']} is numbered by {pick.row['imported_from']}, not by quantsweep.")
@@ -85,6 +100,8 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
 def row_notes(row: Row) -> list[str]:
     """Returns the trial's own notes, and says which of its figures must be read with care."""
     notes = [printable(" ".join(row["notes"].split()))] if row["notes"] else []
+    if simulated(row) and "simulated" not in (row["notes"] or ""):
+        notes.append("Its arithmetic is simulated here, so it has no time and no peak memory.")
     if below_noise(row):
         notes.append(
             f"Its KL is below the noise of 16-bit arithmetic (kl_noise {number(row['kl_noise'], 2)})."

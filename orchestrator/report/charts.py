@@ -1,4 +1,4 @@
-"""Quality against size, and quality against bits."""
+"""Quality against size, quality against bits, and KL against position."""
 
 import math
 
@@ -8,14 +8,16 @@ from markupsafe import Markup
 from orchestrator.methods import method_name
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import Difference, difference
-from orchestrator.query.rankings import KL, Ranking, stored_bits
+from orchestrator.query.rankings import KL, Ranking, stored_bits, width_of
 from orchestrator.query.tradeoffs import pareto_front
+from orchestrator.report.details import context_range, positions_of
 from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
 from orchestrator.store.reader import Row
 from quant.config.catalog import BUILT_IN
 
 # A method has the same colour and shape in every report.
 _SERIES = ("comb", "woq", "ao_woq", "comb, calibrated", "woq, calibrated", "gptq", "awq", "hqq", "nf4", "fp8")
+_MOST_LINES = 6
 
 
 def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
@@ -79,7 +81,7 @@ def bits_chart(ranking: Ranking) -> Markup:
     best: dict[tuple[str, int], Row] = {}
     for row in ranking.rows:
         if math.isfinite(stored_bits(row)):
-            best.setdefault((_series_name(row), row["bits"]), row)
+            best.setdefault((_series_name(row), width_of(row)), row)
     intervals = {key: _interval(ranking, row) for key, row in best.items()}
     ends = [end for interval in intervals.values() for end in interval or () if end > 0]
     plot = Plot(
@@ -95,12 +97,49 @@ def bits_chart(ranking: Ranking) -> Markup:
         plot.line([(plot.x(stored_bits(row)), plot.y(row[column])) for row in rows], f"trend {style}")
         for row in rows:
             x = plot.x(stored_bits(row))
-            if interval := intervals[label, row["bits"]]:
+            if interval := intervals[label, width_of(row)]:
                 low, high = map(plot.y, interval)
                 caps = [(x - 4, low), (x + 4, low), (x, low), (x, high), (x - 4, high), (x + 4, high)]
                 plot.line(caps, f"error {style}")
             plot.parts.append(_point(ranking, row, x, plot.y(row[column]), series))
     return plot.svg(f"{ranking.metric.label} against bits per weight")
+
+
+def position_chart(ranking: Ranking, picked: Row) -> Markup | None:
+    """KL against the length of the context, for the pick, the trials whose KL grows most, and the Pareto front."""
+    known = {row["trial_key"]: found for row in ranking.rows if (found := _finite_positions(row))}
+    if not known:
+        return None
+
+    def growth(row: Row) -> float:
+        return known[row["trial_key"]][-1][1] / (row[KL.column] or math.inf)
+
+    steepest = sorted((row for row in ranking.rows if row["trial_key"] in known), key=growth, reverse=True)
+    front = sorted(pareto_front(ranking), key=lambda row: abs(ranking.size(row) - ranking.size(picked)))
+    wanted = {row["trial_key"]: row for row in [picked, *steepest[:2], *front, *ranking.rows]}
+    rows = [row for key, row in wanted.items() if key in known][:_MOST_LINES]
+    points = [point for row in rows for point in known[row["trial_key"]]]
+    x = Scale.around((index for index, _ in points), least=1)
+    x.label, x.unit, x.steps = lambda index: f"{2 ** round(index):,}", 1, (1, 2, 4)
+    plot = Plot(
+        x,
+        Scale.around((kl for _, kl in points), log=True),
+        ("tokens of context, from this many up to twice as many", _quality_title(ranking)),
+        legend=[(trial_name(row)[:44], series) for series, row in enumerate(rows)],
+    )
+    for series, row in enumerate(rows):
+        own = known[row["trial_key"]]
+        plot.line([(plot.x(index), plot.y(kl)) for index, kl in own], f"trend s{series}")
+        for index, kl in own:
+            tip = f"{trial_name(row)}\nKL {number(kl, 3)} at a context of {context_range(index)}"
+            plot.parts.append(
+                mark(plot.x(index), plot.y(kl), series, data_tip=tip, data_key=row["trial_key"])
+            )
+    return plot.svg("KL against the length of the context")
+
+
+def _finite_positions(row: Row) -> list[tuple[int, float]]:
+    return [(index, kl) for index, kl in positions_of(row) if math.isfinite(kl)]
 
 
 def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:

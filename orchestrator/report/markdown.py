@@ -6,9 +6,11 @@ from urllib.parse import quote
 
 from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.labels import trial_name
+from orchestrator.query.runtimes import export_command
 from orchestrator.query.tables import Table
 from orchestrator.report.captions import caveats, figures_line, function_meanings, provenance, row_notes
 from orchestrator.report.cells import escape, to_markdown
+from orchestrator.report.details import details, file_text
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 
@@ -16,13 +18,16 @@ from orchestrator.text import count
 def recommendation(pick: Pick, plot: str) -> str:
     """Writes one ranking's pick. `plot` names the file of its chart, which lies beside the report."""
     ranking = pick.ranking
+    facts = [f"{what}: {text}." for what, text in details(pick.row, ranking.base)]
     blocks = [
         f"**Ship {escape(trial_name(pick.row))}**: on {escape(ranking.dataset)}, {escape(pick.reason)}.",
-        _bullets([escape(figures_line(ranking, pick.row)) + ".", *map(escape, caveats(pick))]),
+        _bullets([escape(line) for line in [f"{figures_line(ranking, pick.row)}.", *facts, *caveats(pick)]]),
     ]
     if entry := spec_entry(pick.row):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", entry))])
         blocks.append(f"{fence}yaml\n{entry}\n{fence}")
+    if command := export_command(pick.row, None):
+        blocks.append(f"Export it: `{command}`")
     blocks.append(f"![{ranking.metric.label} against {ranking.size_label}]({quote(plot)})")
     return "\n\n".join(blocks)
 
@@ -49,6 +54,7 @@ def report(title: str, table: Table, recommendations: list[str], links: list[tup
     sections = {
         "Functions": meanings,
         "Collapsed: in the table, but never ranked": _by_index(table, collapsed),
+        "Files, runtimes, KL by position and tasks": _details(table),
         "About single rows": _by_index(table, noted),
         "Not up to date": _by_index(table, doubtful),
         "Failed": _unmeasured(table, "failed"),
@@ -59,6 +65,16 @@ def report(title: str, table: Table, recommendations: list[str], links: list[tup
     for heading, lines in sections.items():
         blocks += [f"### {heading}", _bullets(lines)] if lines else []
     return "\n\n".join(blocks) + "\n"
+
+
+def _details(table: Table) -> list[str]:
+    lines = []
+    for index, row in enumerate(table.rows):
+        facts = [("File", text) for text in [file_text(row)] if text] + details(row)
+        if facts:
+            said = " ".join(f"{what}: {text}." for what, text in facts)
+            lines.append(escape(f"Row {index}, {trial_name(row)}. {said}"))
+    return lines
 
 
 def _by_index(table: Table, groups: dict[str, list[int]]) -> list[str]:

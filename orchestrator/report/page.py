@@ -11,14 +11,17 @@ import jinja2
 import pyarrow as pa
 from markupsafe import Markup
 
-from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.best import Pick, recommend, spec_entry
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking
-from orchestrator.query.reliability import fell_back_to_eager
+from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, width_of
+from orchestrator.query.reliability import fell_back_to_eager, simulated
+from orchestrator.query.runtimes import export_command, loaded_by, runtimes_of
+from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report import captions
-from orchestrator.report.charts import bits_chart, size_chart
+from orchestrator.report.charts import bits_chart, position_chart, size_chart
+from orchestrator.report.details import details, task_headings, task_scores, task_text
 from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
 from orchestrator.report.svg import mark
@@ -31,11 +34,13 @@ _STATUSES = ("ok", "collapsed", "failed", "skipped", "pruned")
 # A column of figures: its heading, its name in the store, and its significant digits.
 _FIGURES = (
     ("KL", "kl_divergence", 3),
+    ("KL p99", "kl_p99", 3),
     ("WER", "wer", 4),
     ("Perplexity", "perplexity", 5),
     ("Accuracy", "accuracy", 4),
     ("Stored bits", "bits_per_weight", 3),
-    ("Size MB", "model_size_mb", 4),
+    ("File MB", "file_size_mb", 4),
+    ("Memory MB", "model_size_mb", 4),
     ("Peak MB", "peak_mem_alloc_mb", 4),
     ("Step ms", "time_ms", 3),
 )
@@ -72,6 +77,8 @@ def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: 
         statuses=status_counts(table),
         sections=[_section(ranking, pick, context, len(rankings) > 1) for ranking, pick in picks],
         columns=[figure for figure in _FIGURES if any(row[figure[1]] for row in everything)],
+        tasks=task_headings(everything),
+        name_runtimes=any(row["runs_on"] for row in everything),
         lines=_lines(table, picks),
         widths=sorted({row["bits"] for row in everything if row["bits"]}),
         name_datasets=len({row["dataset"] for row in everything}) > 1,
@@ -106,10 +113,15 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
         return section
     by_width: dict[int, Row] = {}
     for row in ranking.rows:
-        by_width.setdefault(row["bits"] or 0, row)
+        by_width.setdefault(width_of(row), row)
     return section | {
         "figures": captions.figures(ranking, pick.row),
         "caveats": captions.caveats(pick),
+        "details": details(pick.row, ranking.base),
+        "export": export_command(pick.row, None),
+        "position_chart": position_chart(ranking, pick.row),
+        "by_runtime": _by_runtime(ranking),
+        "mixes": any(row["layer_types"] for row in ranking.rows),
         "entry": spec_entry(pick.row),
         "command": captions.best_command(pick, several, not context.is_default),
         "size_chart": size_chart(ranking, pick.row),
@@ -117,6 +129,13 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
         "by_width": [by_width[width] for width in sorted(by_width)],
         "savings": savings(ranking),
     }
+
+
+def _by_runtime(ranking: Ranking) -> list[tuple[str, Row, str]]:
+    """The recommendation among the trials that each runtime loads, with that runtime's conditions."""
+    runtimes = sorted({name for row in ranking.rows for name in runtimes_of(row)})
+    picks = {name: recommend(loaded_by(ranking, name)) for name in runtimes}
+    return [(name, pick.row, runtimes_of(pick.row)[name]) for name, pick in picks.items() if pick]
 
 
 def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[str, Any]]:
@@ -132,6 +151,7 @@ def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
+        line["file_size_mb"] = shipped_size(row) if has_file_size(row) else None
         line["remarks"] = " ".join(captions.row_notes(row))
     return list(lines.values())
 
@@ -142,6 +162,8 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(number=number, trial_name=trial_name, count=count)
+    environment.filters.update(task_scores=task_scores, task_text=task_text, runtimes=runtimes_of)
+    environment.tests["simulated"] = simulated
     environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
     environment.tests["eager"] = fell_back_to_eager
     environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)

@@ -77,7 +77,9 @@ def tag(name: str, content: str = "", /, **attributes: object) -> Markup:
 def mark(x: float, y: float, series: int | None, kind: str = "", **attributes: object) -> Markup:
     """A series' own shape and colour, or for None a cross."""
     shape, style = (
-        (_CROSS, "cross") if series is None else (_SHAPES[series % len(_SHAPES)], f"mark s{series % COLOURS}")
+        (_CROSS, "cross")
+        if series is None
+        else (_SHAPES[(series + series // COLOURS) % len(_SHAPES)], f"mark s{series % COLOURS}")
     )
     return tag(
         "path",

@@ -100,7 +100,8 @@ class Coordinator:
     def _checks(self, trials: list[Trial]) -> list[Task]:
         kinds: dict[tuple[str, str], dict[Hashable, Trial]] = defaultdict(dict)
         for trial in trials:
-            kinds[trial.model.name, trial.dataset.name][trial.method.method, trial.method.calibrated] = trial
+            kind = trial.method.method, trial.method.calibrated, trial.method.path
+            kinds[trial.model.name, trial.dataset.name][kind] = trial
         samples = [tuple(sample.values()) for sample in kinds.values()]
         return [Task("check", sample[0], self._checked, sample) for sample in samples]
 

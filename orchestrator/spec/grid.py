@@ -3,24 +3,34 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import ValidationError, ValidationInfo
 
 from orchestrator.spec.document import Bare
+from orchestrator.spec.paths import locate_checkpoint, spec_folder
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
 from quant.config import MethodConfig
 from quant.config.catalog import BUILT_IN
 from quant.config.functions import POOL
+from quant.errors import InputError
 
-_ANY_CASE = ("function", "params", "rounding")
+_ANY_CASE = ("function", "params")
 
 
 def as_list(value: Any) -> list[Any]:
     """Returns a list as it is, and wraps a single value in a list."""
     return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def any_case(annotation: Any, value: Any) -> Any:
+    """Returns the choice of a field that a value names in any letter case. YAML reads the choice `none` as null."""
+    kinds = [kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal]
+    choices = {str(choice).lower(): choice for kind in kinds for choice in get_args(kind)}
+    return choices.get(str(value).lower(), value)
 
 
 def grid_size(entry: Any) -> int:
@@ -37,7 +47,7 @@ def _option_count(options: Any) -> int:
     return math.prod(max(1, len(as_list(v))) for v in options.values()) if isinstance(options, dict) else 1
 
 
-def check_grid(entry: Any) -> dict[str, list[Any]]:
+def check_grid(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
     """Returns the entry with a list of valid values under each key, or raises all of its problems at once."""
     if isinstance(entry, str):
         entry = {"method": entry}
@@ -51,6 +61,14 @@ def check_grid(entry: Any) -> dict[str, list[Any]]:
             problems.append(((str(key),), value, unknown_key(key, fields)))
         elif not (choices := _choices(key, value)):
             problems.append(((key,), value, "must not be empty"))
+        elif key == "path":
+            grid[key] = []
+            for choice in choices:
+                try:
+                    is_path = isinstance(choice, str | os.PathLike)
+                    grid[key].append(locate_checkpoint(choice, spec_folder(info)) if is_path else choice)
+                except InputError as error:
+                    problems.append(((key,), choice, str(error)))
         else:
             grid[key] = _option_sets(choices) if key == "options" else choices
     incomplete = bool(problems)
@@ -91,6 +109,8 @@ def _choices(key: str, value: Any) -> list[Any]:
         if isinstance(choice, str):
             lower = choice.lower()
             choice = lower if key in _ANY_CASE or (key == "method" and lower in BUILT_IN) else str(choice)
+        if key in MethodConfig.model_fields:
+            choice = any_case(MethodConfig.model_fields[key].annotation, choice)
         choices += [function.name for function in POOL] if key == "function" and choice == "all" else [choice]
     return choices
 

@@ -1,17 +1,20 @@
 """Picking trials by their fields: an entry of `exclude`, or `--only`."""
 
 import functools
+import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.spec.grid import as_list
+from orchestrator.spec.grid import any_case, as_list
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
 from quant.config import MethodConfig
 from quant.config import functions as pool
 from quant.config.catalog import ALL_BITS, BUILT_IN, method_info
+from quant.config.gguf_types import MIX_NAMES, canonical_mix
 from quant.config.recipe import RECIPES
 from quant.errors import InputError, suggest
 
@@ -56,6 +59,12 @@ class Selector:
                 have = [method.method, method.label]
             elif key == "params":
                 have = [method.params or method.params_label, method.params_label]
+                have = [label.lower() for label in have]
+            elif key == "bits":
+                have = [method.bits, method.nominal_bits]
+            elif key == "path" and method.path:  # the whole path, or its last parts
+                parts = method.path.split("/")
+                have = ["/".join(parts[start:]) for start in range(len(parts))]
             else:
                 have = [getattr(method, key)]
             if not any(value in wanted for value in have):
@@ -101,10 +110,16 @@ def _values(key: str, value: Any, labels: Labels) -> list[Any]:
     if key == "function":
         return list(pool.BY_NAME) if text.lower() == "all" else [pool.canonical(text)]
     if key == "params":
-        if not any(f"{text.lower()}_".startswith(f"{start}_") for start in (*RECIPES, "fixed", "----")):
+        starts = (*RECIPES, *map(str.lower, MIX_NAMES), "fixed", "----", r"[\d.]+mb")
+        if not re.match(f"({'|'.join(starts)})(_|$)", text.lower()):
             raise InputError(f"unknown recipe; {suggest(text, [*RECIPES, 'fixed'])}")
         return [text.lower()]
-    typed = _adapter(key).validate_python(None if text.lower() in ("none", "null") else value)
+    value = None if text.lower() in ("none", "null") else value
+    if key == "type" and value is not None:
+        return [canonical_mix(text.upper())]
+    if key == "path" and value is not None:
+        return [re.sub(r"^(\.\./)+", "", os.path.normpath(os.path.expanduser(text)))]
+    typed = _adapter(key).validate_python(any_case(MethodConfig.model_fields[key].annotation, value))
     if key == "bits" and typed is not None and typed not in ALL_BITS:
         raise InputError(f"must be from {ALL_BITS[0]} to {ALL_BITS[-1]}")
     return [typed]

@@ -18,7 +18,8 @@ from pydantic import (
 
 from orchestrator.methods import BASE
 from orchestrator.spec.document import Document, read_document
-from orchestrator.spec.grid import as_list, check_grid, expand_grid, grid_size
+from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, grid_size
+from orchestrator.spec.paths import locate_task, spec_folder
 from orchestrator.spec.problems import describe
 from orchestrator.spec.sections import Resources, Search, Tolerances
 from orchestrator.spec.selector import Selector, check_selector
@@ -51,7 +52,6 @@ _SECTIONS: dict[str, type[Frozen]] = {
     "search": Search,
 }
 _LISTS = ("models", "datasets", "methods", "exclude")
-_ANY_CASE = ("device", "bos", "kernel", "language")
 
 
 def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
@@ -128,12 +128,28 @@ class SweepSpec(Frozen):
 
     @field_validator("eval", "resources", mode="before")
     @classmethod
-    def _any_case(cls, section: Any) -> Any:
+    def _any_case(cls, section: Any, info: ValidationInfo) -> Any:
         if not isinstance(section, dict):
             return section
-        return {
-            key: v.lower() if key in _ANY_CASE and isinstance(v, str) else v for key, v in section.items()
+        fields = _SECTIONS[str(info.field_name)].model_fields
+        section = {
+            key: any_case(fields[key].annotation, v) if key in fields else v for key, v in section.items()
         }
+        if isinstance(section.get("language"), str):
+            section["language"] = section["language"].lower()
+        return section
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _locate_tasks(cls, section: Any, info: ValidationInfo) -> Any:
+        if isinstance(section, EvalConfig):
+            section = section.changed()
+        if not isinstance(section, dict):
+            return section
+        tasks = [locate_task(task, spec_folder(info)) for task in as_list(section.get("tasks") or [])]
+        if section.get("task_limit") is not None and not tasks:
+            raise InputError("task_limit caps the examples of `tasks`, and there are none")
+        return section | {"tasks": list(dict.fromkeys(tasks))}
 
     @field_validator("layers", mode="before")
     @classmethod

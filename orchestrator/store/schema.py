@@ -37,6 +37,9 @@ BULKY_COLUMNS = (
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
 _LAYER = pa.struct([("name", _TEXT), ("bits", pa.int8()), ("function", _TEXT), ("error", pa.float32())])
+_TASK = pa.struct(
+    [("task", _TEXT), ("metric", _TEXT), ("value", _REAL), ("stderr", _REAL), ("samples", _INT)]
+)
 
 SCHEMA = pa.schema(
     [
@@ -130,6 +133,7 @@ SCHEMA = pa.schema(
         ("kl_p99", _REAL),
         ("position_kl", pa.list_(_REAL)),
         ("layer_types", pa.list_(_TEXT)),
+        ("task_scores", pa.list_(_TASK)),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

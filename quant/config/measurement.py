@@ -24,6 +24,16 @@ class LayerError(TypedDict):
     """Squared error of the weights over their squared norm."""
 
 
+class TaskScore(TypedDict):
+    """One metric of one task, or of one group of tasks, of lm-evaluation-harness."""
+
+    task: str
+    metric: str
+    value: float | None
+    stderr: float | None
+    samples: int | None
+
+
 @dataclass
 class Measurement:
     """None means that a figure does not apply, or that the trial ended before it was taken."""
@@ -62,6 +72,7 @@ class Measurement:
     eval_tokens: int | None = None
     wer: float | None = None
     eval_samples: int | None = None
+    task_scores: list[TaskScore] | None = None
 
     time_ms: float | None = None
     time_ms_iqr: float | None = None

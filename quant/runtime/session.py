@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import psutil
 import torch
@@ -19,6 +20,8 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
+from quant.metrics.tasks import load_tasks, score_tasks
+from quant.models.inputs import with_local_inputs
 from quant.models.loading import load_skeleton, silence_libraries
 from quant.models.sources import fetch_model
 from quant.models.streaming import is_streamed
@@ -34,6 +37,13 @@ _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps a
 
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())
+
+
+@runtime_checkable
+class _DescribesItself(Protocol):
+    """A method whose weights are not held here as they are shipped, and which so knows their sizes better."""
+
+    def describe(self, row: Measurement) -> None: ...
 
 
 class Session:
@@ -59,6 +69,7 @@ class Session:
         self._device_bytes = device_bytes or usable
         self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
         self._loaded: LoadedModel | None = None
+        self._checked_tasks: set[tuple[object, ...]] = set()
         self._timeline = Timeline()
 
     @property
@@ -97,6 +108,10 @@ class Session:
 
     def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
         """Raises `InputError` for what would fail the trial, without loading any weights."""
+        trial = with_local_inputs(trial, download=False)
+        if trial.eval.tasks and trial.model.kind == "text" and trial.eval.tasks not in self._checked_tasks:
+            load_tasks(trial.eval.tasks)
+            self._checked_tasks.add(trial.eval.tasks)
         evaluator = make_evaluator(trial, self.load(trial), data)
         folder = fetch_model(trial.model, weights=False)
         skeleton = load_skeleton(trial.model, folder)
@@ -139,7 +154,9 @@ class Session:
     ) -> Measurement:
         if data.fingerprint != trial.dataset_fingerprint:
             raise InputError("the data is not that which the trial was planned with")
+        planned = trial
         with phase("load"):
+            trial = with_local_inputs(planned)
             evaluator, original = make_evaluator(trial, loaded, data), loaded.original
         with phase("reference"):
             reference = evaluator.reference()
@@ -153,6 +170,10 @@ class Session:
         with phase("eval"):
             model = quantized.model(original)
             evaluator.score(row, model if trial.method.quantizes else None, reference)
+            if trial.eval.tasks and trial.model.kind == "text" and row.status == "ok":
+                row.task_scores = score_tasks(
+                    model, loaded.preprocessor, trial.eval.tasks, trial.eval.task_limit
+                )
         row.streamed = is_streamed(model) or not original.resident
         for sentence in quantized.method.notes:
             row.note(sentence)
@@ -169,6 +190,9 @@ class Session:
         row.calibration_s, row.tune_s = seconds["calibration"], seconds["tune"]
         row.eval_s = seconds["eval"] + (0 if trial.method.quantizes else seconds["reference"])
         describe_storage(row, trial, model, quantized, original)
+        if isinstance(quantized.method, _DescribesItself):
+            quantized.method.describe(row)
+        with_local_inputs(planned, download=False)  # a file that was written meanwhile would show
         if Path(trial.model.path).is_absolute():
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show
         if trial.calibration and row.status == "ok" and row.layer_errors:

@@ -1,0 +1,77 @@
+"""Which runtimes load a row's export, and the command that writes it for them."""
+
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.query.rankings import Ranking
+from orchestrator.store.reader import Row
+from orchestrator.text import count
+from quant.errors import InputError, suggest
+
+EXPORT_FORMATS = {"vllm": "compressed-tensors", "llama.cpp": "gguf", "transformers": "compressed-tensors"}
+_TO_SWEEP = {
+    "compressed-tensors": "{method: gptq, bits: [4, 8]}",
+    "gguf": "{method: gguf, type: [Q4_K_M, Q8_0]}",
+}
+
+
+def runtime_name(text: str) -> str:
+    """Returns the runtime that a user's text names, in any letter case."""
+    if (name := text.strip().lower()) not in EXPORT_FORMATS:
+        raise InputError(f"--for {text[:80]!r} is not a runtime; {suggest(text, EXPORT_FORMATS)}")
+    return name
+
+
+def runtimes_of(row: Row) -> dict[str, str]:
+    """Maps each runtime that loads the row's export to its conditions, which may be empty."""
+    parts = (entry.partition(" (") for entry in row["runs_on"] or ())
+    return {name: conditions.removesuffix(")") for name, _, conditions in parts}
+
+
+def loaded_by(ranking: Ranking, runtime: str) -> Ranking:
+    """Keeps the trials that a runtime loads. If there are none, it says why."""
+    rows = [row for row in ranking.rows if runtime in runtimes_of(row)]
+    if rows or not ranking.rows:
+        return replace(ranking, rows=rows)
+    subject = f"{ranking.model} on {ranking.dataset}"
+    if ranking.imported:
+        raise InputError(f"the rows of {subject} were imported, and do not say which runtimes load them")
+    if all(row["runs_on"] is None for row in ranking.rows):
+        raise InputError(f"cannot tell what {runtime} loads of {subject}. {too_old(ranking)}")
+    others = sorted({name for row in ranking.rows for name in runtimes_of(row)})
+    sentences = [
+        f"{runtime} loads no working trial of {subject}.",
+        others and f"There are trials for {' and '.join(others)}.",
+        too_old(ranking),
+        f"For {runtime}, sweep an entry such as {_TO_SWEEP[EXPORT_FORMATS[runtime]]}.",
+    ]
+    raise InputError(" ".join(sentence for sentence in sentences if isinstance(sentence, str)))
+
+
+def too_old(ranking: Ranking) -> str | None:
+    """Says how many trials a choice by runtime must leave out because their rows have no `runs_on`."""
+    if not (older := sum(row["runs_on"] is None for row in ranking.rows)):
+        return None
+    return (
+        f"Left out as too old to record the runtimes that load them: {count(older, 'row')}. "
+        "`quantsweep run SPEC --force` measures them again."
+    )
+
+
+def made_elsewhere(row: Row) -> str | None:
+    """Returns the path of the checkpoint that a row scored, if quantsweep did not make it."""
+    return json.loads(row["settings"] or "{}").get("method", {}).get("path")
+
+
+def export_command(row: Row, runtime: str | None, results: Path | None = None) -> str | None:
+    """The command that writes a row's files, by default for its first runtime. None if there is nothing to write."""
+    if row["imported_from"] or not row["settings"] or made_elsewhere(row):
+        return None
+    words = ["quantsweep", "export", row["trial_id"], "DIR"]
+    if format := EXPORT_FORMATS.get(runtime or next(iter(runtimes_of(row)), "")):
+        words += ["--format", format]
+    if results not in (None, Path("results")):
+        words += ["--results", str(results)]
+    return shlex.join(words)

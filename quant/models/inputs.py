@@ -1,0 +1,31 @@
+"""Pins what a trial reads, besides its model and its data, to its content. It imports no torch."""
+
+from pathlib import Path
+
+from quant.config import EvalConfig
+from quant.config.trial import Trial, digest
+from quant.data.tasks import harness_version, read_task
+from quant.errors import InputError
+from quant.models.foreign.source import fetch_checkpoint, file_hash
+
+CHECKPOINT, TASKS = "checkpoint", "tasks"
+"""The keys of `Trial.inputs`."""
+
+
+def tasks_fingerprint(eval: EvalConfig) -> str:
+    """Hashes the harness's version, and the YAML, code and data of each local task."""
+    version, local = harness_version(), [Path(task) for task in eval.tasks if Path(task).is_absolute()]
+    return digest([version, [[file_hash(file) for file in read_task(path).files] for path in local]])
+
+
+def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
+    """Checks that this node has the inputs that were planned. The trial that it returns names local paths."""
+    if TASKS in trial.inputs and tasks_fingerprint(trial.eval) != trial.inputs[TASKS]:
+        raise InputError(
+            "the files of eval.tasks, or the version of lm-evaluation-harness, are not those that were planned"
+        )
+    path = trial.method.path
+    if path is None or not (download or Path(path).is_absolute()):
+        return trial
+    local = str(fetch_checkpoint(path, trial.inputs.get(CHECKPOINT)))
+    return trial.model_copy(update={"method": trial.method.model_copy(update={"path": local})})

@@ -1,0 +1,106 @@
+"""A local task of lm-evaluation-harness, from a spec to the reports."""
+
+import json
+import math
+import random
+from importlib.metadata import PackageNotFoundError
+
+import pytest
+import torch
+import transformers
+
+from orchestrator.planning.inputs import Inputs
+from quant import quantize
+from quant.config import EvalConfig, MethodConfig
+from quant.errors import InputError
+from quant.metrics.tasks import load_tasks, score_tasks
+from quantsweep import load_results
+from tests.orchestrator.command import quantsweep
+from tests.tiny import WORDS
+
+TASK = """
+task: words
+dataset_path: json
+dataset_kwargs: {data_files: {test: data/words.jsonl}}
+test_split: test
+output_type: multiple_choice
+doc_to_text: question
+doc_to_choice: choices
+doc_to_target: answer
+metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]
+"""
+
+
+@pytest.fixture
+def examples(tmp_path, llama_dir):
+    """Each answer is the choice that the unquantized model likes best, except in every fourth example."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_dir)
+    tokenizer, draw, examples = transformers.AutoTokenizer.from_pretrained(llama_dir), random.Random(0), []
+    for number in range(24):
+        question, choices = " ".join(draw.choices(WORDS, k=3 + number % 5)), draw.sample(WORDS, 4)
+        logits = model(**tokenizer(question, return_tensors="pt")).logits[0, -1]
+        best = int(logits[tokenizer.convert_tokens_to_ids(choices)].argmax())
+        examples.append({"question": question, "choices": choices, "answer": (best + (number % 4 == 0)) % 4})
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/words.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    (tmp_path / "words.yaml").write_text(TASK)
+    return examples
+
+
+@pytest.fixture
+def spec(tmp_path, llama_dir, text_file, examples):
+    (tmp_path / "spec.yaml").write_text(
+        f"models: {llama_dir}\ndatasets: {text_file}\nmethods: [{{method: woq, bits: 2}}]\n"
+        "eval: {window: 32, max_tokens: 128, tasks: ./words.yaml, task_limit: 20}"
+    )
+    return tmp_path / "spec.yaml"
+
+
+def test_scores_reach_the_rows_the_reports_and_best(tmp_path, spec):
+    results = tmp_path / "results"
+    done = quantsweep("run", spec, "--in-process", "--results", results)
+    assert done.code == 0, done
+    (base,), (quantized,) = load_results(results).sort_values("method").task_scores
+    stderr = pytest.approx(math.sqrt(0.75 * 0.25 / 19))
+    assert base == {"task": "words", "metric": "acc", "value": 0.75, "stderr": stderr, "samples": 20}
+    assert quantized["value"] < 0.75
+    shown = [path.read_text() for path in (results / "reports").glob("llama.[hm]*")]
+    for text in (done.out, quantsweep("best", "--results", results).out, *shown):
+        assert "words acc" in text and "0.750 ± 0.099" in text
+
+
+def test_a_quantized_head_stays_as_it_is(tmp_path, llama_dir, examples):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_dir, dtype=torch.bfloat16)
+    model = quantize(model, bits=2, layers={"include": ["lm_head"]})
+    seen = []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama_dir)
+    (score,) = score_tasks(model, tokenizer, [str(tmp_path / "words.yaml")], None)
+    assert score["value"] < 0.75 and set(seen) == {torch.float32}
+
+
+@pytest.mark.parametrize("changed", ["words.yaml", "data/words.jsonl"])
+def test_a_tasks_files_are_part_of_the_id(tmp_path, examples, changed):
+    arguments = MethodConfig(method="base"), EvalConfig(tasks=[str(tmp_path / "words.yaml")])
+    before = Inputs().of(*arguments)
+    (tmp_path / changed).write_text((tmp_path / changed).read_text() + "\n")
+    assert Inputs().of(*arguments) != before
+
+
+def test_a_broken_task_is_named(tmp_path, examples):
+    (tmp_path / "words.yaml").write_text(TASK.replace("test_split: test", "test_split: other"))
+    with pytest.raises(InputError, match=r"cannot load .*words\.yaml"):
+        load_tasks([str(tmp_path / "words.yaml")])
+    (tmp_path / "data/words.jsonl").unlink()
+    with pytest.raises(InputError, match=r"reads data/words\.jsonl"):
+        Inputs().of(MethodConfig(method="base"), EvalConfig(tasks=[str(tmp_path / "words.yaml")]))
+
+
+def test_the_missing_extra_is_named_before_any_trial(tmp_path, spec, monkeypatch):
+    def missing(name):
+        raise PackageNotFoundError(name)
+
+    monkeypatch.setattr("quant.data.tasks.version", missing)
+    done = quantsweep("run", spec, "--in-process", "--results", tmp_path / "results")
+    assert done.code == 2 and "quantsweep[tasks]" in done.err
+    assert not list(tmp_path.glob("results/trials/*"))
