@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quant.config.catalog import BUILT_IN
-
 BASE = "base"
 """The row with this method is that of the unquantized model."""
 UNIFORM = "woq"
@@ -13,6 +11,8 @@ UNIFORM = "woq"
 
 def has_one_width(row: Mapping[str, Any]) -> bool:
     """False for a method that takes no `bits`, such as one that mixes types. Its `params` say what it is."""
+    from quant.config.catalog import BUILT_IN  # it loads pydantic, which `--help` does without
+
     info = BUILT_IN.get(row["method"])
     return info is None or bool(info.bits) or row["method"] == BASE
 

@@ -12,7 +12,7 @@ from orchestrator.store.reader import Row
 from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
-_PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "eval_s", "probe_s"]
+_PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "tune_s", "eval_s", "probe_s"]
 _NAMING = ["model", "dataset", "method", "params", "bits", "clip"]
 
 

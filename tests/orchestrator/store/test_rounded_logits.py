@@ -67,7 +67,8 @@ def test_a_row_that_computed_in_16_bits_unforeseen_is_measured_again_once(tmp_pa
 def test_old_rows_are_ranked_apart_until_they_are_replaced(tmp_path):
     def best(*options):
         (answer,) = json.loads(quantsweep("best", "--json", "--results", tmp_path, *options).out)
-        return answer["best"]["method"], answer["best"]["kl_divergence"], " ".join(answer["warnings"])
+        warnings = [warning for warning in answer["warnings"] if "logits" in warning]
+        return answer["best"]["method"], answer["best"]["kl_divergence"], " ".join(warnings)
 
     store_run(tmp_path, [row("base", **OLD), row(**OLD), torchao(kl=0.1, **OLD)])
     apart = "window512_float32_Test-CPU_16-bit-logits"
