@@ -31,7 +31,7 @@ class Dispatcher(Runner):
     ) -> None:
         super().__init__(plan, cluster, interrupts, observer)
         self._resources = plan.spec.resources
-        self._pool = Pool(cluster, options.workers, options.wait, observer.note)
+        self._pool = Pool(cluster, options.workers, options.wait, self._resources.wait_timeout, observer.note)
         self._corpus = functools.cache(lambda dataset: ray.put(plan.corpora[dataset]))
         self._unreachable: dict[Any, Outcome] = {}
         self._versions = library_versions()

@@ -48,7 +48,15 @@ class Member:
 class Pool:
     """Starts, replaces and releases workers. Actors that no node has room for tell the autoscaler to add nodes."""
 
-    def __init__(self, cluster: Cluster, limit: int | None, wait: bool, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        limit: int | None,
+        wait: bool,
+        wait_timeout: float | None,
+        note: Callable[[str], None],
+    ) -> None:
+        self._wait_timeout = wait_timeout
         self._cluster, self._limit, self._wait, self._note = cluster, limit, wait, note
         as_actor = ray.remote(max_restarts=0, max_task_retries=0, concurrency_groups={PROGRESS_GROUP: 1})
         self._actor_class = as_actor(Worker).options(**cluster.actor_options())
@@ -116,6 +124,11 @@ class Pool:
         broken = sum(member.state == "broken" for member in self.members)
         if broken and broken >= self.capacity:
             raise DeviceError(self._last_failure)
+        if self._wait_timeout and not self._cluster.local and now - self._stalled > self._wait_timeout:
+            cause = "other jobs may hold it" if self.capacity else self._cluster.unmet(self._cluster.nodes())
+            raise DeviceError(
+                f"the cluster gave no worker in {duration(self._wait_timeout)} (resources.wait_timeout): {cause}"
+            )
         if not self.capacity:
             unmet = self._cluster.unmet(self._cluster.nodes())
             if not self._wait and now - self._stalled > EMPTY_SECONDS:

@@ -18,8 +18,13 @@ from pydantic import (
 
 from orchestrator.methods import BASE
 from orchestrator.spec.document import Document, read_document
+<<<<<<< ours
 from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, grid_size
 from orchestrator.spec.paths import locate_task, spec_folder
+=======
+from orchestrator.spec.gates import check_gate
+from orchestrator.spec.grid import as_list, check_grid, expand_grid, grid_size
+>>>>>>> theirs
 from orchestrator.spec.problems import describe
 from orchestrator.spec.sections import Resources, Search, Tolerances
 from orchestrator.spec.selector import Selector, check_selector
@@ -51,7 +56,12 @@ _SECTIONS: dict[str, type[Frozen]] = {
     "resources": Resources,
     "search": Search,
 }
+<<<<<<< ours
 _LISTS = ("models", "datasets", "methods", "exclude")
+=======
+_LISTS = ("models", "datasets", "methods", "exclude", "gates")
+_ANY_CASE = ("device", "bos", "kernel", "language")
+>>>>>>> theirs
 
 
 def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
@@ -77,6 +87,8 @@ class SweepSpec(Frozen):
     layers: LayerSelection = LayerSelection()
     seed: int = Field(default=0, ge=0, le=2**32 - 1)
     tolerances: Tolerances = Tolerances()
+    gates: tuple[Annotated[dict[str, Any], BeforeValidator(check_gate)], ...] = ()
+    """Absolute limits, which `nightly` and `compare` hold trials to."""
     resources: Resources = Resources()
     search: Search | None = None
 

@@ -38,7 +38,14 @@ BULKY_COLUMNS = (
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
 _LAYER = pa.struct([("name", _TEXT), ("bits", pa.int8()), ("function", _TEXT), ("error", pa.float32())])
 _TASK = pa.struct(
-    [("task", _TEXT), ("metric", _TEXT), ("value", _REAL), ("stderr", _REAL), ("samples", _INT)]
+    [
+        ("task", _TEXT),
+        ("metric", _TEXT),
+        ("value", _REAL),
+        ("stderr", _REAL),
+        ("samples", _INT),
+        ("higher_is_better", pa.bool_()),
+    ]
 )
 
 SCHEMA = pa.schema(

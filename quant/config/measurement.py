@@ -32,6 +32,7 @@ class TaskScore(TypedDict):
     value: float | None
     stderr: float | None
     samples: int | None
+    higher_is_better: bool | None
 
 
 @dataclass

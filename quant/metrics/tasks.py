@@ -111,6 +111,7 @@ def score_tasks(model: Any, tokenizer: Any, tasks: Sequence[str], limit: int | N
                         value=_finite(value),
                         stderr=_finite(metrics.get(f"{metric}_stderr,{filter}")),
                         samples=metrics.get("sample_len"),
+                        higher_is_better=found["higher_is_better"].get(task, {}).get(metric),
                     )
                 )
     return scores

@@ -62,6 +62,7 @@ def test_scores_reach_the_rows_the_reports_and_best(tmp_path, spec):
     assert done.code == 0, done
     (base,), (quantized,) = load_results(results).sort_values("method").task_scores
     stderr = pytest.approx(math.sqrt(0.75 * 0.25 / 19))
+    assert base.pop("higher_is_better") is True
     assert base == {"task": "words", "metric": "acc", "value": 0.75, "stderr": stderr, "samples": 20}
     assert quantized["value"] < 0.75
     shown = [path.read_text() for path in (results / "reports").glob("llama.[hm]*")]
