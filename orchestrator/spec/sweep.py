@@ -18,13 +18,9 @@ from pydantic import (
 
 from orchestrator.methods import BASE
 from orchestrator.spec.document import Document, read_document
-<<<<<<< ours
+from orchestrator.spec.gates import check_gate
 from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, grid_size
 from orchestrator.spec.paths import locate_task, spec_folder
-=======
-from orchestrator.spec.gates import check_gate
-from orchestrator.spec.grid import as_list, check_grid, expand_grid, grid_size
->>>>>>> theirs
 from orchestrator.spec.problems import describe
 from orchestrator.spec.sections import Resources, Search, Tolerances
 from orchestrator.spec.selector import Selector, check_selector
@@ -56,12 +52,7 @@ _SECTIONS: dict[str, type[Frozen]] = {
     "resources": Resources,
     "search": Search,
 }
-<<<<<<< ours
-_LISTS = ("models", "datasets", "methods", "exclude")
-=======
 _LISTS = ("models", "datasets", "methods", "exclude", "gates")
-_ANY_CASE = ("device", "bos", "kernel", "language")
->>>>>>> theirs
 
 
 def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
