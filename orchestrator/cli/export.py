@@ -57,7 +57,12 @@ def export(
 
     row = _measured_row(results, trial_id)
     trial = Trial.model_validate_json(row["settings"])
-    _check_unchanged(trial)
+    if trial.method.path:
+        raise InputError(
+            f"trial {row['trial_id']} scored a checkpoint that was quantized elsewhere, so there is nothing to "
+            f"export; ship {trial.method.path} itself"
+        )
+    trial = _unchanged(trial)
     chosen = format.value if format else method_info(trial.method.method).export_format
     if has_rounded_logits(row):
         print(
@@ -124,19 +129,27 @@ def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
     )
 
 
-def _check_unchanged(trial: "Trial") -> None:
-    """Refuses a local model or a method that has changed. A Hub model is fetched at the commit that was measured."""
-    from quant.config import ModelConfig
-    from quant.config.catalog import method_info
-    from quant.models.sources import resolve_model
+def _unchanged(trial: "Trial") -> "Trial":
+    """Refuses a local model or a method that has changed. A Hub model is fetched at the commit that was measured.
 
-    model = trial.model
-    if Path(model.path).is_absolute():
-        now = resolve_model(ModelConfig(name=model.name, path=model.path))
-        if now.fingerprint != model.fingerprint:
-            raise _changed(f"the weights, configuration or tokenizer in {model.path} have")
-    if method_info(trial.method.method).version != trial.method_version:
+    A trial that did not depend on the chat template is exported with the one that the model has now.
+    """
+    from quant.config.catalog import method_info
+    from quant.models.checkpoint import template_fingerprint
+    from quant.models.sources import ChangedError, fetch_model
+
+    model = trial.model.model_copy(update={"chat_template": None})
+    try:
+        template = template_fingerprint(fetch_model(model, weights=False))
+    except ChangedError:
+        where = f"{model.path} or in its base" if model.base else model.path
+        raise _changed(f"the weights, configuration or tokenizer in {where} have") from None
+    if trial.inputs.get("chat_template", template) != template:
+        raise _changed(f"the chat template of {model.name} has")
+    info = method_info(trial.method.method)
+    if trial.method_version not in (info.version, *info.earlier_versions):
         raise _changed(f"the method {trial.method.method} has")
+    return trial.model_copy(update={"model": model.model_copy(update={"chat_template": template})})
 
 
 def _calibration(trial: "Trial") -> "Data | None":

@@ -1,6 +1,8 @@
 """Entries of `models`, `datasets` and `calibration`: short forms, labels and paths."""
 
+import glob
 import os
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,11 +20,47 @@ Source = TypeVar("Source", bound=BaseModel)
 Labelled = TypeVar("Labelled", ModelConfig, DatasetConfig)
 
 
+class _Glob(ModelConfig):
+    """An entry that stands for several models, until `distinct_labels` puts them in its place."""
+
+    matches: tuple[ModelConfig, ...]
+
+
 def check_model(entry: Any, info: ValidationInfo) -> ModelConfig:
     """A model from its entry."""
     from quant.models.sources import MODEL_PRESETS
 
-    return _check(ModelConfig, entry, MODEL_PRESETS, info)
+    fields = entry if isinstance(entry, dict) else {"path": entry}
+    if (found := _matching_folders(fields.get("path"), info)) is None:
+        return _check(ModelConfig, entry, MODEL_PRESETS, info)
+    prefix = "" if fields.get("name") is None else f"{fields['name']}-"
+    matches = tuple(
+        _check(ModelConfig, fields | {"path": path, "name": prefix + label}, (), info)
+        for path, label in found
+    )
+    return _Glob(name=prefix, path=os.fspath(fields["path"]), matches=matches)
+
+
+def _matching_folders(given: Any, info: ValidationInfo) -> list[tuple[Path, str]] | None:
+    """A glob's models in natural order, each labelled by its path from the first wildcard on. None if it is no glob."""
+    from quant.models.files import ADAPTER_CONFIG, CONFIG
+
+    if not isinstance(given, str | os.PathLike):
+        return None
+    pattern = Path(os.path.expanduser(os.fspath(given).strip()))
+    start = next((n for n, part in enumerate(pattern.parts) if glob.has_magic(part)), None)
+    folder = (info.context or {}).get("folder") or Path.cwd()
+    if start is None or os.path.exists(folder / pattern):
+        return None
+    root = folder.joinpath(*pattern.parts[:start])
+    names = glob.glob(os.path.join(*pattern.parts[start:]), root_dir=root, recursive=True)
+    names = [name for name in names if any(os.path.isfile(root / name / c) for c in (CONFIG, ADAPTER_CONFIG))]
+    if not names:
+        refuse(
+            [(("path",), str(given), f"matches no folder with a {CONFIG} or an {ADAPTER_CONFIG} in {root}")]
+        )
+    names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    return [(root / name, "-".join(Path(name).parts)) for name in names]
 
 
 def check_dataset(entry: Any, info: ValidationInfo) -> DatasetConfig:
@@ -40,17 +78,36 @@ def check_calibration(entry: Any, info: ValidationInfo) -> CalibrationConfig:
 
 
 def distinct_labels(sources: Sequence[Labelled]) -> tuple[Labelled, ...]:
-    """Drops repeated entries, and refuses different ones under one label."""
+    """Expands globs, drops repeated entries, and refuses different ones under one label."""
     first: dict[str, Labelled] = {}
     text = "another entry has this label; give one of them its own `name`"
     clashes: list[Problem] = [
         ((index,), source.name, text)
-        for index, source in enumerate(sources)
+        for index, source in _expanded(sources)
         if first.setdefault(source.name, source) != source
     ]
     if clashes:
         refuse(clashes)
     return tuple(first.values())
+
+
+def _expanded(sources: Sequence[Any]) -> list[tuple[int, Any]]:
+    """Each source with its entry's index. Where a glob's labels are another's too, they start further up the path."""
+    entries = [list(source.matches) if isinstance(source, _Glob) else [source] for source in sources]
+    paths: dict[str, set[str]] = {}
+    for each in (each for entry in entries for each in entry):
+        paths.setdefault(each.name, set()).add(each.path)
+    for source, entry in zip(sources, entries, strict=True):
+        rivals = {path for each in entry for path in paths[each.name] if len(paths[each.name]) > 1}
+        if rivals and isinstance(source, _Glob) and not source.name:
+            shared = os.path.commonpath(
+                [os.path.dirname(os.path.abspath(path)) for path in rivals | {each.path for each in entry}]
+            )
+            names = ("-".join(Path(each.path).relative_to(shared).parts) for each in entry)
+            entry[:] = [
+                each.model_copy(update={"name": name}) for each, name in zip(entry, names, strict=True)
+            ]
+    return [(index, each) for index, entry in enumerate(entries) for each in entry]
 
 
 def _check(kind: type[Source], entry: Any, presets: Collection[str], info: ValidationInfo) -> Source:

@@ -28,3 +28,5 @@ class ResolvedModel(ModelConfig):
     shape: ModelShape | None = None
     chat_template: str | None = None
     """A hash of its chat templates. It is part of the id of a trial on chats, and of no other."""
+    base: "ResolvedModel | None" = None
+    """For a PEFT adapter, the model that it is merged into. The fingerprint then covers both."""

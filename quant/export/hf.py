@@ -7,11 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from quant.export.packed import require_weights_only
 from quant.export.parts import fill, quantized_modules, stored_in, unquantized, without_weights
 from quant.models.modules import QuantizedExperts
 
 
 def write_hf(model: Any, folder: Path) -> None:
+    require_weights_only(model)
     tensors = unquantized(model)
     restored: dict[int, Tensor] = {}
     for path, layer in quantized_modules(model).items():
@@ -27,7 +29,7 @@ def plain_copy(model: Any, tensors: Mapping[str, Tensor]) -> Any:
     config = copy.deepcopy(model.config)
     # Where only one of a tied pair is quantized, tying them again on loading would discard the other.
     if not _head_is_tied(model):
-        config.tie_word_embeddings = False
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with without_weights():
         plain = type(model)._from_config(config, dtype=model.dtype)
     fill(plain, tensors)

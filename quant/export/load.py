@@ -14,7 +14,7 @@ from torch import Tensor
 from quant.config import Kernel
 from quant.errors import DeviceError, InputError, suggest
 from quant.export.manifest import TENSORS, Manifest, read_manifest
-from quant.export.packed import put_together
+from quant.export.packed import prepare_unquantized, put_together
 from quant.export.parts import fill, quantized_modules, unquantized, without_weights
 from quant.models.layers import Layer
 from quant.models.loading import auto_class, loading_errors
@@ -52,6 +52,7 @@ def load_quantized(
         raise InputError(f"{path / TENSORS} is missing, damaged or incomplete: {error}") from error
     try:
         install(model, _stored_weights(model, manifest, tensors, kernel))
+        prepare_unquantized(model, manifest, tensors)
         _fill_unquantized(model, manifest, tensors)
     except (AttributeError, IndexError, KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -62,9 +63,10 @@ def load_quantized(
 
 
 def _skeleton(folder: Path, manifest: Manifest, trust: bool) -> Any:
-    auto, dtype = auto_class(manifest.kind), getattr(torch, manifest.dtype)
+    dtype = getattr(torch, manifest.dtype)
     with loading_errors(f"cannot build the model in {folder}", "pass trust_remote_code=True"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        auto = auto_class(manifest.kind, config, whole=True)
         with without_weights():
             model = auto.from_config(config, dtype=dtype, trust_remote_code=trust)
         if (folder / "generation_config.json").exists():

@@ -17,6 +17,8 @@ from quant.export.gguf import write_model
 from quant.export.hf import write_hf
 from quant.export.packed import write_packed
 from quant.export.parts import quantized_modules
+from quant.export.source import copy_side_files, with_towers
+from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 
 Format = Literal["packed", "hf", "compressed-tensors", "gguf"]
 _WRITERS: dict[str, Callable[[Any, Path], None]] = {
@@ -30,7 +32,7 @@ _WRITERS: dict[str, Callable[[Any, Path], None]] = {
 def save_quantized(
     model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: Format = "packed"
 ) -> None:
-    """Writes a quantized transformers model as safetensors.
+    """Writes a quantized transformers model as safetensors, with the side files of the checkpoint that it came from.
 
     Args:
         model: A model that `quantize` or `load_quantized` returned.
@@ -58,8 +60,12 @@ def write(
     if format == "gguf":  # its one file holds the tokenizer and the settings too
         trial = provenance and provenance.trial
         write_model(model, folder, *((trial.model.name, trial.method.type) if trial else ()))
+        copy_side_files(model, folder, lambda name: matches(name, LICENCES))
     else:
-        _write_checkpoint(model, folder, tokenizer, format)
+        _write_checkpoint(with_towers(model), folder, tokenizer, format)
+        # A caller's tokenizer may not be the source's, whose files would then contradict it.
+        replaced = (*TOKENIZER, *TEMPLATES) if tokenizer is not None and provenance is None else ()
+        copy_side_files(model, folder, lambda name: not matches(name, replaced))
     (folder / "README.md").write_text(card(model, format, provenance, folder), encoding="utf-8")
 
 

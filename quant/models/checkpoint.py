@@ -2,9 +2,8 @@
 
 import contextlib
 import hashlib
-import json
 import math
-import re
+import os
 import time
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -17,32 +16,29 @@ from quant.config.hardware import cache_dir
 from quant.config.model import ModelShape
 from quant.config.trial import digest
 from quant.errors import InputError
+from quant.models.files import CONFIG, chat_templates, read_json, weight_files
 
-SMALL_FILES = ["*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
-WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
+# Stored rows are found by the fingerprint, so these stay as they are. Chat templates have a hash of their own.
+_HASHED = ("*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
+_HASHED_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _SETTLED_S = 2.0
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Lists the files that transformers would take the weights from."""
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
-
-
-def has_all_weights(folder: Path) -> bool:
-    """Tells whether the folder has weights, with as many shards as their names announce."""
-    files = weight_files(folder)
-    promised = [int(found[1]) for path in files if (found := re.search(r"-of-(\d+)\.", path.name))]
-    return len(files) >= max(promised, default=1)
-
-
 def folder_fingerprint(folder: Path) -> str:
     """Hashes the content of the model's weights, configuration, tokenizer and code."""
-    small = [path for path in folder.iterdir() if any(fnmatchcase(path.name, p) for p in SMALL_FILES)]
-    return digest({path.name: _file_hash(path) for path in [*small, *weight_files(folder)] if path.is_file()})
+    small = [path for path in folder.iterdir() if any(fnmatchcase(path.name, p) for p in _HASHED)]
+    alike = next(filter(None, (list(folder.glob(pattern)) for pattern in _HASHED_WEIGHTS)), [])
+    paths = {*small, *alike, *weight_files(folder)}
+    return digest({os.path.relpath(path, folder): file_hash(path) for path in paths if path.is_file()})
 
 
-def _file_hash(path: Path) -> str:
+def template_fingerprint(folder: Path) -> str | None:
+    """Hashes the model's chat templates, wherever they are kept."""
+    return digest(templates) if (templates := chat_templates(folder)) else None
+
+
+def file_hash(path: Path) -> str:
     """Hashes a file, and caches the hash under the file's size, inode, mtime and ctime.
 
     The ctime is needed because a copy can keep the mtime of the file that it replaces.
@@ -66,16 +62,25 @@ def _file_hash(path: Path) -> str:
 
 def tensor_summary(folder: Path) -> tuple[int | None, Dtype | None]:
     """Counts the numbers in the safetensors files, and names their floating-point type if they have only one."""
-    count, dtypes = 0, set()
-    for path in folder.glob(WEIGHT_FILES[0]):
+    headers = _headers(folder).values()
+    return sum(math.prod(shape) for shape, _ in headers) or None, only_dtype({dtype for _, dtype in headers})
+
+
+def tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    """The shape of each tensor in the safetensors files."""
+    return {name: shape for name, (shape, _) in _headers(folder).items()}
+
+
+def _headers(folder: Path) -> dict[str, tuple[list[int], str]]:
+    found = {}
+    for path in (path for path in weight_files(folder) if path.suffix == ".safetensors"):
         try:
             with safe_open(path, "numpy") as file:
-                for tensor in map(file.get_slice, file.keys()):
-                    count += math.prod(tensor.get_shape())
-                    dtypes.add(tensor.get_dtype())
-        except SafetensorError as error:
+                for name in file.keys():  # noqa: SIM118
+                    found[name] = (tensor := file.get_slice(name)).get_shape(), tensor.get_dtype()
+        except (SafetensorError, FileNotFoundError) as error:
             raise InputError(f"{path} is damaged or incomplete: {error}") from error
-    return count or None, only_dtype(dtypes)
+    return found
 
 
 def only_dtype(names: Iterable[str]) -> Dtype | None:
@@ -86,21 +91,14 @@ def only_dtype(names: Iterable[str]) -> Dtype | None:
 
 def read_config(folder: Path) -> dict:
     """Reads the model's config.json."""
-    path = folder / "config.json"
-    try:
-        config = json.loads(path.read_text(encoding="utf-8"))
-    except FileNotFoundError:
-        raise InputError(f"{folder} has no config.json, so it is not a transformers model") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise InputError(f"{path} is not a model's configuration")
-    return config
+    if not (folder / CONFIG).exists():
+        raise InputError(f"{folder} has no config.json, so it is not a transformers model")
+    return read_json(folder / CONFIG)
 
 
 def config_dtype(config: dict) -> Dtype | None:
     """Returns the first 16-bit type that a configuration names, or else float32 if it names that."""
-    parts = (config, _text_part(config))
+    parts = (config, text_part(config))
     names = [str(part.get(key)).removeprefix("torch.") for part in parts for key in ("dtype", "torch_dtype")]
     named = [dtype for name in names for dtype in _DTYPES.values() if dtype == name]
     return min(named, key=DTYPE_BITS.__getitem__, default=None)
@@ -125,7 +123,7 @@ def config_parameters(config: dict) -> int | None:
     """Estimates how many parameters a decoder of this configuration has in its projections and embeddings."""
     if (shape := config_shape(config)) is None:
         return None
-    text, heads = _text_part(config), _size(config, "num_attention_heads", "n_head") or 1
+    text, heads = text_part(config), _size(config, "num_attention_heads", "n_head") or 1
     head = _size(config, "head_dim") or shape.hidden // heads
     attention = 2 * head * (heads + (_size(config, "num_key_value_heads") or heads))
     gated = text.get("hidden_act") in ("silu", "swish") or "hidden_activation" in text
@@ -134,11 +132,12 @@ def config_parameters(config: dict) -> int | None:
     return shape.hidden * (shape.blocks * (attention + mlp) + embeddings)
 
 
-def _text_part(config: dict) -> dict:
+def text_part(config: dict) -> dict:
+    """The part of a configuration that describes the language model."""
     return part if isinstance(part := config.get("text_config"), dict) and part else config
 
 
 def _size(config: dict, *keys: str) -> int:
     """Returns the first positive whole number that one of these keys holds, or else 0."""
-    values = map(_text_part(config).get, keys)
+    values = map(text_part(config).get, keys)
     return next((value for value in values if isinstance(value, int) and value > 0), 0)

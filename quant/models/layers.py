@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quant.config import LayerSelection
 from quant.errors import InputError, UnsupportedError
+from quant.models.towers import language_path, tower_of
 
 LayerKind = Literal["linear", "embedding", "experts", "other"]
 
@@ -54,6 +55,7 @@ def find_layers(
                 f"layers.include: {pattern!r} matches no layer; names are like {_examples(paths)}"
             )
 
+    candidates = _without_towers(model, candidates, selection)
     if with_ends:
         candidates = _with_ends(model, candidates, selection)
     found: dict[tuple[int, int | None, str], Layer] = {}
@@ -71,6 +73,21 @@ def find_layers(
             "List them under layers.skip to quantize the rest"
         )
     return layers
+
+
+def _without_towers(
+    model: Any, candidates: list[tuple[Layer, Tensor, bool]], selection: LayerSelection
+) -> list[tuple[Layer, Tensor, bool]]:
+    """No score sees the other towers of an image-and-text model, so only a pattern that names one selects it."""
+    if not (language := language_path(model)):
+        return candidates
+
+    def kept(path: str) -> bool:
+        if (tower := tower_of(path, language)) is None or path.endswith("lm_head"):
+            return True
+        return any(tower in pattern and fnmatchcase(path, pattern) for pattern in selection.include)
+
+    return [each for each in candidates if kept(each[0].path)]
 
 
 def _with_ends(

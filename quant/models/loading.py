@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,17 @@ from torch import nn
 from quant.config import Kind
 from quant.config.model import ResolvedModel
 from quant.errors import InputError
-from quant.models.checkpoint import tensor_summary
+from quant.models.adapter import ADAPTER, BASE
+from quant.models.checkpoint import tensor_shapes, tensor_summary
+from quant.models.files import ADAPTER_CONFIG, chat_templates
+from quant.models.merging import merge_adapter, narrow_like
+from quant.models.towers import has_towers
+
+_NOTES = "quantsweep_notes"
+_CONSTANTS = re.compile(
+    r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
+)  # once saved
+_LOST_UPDATE = 0.05
 
 
 def silence_libraries() -> None:
@@ -41,9 +52,31 @@ def _explained(model: ResolvedModel, what: str) -> contextlib.AbstractContextMan
     return loading_errors(failure, "set `trust_remote_code: true` on the model")
 
 
-def auto_class(kind: Kind) -> Any:
-    """Returns the class of transformers that builds a text or a speech model."""
-    return transformers.AutoModelForSpeechSeq2Seq if kind == "speech" else transformers.AutoModelForCausalLM
+def auto_class(kind: Kind, config: Any, whole: bool = False) -> Any:
+    """Returns the class of transformers that builds a model.
+
+    Of some image-and-text models it builds only the language model, unless the `whole` is wanted.
+    """
+    if kind == "speech":
+        return transformers.AutoModelForSpeechSeq2Seq
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    causal = own_code or (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not whole)
+    if (
+        not causal
+        and has_towers(config)
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _class_and_config(model: ResolvedModel, folder: Path) -> tuple[Any, Any]:
+    """An adapter is given the class that it was trained on, which the names of its tensors tell."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    whole = model.base is not None and any(
+        ".language_model." in name for name in tensor_shapes(folder / ADAPTER)
+    )
+    return auto_class(model.kind, config, whole), config
 
 
 def load_preprocessor(model: ResolvedModel, folder: Path) -> Any:
@@ -56,6 +89,8 @@ def load_preprocessor(model: ResolvedModel, folder: Path) -> Any:
         tokenizer.all_special_ids
     ):  # transformers makes an empty one if files are missing
         raise InputError(f"model {model.name}: {folder} holds no tokenizer")
+    if not tokenizer.chat_template and (templates := chat_templates(folder)):  # they are the processor's
+        tokenizer.chat_template = templates["default"] if list(templates) == ["default"] else templates
     return loaded
 
 
@@ -63,13 +98,13 @@ def load_skeleton(model: ResolvedModel, folder: Path) -> nn.Module:
     """Builds the model on the meta device, so that it has its modules and shapes but no weights."""
     trust = model.trust_remote_code
     with _explained(model, "architecture"), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        return auto_class(model.kind).from_config(config, trust_remote_code=trust)
+        auto, config = _class_and_config(model, folder)
+        return auto.from_config(config, trust_remote_code=trust)
 
 
 def stored_dtype(folder: Path) -> torch.dtype | None:
-    """Returns the floating-point type of a checkpoint, if it has only one."""
-    name = tensor_summary(folder)[1]
+    """Returns the floating-point type of a checkpoint, if it has only one. An adapter is merged in float32."""
+    name = "float32" if (folder / ADAPTER).exists() else tensor_summary(folder)[1]
     return name and getattr(torch, name)
 
 
@@ -79,6 +114,8 @@ def load_weights(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> tupl
     A 16-bit checkpoint that is to run in float32 stays in 16 bits, which widen exactly. Its weights are
     then the file's mapped pages, and a node holds one copy however many workers it has.
     """
+    if model.base:
+        return _load_merged(model, folder, dtype), dtype
     narrow = stored_dtype(folder)
     if dtype == torch.float32 and narrow in (torch.bfloat16, torch.float16):
         assert narrow is not None
@@ -88,17 +125,73 @@ def load_weights(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> tupl
     return _load(model, folder, dtype), dtype
 
 
-def _load(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> nn.Module:
+def load_notes(model: nn.Module) -> list[str]:
+    """What every row of a loaded model, or of a copy of it, must say about its checkpoint."""
+    return vars(model).setdefault(_NOTES, [])
+
+
+def _load(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> Any:
     with _explained(model, "weights"):
-        loaded, report = auto_class(model.kind).from_pretrained(
-            folder,
+        auto, config = _class_and_config(model, folder)
+        loaded, report = auto.from_pretrained(
+            folder / BASE if model.base else folder,
             dtype=dtype,
             trust_remote_code=model.trust_remote_code,
             experts_implementation="eager",  # its quantized copies must run so, and their times must compare
+            adapter_kwargs={
+                "subfolder": ADAPTER
+            },  # or it would apply an adapter that lies beside the weights
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model {model.name}: its checkpoint lacks {', '.join(missing[:5])}, which would get random values"
         )
-    return loaded.eval().requires_grad_(False)
+    loaded.eval().requires_grad_(False)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and has_towers(config):
+        _check_causal(model, loaded)
+    unused = sorted(name for name in report["unexpected_keys"] if not _CONSTANTS.search(name))
+    if has_towers(config) and not has_towers(loaded.config):  # the other towers are left out on purpose
+        unused = [
+            name for name in unused if re.match(r"(model\.)?(language_model|text_model|layers)\.", name)
+        ]
+    if unused:
+        load_notes(loaded).append(
+            f"Its config.json leaves {len(unused)} of the checkpoint's tensors unused, such as {unused[0]}, "
+            "so they are neither measured nor exported."
+        )
+    if (folder / ADAPTER_CONFIG).exists():
+        load_notes(loaded).append("An adapter lies beside the checkpoint's own weights, and is not applied.")
+    return loaded
+
+
+def _check_causal(model: ResolvedModel, loaded: Any) -> None:
+    """Some image-and-text models read a prompt in both directions, and would score far too well."""
+    try:
+        first, second = (loaded(input_ids=torch.tensor([[5, 6, last]])).logits[0].float() for last in (7, 8))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"model {model.name} does not run on text alone: {error}") from error
+    if (first[1] - second[1]).norm() > 0.05 * (first[2] - second[2]).norm():
+        raise InputError(f"model {model.name} sees later tokens; only causal language models can be measured")
+
+
+def _load_merged(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> nn.Module:
+    """Merges in float32, since an update is often smaller than the steps between 16-bit numbers."""
+    base = _load(model, folder, torch.float32)
+    try:
+        merged, changed = merge_adapter(base, folder / ADAPTER)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, ImportError) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"adapter {model.name} cannot be merged into its base: {cause}") from error
+    merged.name_or_path = merged.config.name_or_path = str(folder)
+    if (folder / "generation_config.json").exists():
+        merged.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if dtype != torch.float32:
+        lost = narrow_like(merged, _load(model, folder, dtype), changed)
+        merged.config.dtype = dtype
+        if lost > _LOST_UPDATE:
+            load_notes(merged).append(
+                f"Rounding the merged weights to {str(dtype).removeprefix('torch.')} makes an error of {lost:.0%} "
+                "of the adapter's update. `dtype: float32` on the model keeps the update whole."
+            )
+    return merged.eval().requires_grad_(False)

@@ -1,29 +1,33 @@
 """Pins a model to its content, and gets its files onto a node. It imports no torch."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from quant.config import Dtype, ModelConfig
-from quant.config.hardware import cache_dir
 from quant.config.model import ResolvedModel
 from quant.config.trial import digest
 from quant.errors import InputError, suggest
+from quant.models.adapter import base_of, combined_folder
 from quant.models.checkpoint import (
-    SMALL_FILES,
-    WEIGHT_FILES,
     config_dtype,
     config_parameters,
     config_shape,
     folder_fingerprint,
-    has_all_weights,
     only_dtype,
     read_config,
+    template_fingerprint,
     tensor_summary,
-    weight_files,
 )
+from quant.models.files import (
+    ADAPTER_WEIGHTS,
+    WEIGHTS,
+    has_all_weights,
+    is_adapter,
+    weight_files,
+    weights_entry,
+)
+from quant.models.hub import UnknownModelError, fetch_snapshot, is_offline, snapshot_folder
+from quant.models.hub import hub_cache as hub_cache
 
 MODEL_PRESETS = {
     "llama3": "meta-llama/Meta-Llama-3-8B",
@@ -34,33 +38,68 @@ MODEL_PRESETS = {
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
 
+class ChangedError(InputError):
+    """A folder no longer holds the model that was resolved from it."""
+
+
 def resolve_model(model: ModelConfig) -> ResolvedModel:
     """Reads a model's configuration and fingerprints the model, without downloading its weights."""
-    path, revision = MODEL_PRESETS.get(model.path, model.path), model.revision
-    if local := Path(path).is_absolute():
-        folder = Path(path)
-        if not folder.is_dir():
-            raise InputError(f"model {model.name}: there is no folder {path}")
-        config = read_config(folder)
-        if not weight_files(folder):
-            raise InputError(f"model {model.name}: {path} holds no {' or '.join(WEIGHT_FILES)}")
-        fingerprint = folder_fingerprint(folder)
-    else:
-        folder = _hub_snapshot(path, revision)
-        config, fingerprint, revision = read_config(folder), folder.name, folder.name
+    model, folder = _pinned(model.model_copy(update={"path": MODEL_PRESETS.get(model.path, model.path)}))
+    return _resolve_adapter(model, folder) if is_adapter(folder) else _resolve_checkpoint(model, folder)
+
+
+def _is_local(model: ModelConfig) -> bool:
+    return Path(model.path).is_absolute()
+
+
+def _pinned(model: ModelConfig) -> tuple[ModelConfig, Path]:
+    """The model with its commit for a revision, and its folder."""
+    if not _is_local(model):
+        folder = _hub_snapshot(model.path, model.revision)
+        return model.model_copy(update={"revision": folder.name}), folder
+    if not Path(model.path).is_dir():
+        raise InputError(f"model {model.name}: there is no folder {model.path}")
+    return model, Path(model.path)
+
+
+def _content(model: ModelConfig, folder: Path) -> str:
+    return folder_fingerprint(folder) if _is_local(model) else folder.name
+
+
+def _resolve_adapter(model: ModelConfig, folder: Path) -> ResolvedModel:
+    try:
+        if not _is_local(model):  # its shapes tell the size of the vocabulary
+            fetch_snapshot(model.path, model.revision, weights=True)
+        if not has_all_weights(folder):
+            raise InputError(f"{folder} holds no {' or '.join(ADAPTER_WEIGHTS)}")
+        named, base_folder = _pinned(base_of(model, folder))
+        base = _resolve_checkpoint(named, base_folder)
+        template = template_fingerprint(combined_folder(folder, base_folder))
+    except InputError as error:
+        raise InputError(f"adapter {model.name}: {error}") from error
+    fingerprint = digest([_content(model, folder), base.fingerprint])
+    own = {"fingerprint": fingerprint, "chat_template": template, "base": base}
+    return base.model_copy(update=model.model_dump() | own)
+
+
+def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
+    config = read_config(folder)
+    if _is_local(model) and weights_entry(folder) in (None, *ADAPTER_WEIGHTS):
+        raise InputError(f"model {model.name}: {folder} holds none of {', '.join(WEIGHTS)}")
     _check_kind(model.name, config)
-    downloaded = local or has_all_weights(folder)
-    parameters, dtype = tensor_summary(folder) if downloaded else _hub_summary(path, folder.name)
+    downloaded = _is_local(model) or has_all_weights(folder)
+    parameters, dtype = tensor_summary(folder) if downloaded else _hub_summary(model.path, folder.name)
     sizes = config.get("text_config") or config
     return ResolvedModel(
-        **model.model_dump() | {"path": path, "revision": revision},
-        fingerprint=fingerprint,
+        **model.model_dump(),
+        fingerprint=_content(model, folder),
         kind="speech" if config.get("model_type") == "whisper" else "text",
         max_positions=next((sizes[key] for key in _LIMIT_KEYS if (sizes.get(key) or 0) > 0), None),
         parameters=parameters or config_parameters(config),
         checkpoint_dtype=dtype,
         config_dtype=config_dtype(config),
         shape=config_shape(config),
+        chat_template=template_fingerprint(folder),
     )
 
 
@@ -75,45 +114,20 @@ def _check_kind(name: str, config: dict) -> None:
         raise InputError(f"model {name} is a {kind}; only causal language models and Whisper can be measured")
 
 
-@contextlib.contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise InputError(
-            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        hint = "" if "/" in repo else f" For a preset, {suggest(repo, MODEL_PRESETS)}"
-        raise InputError(
-            f"the Hub has no model {repo!r}, or it is private and HF_TOKEN gives no access to it.{hint}"
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise InputError(f"{repo} has no such revision") from None
-    except errors.RemoteEntryNotFoundError:
-        raise InputError(f"the Hub has no transformers model {repo!r}: its config.json is missing") from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
-        raise InputError(f"{repo} is not in the local cache, and the Hub did not serve it: {cause}") from None
-
-
 def _hub_snapshot(repo: str, revision: str | None) -> Path:
-    """Returns the cache folder of a commit, which is named after it. Offline, that is the last commit seen."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    disable_progress_bars()
-    with _hub_errors(repo):
-        return Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    try:
+        return fetch_snapshot(repo, revision)
+    except UnknownModelError as error:
+        if "/" in repo:
+            raise
+        raise InputError(f"{error} For a preset, {suggest(repo, MODEL_PRESETS)}") from None
 
 
 def _hub_summary(repo: str, commit: str) -> tuple[int | None, Dtype | None]:
     """Asks the Hub for what `tensor_summary` will return once the weights are downloaded."""
-    from huggingface_hub import constants, model_info
+    from huggingface_hub import model_info
 
-    if constants.HF_HUB_OFFLINE:
+    if is_offline():
         raise InputError(f"the weights of {repo} are not in the local cache, and HF_HUB_OFFLINE is set")
     with contextlib.suppress(Exception):  # it only serves an estimate of memory
         if tensors := model_info(repo, revision=commit).safetensors:
@@ -121,51 +135,41 @@ def _hub_summary(repo: str, commit: str) -> tuple[int | None, Dtype | None]:
     return None, None
 
 
-def hub_cache() -> Path:
-    """Returns the folder that this node downloads models into."""
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
-
-
 def bytes_to_download(model: ResolvedModel) -> int:
     """Estimates how many bytes of the model's weights this node lacks. An unknown type counts as 16 bits."""
-    if Path(model.path).is_absolute():
+    model = model.base or model
+    if _is_local(model):
         return 0
-    folder = hub_cache() / f"models--{model.path.replace('/', '--')}" / "snapshots" / model.fingerprint
+    folder = snapshot_folder(model.path, model.fingerprint)
     if has_all_weights(folder):
         return 0
     whole = (model.parameters or 0) * (4 if model.checkpoint_dtype == "float32" else 2)
-    return max(0, whole - sum(path.stat().st_size for path in weight_files(folder) if path.exists()))
+    begun = weight_files(folder) or folder.glob("model-*-of-*.safetensors")
+    return max(0, whole - sum(path.stat().st_size for path in begun if path.exists()))
 
 
 def fetch_model(model: ResolvedModel, weights: bool = True) -> Path:
-    """Returns the model's folder on this node, which holds exactly the content that was planned."""
-    if Path(model.path).is_absolute():
+    """Returns the model's folder on this node, which holds exactly the content that was planned.
+
+    For an adapter, it is a folder of links to the base's weights and to the side files of both.
+    """
+    if _is_local(model):
         folder = Path(model.path)
         if not folder.is_dir():
             raise InputError(f"model {model.name}: this node cannot see the folder {folder}")
-        if folder_fingerprint(folder) != model.fingerprint:
-            raise InputError(f"model {model.name}: the files in {folder} are not those that were planned")
-        return folder
-
-    lock = cache_dir() / "locks" / f"{digest([model.path, model.revision])}.lock"
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock), _hub_errors(model.path):
-        folder = _hub_snapshot(model.path, model.revision)
-        _download(model, SMALL_FILES)
-        for pattern in WEIGHT_FILES if weights else ():
-            _download(model, [pattern])
-            if weight_files(folder):
-                break
-    if weights and not weight_files(folder):
-        raise InputError(f"model {model.name}: the weights of {model.path} are neither cached nor on the Hub")
+    else:
+        folder = fetch_snapshot(model.path, model.revision, weights or model.base is not None)
+        if weights and not has_all_weights(folder):
+            raise InputError(
+                f"model {model.name}: the weights of {model.path} are neither cached nor on the Hub"
+            )
+    content = _content(model, folder)
+    if (digest([content, model.base.fingerprint]) if model.base else content) != model.fingerprint:
+        raise ChangedError(f"model {model.name}: the files in {folder} are not those that were planned")
+    if model.base:
+        folder = combined_folder(
+            folder, fetch_model(model.base.model_copy(update={"chat_template": None}), weights)
+        )
+    if model.chat_template and template_fingerprint(folder) != model.chat_template:
+        raise InputError(f"model {model.name}: its chat template is not the one that was planned")
     return folder
-
-
-def _download(model: ResolvedModel, patterns: list[str]) -> None:
-    from huggingface_hub import errors, snapshot_download
-
-    # Offline, a cache filled by transformers lacks files that match but are not needed.
-    with contextlib.suppress(errors.LocalEntryNotFoundError):
-        snapshot_download(model.path, revision=model.revision, allow_patterns=patterns, ignore_patterns="*/*")

@@ -81,7 +81,10 @@ def test_an_export_gives_its_rows_perplexity(sweep, rows, export, tmp_path, meth
     "file, method, message",
     [("model/model.safetensors", "woq", "weights"), ("other.txt", "gptq", "calibration data")],
 )
-def test_it_refuses_when_the_inputs_have_changed(sweep, rows, export, tmp_path, file, method, message):
+def test_it_refuses_when_the_inputs_have_changed(
+    sweep, rows, export, tmp_path, monkeypatch, file, method, message
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "cache"))  # kept weights would need no calibration
     original = (sweep / file).read_bytes()
     try:
         (sweep / file).write_bytes(original[:-4] + b" ba ")

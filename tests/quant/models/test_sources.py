@@ -7,10 +7,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 
 from quant.config import DatasetConfig, MethodConfig, ModelConfig
 from quant.config.trial import make_trial
 from quant.errors import InputError
+from quant.models.loading import load_notes, load_preprocessor, load_weights
 from quant.models.sources import resolve_model
 
 COMMIT = "a1" * 20
@@ -135,3 +137,32 @@ def test_gated_and_unknown_models_say_so(tmp_path):
     assert "meta-llama/Meta-Llama-3-8B is gated" in gated
     assert "has no model 'wisper'" in unknown
     assert "did you mean 'whisper'" in unknown
+
+
+def test_a_chat_template_has_one_hash_wherever_it_is_kept(tmp_path, llama_dir):
+    def with_file(name, content):
+        folder = shutil.copytree(llama_dir, tmp_path / str(len(list(tmp_path.iterdir()))))
+        old = json.loads((folder / name).read_text()) if (folder / name).exists() else {}
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(old | content))
+        model = resolve(folder)
+        return model.chat_template, load_preprocessor(model, folder).chat_template
+
+    assert resolve(llama_dir).chat_template is None
+    found = with_file("chat_template.jinja", "a")
+    assert found == with_file("tokenizer_config.json", {"chat_template": "a"})
+    assert found == with_file("chat_template.json", {"chat_template": "a"})
+    assert (
+        found[0]
+        == with_file("tokenizer_config.json", {"chat_template": [{"name": "default", "template": "a"}]})[0]
+    )
+    assert with_file("chat_template.jinja", "b")[0] not in (found[0], None)
+
+
+def test_weights_that_the_configuration_leaves_unused_are_noted(tmp_path, llama_dir):
+    def notes(folder):
+        return load_notes(load_weights(resolve(folder), folder, torch.float32)[0])
+
+    config = shutil.copytree(llama_dir, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    assert notes(llama_dir) == []
+    assert "leaves 9 of the checkpoint's tensors unused, such as model.layers.1." in notes(config.parent)[0]
