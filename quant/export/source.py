@@ -5,52 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import transformers
-from transformers.utils import cached_file
-
-from quant.models.adapter import BASE
-from quant.models.files import ADAPTER_CONFIG, CONFIG, has_all_weights, read_json, side_files
-from quant.models.loading import loading_errors
-from quant.models.swap import place, shallow_copy
-from quant.models.towers import has_towers, language_path, put_language_model
-
-
-def source_folder(model: Any) -> Path | None:
-    """The folder or the Hub snapshot that a model was loaded from, if it is still there."""
-    try:
-        commit = getattr(model.config, "_commit_hash", None)
-        found = cached_file(model.name_or_path, CONFIG, revision=commit, local_files_only=True)
-    except (OSError, ValueError):
-        return None
-    return Path(found).parent if found else None
-
-
-def with_towers(model: Any) -> Any:
-    """The whole image-and-text model, where transformers has loaded only its language model."""
-    source = source_folder(model)
-    if source is None or has_towers(model.config) or not has_all_weights(source):
-        return model
-    if (read_json(source / CONFIG).get("text_config") or None) is None or model._auto_class is not None:
-        return model
-    source = source / BASE if (source / BASE).is_dir() else source
-    with loading_errors(f"cannot load the other towers in {source}", "save its language model by itself"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            return model
-        whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
-            source, dtype="auto", output_loading_info=True
-        )
-    if report["missing_keys"]:  # the checkpoint holds no whole towers, and random ones are worse than none
-        return model
-    place(
-        whole,
-        "cpu",
-        model.dtype,
-        whole.dtype,
-        [whole.get_submodule(language_path(whole)), whole.get_output_embeddings()],
-    )
-    put_language_model(whole, shallow_copy(model))
-    return whole
+from quant.models.files import ADAPTER_CONFIG, side_files
+from quant.models.whole import source_folder
 
 
 def copy_side_files(model: Any, folder: Path, wanted: Callable[[str], bool]) -> None:

@@ -1,4 +1,4 @@
-"""Image-and-text models: where the language model is, and putting the other towers back around it."""
+"""Image-and-text models: where the language model is, and which parts are other towers."""
 
 from itertools import zip_longest
 from typing import Any

@@ -119,13 +119,7 @@ def test_only_a_pattern_that_names_a_tower_selects_it():
     assert in_tower("*vision_tower*.q_proj") == [True]
 
 
-def test_a_model_that_reads_its_prompt_in_both_directions_is_refused(tmp_path, monkeypatch):
-    folder = save_model(tmp_path / "model", "llava")
-    forward = t.LlavaForConditionalGeneration.forward
-
-    def both_ways(self, input_ids):
-        return forward(self, input_ids, attention_mask=torch.zeros(1, 1, 3, 3))
-
-    monkeypatch.setattr(t.LlavaForConditionalGeneration, "forward", both_ways)
+def test_a_model_that_reads_its_prompt_in_both_directions_is_refused(tmp_path):
+    folder = save_model(tmp_path / "model", "paligemma")
     with pytest.raises(InputError, match="sees later tokens"):
         load_weights(resolve_model(ModelConfig(name="m", path=str(folder))), folder, torch.float32)
