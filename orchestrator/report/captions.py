@@ -14,6 +14,8 @@ from orchestrator.store.reader import Row
 from orchestrator.text import count, printable
 from quant.config import functions as pool
 
+SIMULATED_NOTE = "Its arithmetic is simulated here, so it has no time and no peak memory."
+
 
 def figures(ranking: Ranking, row: Row) -> list[tuple[str, str, str]]:
     """Returns the name and value of each main figure of a trial, and how it compares with the unquantized model's."""
@@ -101,7 +103,7 @@ def row_notes(row: Row) -> list[str]:
     """Returns the trial's own notes, and says which of its figures must be read with care."""
     notes = [printable(" ".join(row["notes"].split()))] if row["notes"] else []
     if simulated(row) and "simulated" not in (row["notes"] or ""):
-        notes.append("Its arithmetic is simulated here, so it has no time and no peak memory.")
+        notes.append(SIMULATED_NOTE)
     if below_noise(row):
         notes.append(
             f"Its KL is below the noise of 16-bit arithmetic (kl_noise {number(row['kl_noise'], 2)})."

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from markupsafe import Markup
 
-from orchestrator.methods import method_name
+from orchestrator.methods import has_one_width, method_name
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.paired import Difference, difference
-from orchestrator.query.rankings import KL, Ranking, stored_bits, width_of
+from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.details import context_range, positions_of
 from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
@@ -78,10 +78,10 @@ def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
 def bits_chart(ranking: Ranking) -> Markup:
     """Each kind of method's best trial at each code width, with its 95% interval."""
     series, column = _series(ranking), ranking.metric.column
-    best: dict[tuple[str, int], Row] = {}
+    best: dict[tuple[str, object], Row] = {}
     for row in ranking.rows:
         if math.isfinite(stored_bits(row)):
-            best.setdefault((_series_name(row), width_of(row)), row)
+            best.setdefault((_series_name(row), _place(row)), row)
     intervals = {key: _interval(ranking, row) for key, row in best.items()}
     ends = [end for interval in intervals.values() for end in interval or () if end > 0]
     plot = Plot(
@@ -97,12 +97,17 @@ def bits_chart(ranking: Ranking) -> Markup:
         plot.line([(plot.x(stored_bits(row)), plot.y(row[column])) for row in rows], f"trend {style}")
         for row in rows:
             x = plot.x(stored_bits(row))
-            if interval := intervals[label, width_of(row)]:
+            if interval := intervals[label, _place(row)]:
                 low, high = map(plot.y, interval)
                 caps = [(x - 4, low), (x + 4, low), (x, low), (x, high), (x - 4, high), (x + 4, high)]
                 plot.line(caps, f"error {style}")
             plot.parts.append(_point(ranking, row, x, plot.y(row[column]), series))
     return plot.svg(f"{ranking.metric.label} against bits per weight")
+
+
+def _place(row: Row) -> object:
+    """Trials of one width share a point. A mix of types has no width, so each has its own."""
+    return row["bits"] if has_one_width(row) else row["params"]
 
 
 def position_chart(ranking: Ranking, picked: Row) -> Markup | None:
@@ -112,7 +117,8 @@ def position_chart(ranking: Ranking, picked: Row) -> Markup | None:
         return None
 
     def growth(row: Row) -> float:
-        return known[row["trial_key"]][-1][1] / (row[KL.column] or math.inf)
+        own = known[row["trial_key"]]  # the first ranges hold few tokens, and are noisy
+        return own[-1][1] / (own[len(own) // 2][1] or math.inf)
 
     steepest = sorted((row for row in ranking.rows if row["trial_key"] in known), key=growth, reverse=True)
     front = sorted(pareto_front(ranking), key=lambda row: abs(ranking.size(row) - ranking.size(picked)))

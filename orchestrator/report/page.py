@@ -152,7 +152,9 @@ def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
         line["file_size_mb"] = shipped_size(row) if has_file_size(row) else None
-        line["remarks"] = " ".join(captions.row_notes(row))
+        line["remarks"] = " ".join(captions.row_notes(row)).replace(
+            captions.SIMULATED_NOTE, ""
+        )  # a pill says it
     return list(lines.values())
 
 
