@@ -14,7 +14,7 @@ from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
 from quant.config import MethodConfig
 from quant.config import functions as pool
 from quant.config.catalog import ALL_BITS, BUILT_IN, method_info
-from quant.config.gguf_types import MIX_NAMES, canonical_mix
+from quant.config.gguf_types import MIX_NAMES
 from quant.config.recipe import RECIPES
 from quant.errors import InputError, suggest
 
@@ -115,14 +115,25 @@ def _values(key: str, value: Any, labels: Labels) -> list[Any]:
             raise InputError(f"unknown recipe; {suggest(text, [*RECIPES, 'fixed'])}")
         return [text.lower()]
     value = None if text.lower() in ("none", "null") else value
-    if key == "type" and value is not None:
-        return [canonical_mix(text.upper())]
     if key == "path" and value is not None:
         return [re.sub(r"^(\.\./)+", "", os.path.normpath(os.path.expanduser(text)))]
-    typed = _adapter(key).validate_python(any_case(MethodConfig.model_fields[key].annotation, value))
-    if key == "bits" and typed is not None and typed not in ALL_BITS:
+    if key != "bits":
+        return [_canonical(key, any_case(MethodConfig.model_fields[key].annotation, value))]
+    if (typed := _adapter(key).validate_python(value)) is not None and typed not in ALL_BITS:
         raise InputError(f"must be from {ALL_BITS[0]} to {ALL_BITS[-1]}")
     return [typed]
+
+
+def _canonical(key: str, value: Any) -> Any:
+    """Takes a value through its field's own validators, so that a selector accepts whatever an entry does."""
+    known = MethodConfig.__pydantic_decorators__.field_validators.values()
+    validators = [validator for validator in known if key in validator.info.fields]
+    for validator in (each for each in validators if each.info.mode == "before"):
+        value = validator.func(value)
+    value = _adapter(key).validate_python(value)
+    for validator in (each for each in validators if each.info.mode == "after"):
+        value = validator.func(value)
+    return value
 
 
 @functools.cache
