@@ -287,3 +287,32 @@ def test_its_content_is_its_identity(session, tmp_path, llama, text):
     for wrong, message in ((text, "not a GGUF file"), (llama, "no `quantization_config`")):
         with pytest.raises(InputError, match=message):
             planned(llama, text, wrong)
+
+
+@pytest.mark.parametrize("name", ["owner/repository", "owner/repository/q.gguf"])
+def test_one_in_the_hubs_cache_is_pinned_to_its_commit(session, tmp_path, llama, text, monkeypatch, name):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--owner--repository", "a" * 40
+    snapshot = as_compressed(load_model(llama), repository / "snapshots" / commit, "W8A8")
+    local = as_gguf(load_model(llama), llama, snapshot / "q.gguf") if name.endswith(".gguf") else snapshot
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    trial, data = planned(llama, text, name)
+    session.check(trial, data)
+    row = session.run(trial, data)
+    assert (trial.inputs, row.error) == ({"checkpoint": commit}, None)
+    assert row.kl_divergence == measured(session, llama, text, local).kl_divergence
+    with pytest.raises(InputError, match="did not serve it"):
+        planned(llama, text, "owner/other")
+
+
+def test_streaming_changes_no_score(session, tmp_path, text):
+    folder = tiny_gguf_model(tmp_path / "model", dtype="bfloat16")
+    path = as_compressed(folded(load_model(folder)), tmp_path / "q", "FP8", FP8_CACHE)
+    whole, streamed = (
+        measured(each, folder, text, path) for each in (session, Session("cpu", device_bytes=1))
+    )
+    assert streamed.streamed and streamed.kl_divergence == pytest.approx(whole.kl_divergence, 1e-3), (
+        streamed.error
+    )

@@ -12,6 +12,7 @@ import transformers
 from orchestrator.planning.inputs import Inputs
 from quant import quantize
 from quant.config import EvalConfig, MethodConfig
+from quant.data.tasks import read_task
 from quant.errors import InputError
 from quant.metrics.tasks import load_tasks, score_tasks
 from quantsweep import load_results
@@ -105,3 +106,21 @@ def test_the_missing_extra_is_named_before_any_trial(tmp_path, spec, monkeypatch
     done = quantsweep("run", spec, "--in-process", "--results", tmp_path / "results")
     assert done.code == 2 and "quantsweep[tasks]" in done.err
     assert not list(tmp_path.glob("results/trials/*"))
+
+
+def test_a_task_that_generates_and_has_a_function(tmp_path, llama_dir, examples):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_dir)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama_dir)
+    for example in examples:
+        ids = tokenizer(example["question"], return_tensors="pt").input_ids
+        example["next"] = tokenizer.decode(model(ids).logits[0, -1].argmax(), skip_special_tokens=True)
+    (tmp_path / "data/words.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    (tmp_path / "own.py").write_text("def target(doc):\n    return doc['next']\n")
+    (tmp_path / "next.yaml").write_text(
+        "include: words.yaml\ntask: next\noutput_type: generate_until\ndoc_to_choice: null\n"
+        "doc_to_target: !function own.target\ngeneration_kwargs: {max_gen_toks: 1, until: ['</s>']}\n"
+        "metric_list: [{metric: exact_match}]"
+    )
+    (score,) = score_tasks(model, tokenizer, [str(tmp_path / "next.yaml")], None)
+    assert (score["metric"], score["value"], score["samples"]) == ("exact_match", 1.0, 24)
+    assert {file.name for file in read_task(tmp_path / "next.yaml").files} >= {"own.py", "words.yaml"}
