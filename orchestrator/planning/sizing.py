@@ -98,6 +98,8 @@ def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
 
 def mapped_bytes(trial: Trial) -> float:
     """Returns the size of a checkpoint that a node's workers map and share, or 0 if each casts its own copy."""
+    if trial.model.base is not None:  # each worker merges an adapter for itself
+        return 0
     on_disk = trial.model.checkpoint_dtype or trial.model.config_dtype
     # Widening is exact, so it is done on the way to a GPU. On the CPU the wide copy is in host memory.
     if on_disk and (on_disk == trial.dtype or (trial.dtype == "float32" and trial.device == "cuda")):
@@ -111,6 +113,10 @@ def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> flo
     def need(trial: Trial) -> float:
         model, weights = trial.model, weight_bytes(trial)
         own = 0 if mapped_bytes(trial) else weights
+        if model.base is not None:  # an adapter is merged in float32
+            own = 4 * (model.parameters or 0)
+        if trial.method.path and trial.device == "cuda":  # a checkpoint is decoded in host memory
+            own += weights
         working = weights if trial.device == "cpu" else 0
         if is_streamed(trial, gpu_bytes):
             working = (model.parameters or 0) * (trial.method.bits or trial.method.target_bits or 0) / 8

@@ -22,7 +22,7 @@ from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedEr
 from quant.metrics.latency import synchronize
 from quant.metrics.tasks import load_tasks, score_tasks
 from quant.models.inputs import with_local_inputs
-from quant.models.loading import load_skeleton, silence_libraries
+from quant.models.loading import load_notes, load_skeleton, silence_libraries
 from quant.models.sources import fetch_model
 from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
@@ -175,7 +175,7 @@ class Session:
                     model, loaded.preprocessor, trial.eval.tasks, trial.eval.task_limit
                 )
         row.streamed = is_streamed(model) or not original.resident
-        for sentence in quantized.method.notes:
+        for sentence in [*load_notes(original.model), *quantized.method.notes]:
             row.note(sentence)
         if quantized.simulated:
             row.note("Its arithmetic is simulated here, so it has no time and no peak memory.")

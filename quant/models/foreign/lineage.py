@@ -2,7 +2,8 @@
 
 AWQ and SmoothQuant multiply a matrix's columns by scales, and divide the norm or the rows before it by the same.
 So each matrix is compared after a scale has been fitted to each row and column, and a norm may differ only if
-the columns of a matrix make up for it.
+the columns of a matrix make up for it. What is left must look like rounding: of its size, and without the low
+rank of a merged LoRA.
 """
 
 import re
@@ -23,6 +24,7 @@ _MOST_ERROR = (
     4.0  # times that of plain rounding. GPTQ trades a larger error in the weights for a smaller output error.
 )
 _LEAST_COSINE = 0.35
+_MOST_STRUCTURE = 1.8  # GPTQ's error has one or two strong directions, but leaves the fourth under 1.5
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class _Comparison:
     excess: float
     """Its typical error, over that which its encoding explains."""
     column_scales: Tensor
+    structure: float = 0.0
+    """The fourth singular value of its error's signs, over the largest that random signs have."""
 
 
 @torch.no_grad()
@@ -72,6 +76,8 @@ def difference(model: Any, checkpoint: ForeignCheckpoint) -> str | None:
         return "its weights have the model's shapes, but are unrelated to the model's"
     if quantized and (excess := median(found.excess for found in quantized)) > _MOST_ERROR:
         return f"its weights are {excess:.1f} times as far from the model's as their rounding explains"
+    if sum(found.structure > _MOST_STRUCTURE for found in quantized) > max(1, len(quantized) / 8):
+        return "its weights differ from the model's by a change of low rank, as a fine-tune's do"
     if len(unexplained := _unexplained(norms, matrices)) > len(norms) / 2:
         return f"its {unexplained[0]} differs from the model's, and no folded scale makes up for that"
     return None
@@ -100,7 +106,17 @@ def _compare(ours: Tensor, theirs: Tensor, encoding: Encoding | None) -> _Compar
     # The median passes over clipped outliers. Pruning moves the weights that it keeps by any amount.
     pruned = (theirs == 0).float().mean().item() > 0.45
     error = 0.0 if pruned else 1.48 * (theirs - fitted).abs().median().item() / size
-    return _Comparison(cosine, error / ((encoding.noise if encoding else 0.0) + _HALF_NOISE), columns)
+    noise = encoding.noise if encoding else 0.0
+    # Very coarse levels leave an error that follows the weights, and so has their structure.
+    structure = _structure(theirs - fitted) if noise and cosine > 0.95 and not pruned else 0.0
+    return _Comparison(cosine, error / (noise + _HALF_NOISE), columns, structure)
+
+
+def _structure(error: Tensor) -> float:
+    signs = error[:_ROWS].sign()
+    if min(signs.shape) < 16:
+        return 0.0
+    return torch.linalg.eigvalsh(signs @ signs.T)[-4].sqrt().item() / sum(size**0.5 for size in signs.shape)
 
 
 def _unexplained(

@@ -264,6 +264,16 @@ def test_a_fine_tune_is_refused(session, tmp_path, llama, text, kind, by, only, 
     assert row.status == "failed" and "not made from this model" in row.error and cause in row.error
 
 
+def test_a_merged_lora_is_refused_though_it_is_no_larger_than_the_rounding(session, tmp_path, llama, text):
+    model = load_model(llama).requires_grad_(False)
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if "q_proj" in name or "o_proj" in name:
+            update = torch.randn(len(weight), 4) @ torch.randn(4, weight.shape[1])
+            weight += update * 0.1 * weight.norm() / update.norm()
+    assert "low rank" in measured(session, llama, text, as_gguf(model, llama, tmp_path / "q.gguf")).error
+
+
 @pytest.mark.parametrize("gguf_file", [True, False])
 @pytest.mark.parametrize("other", [{"num_hidden_layers": 3}, {"intermediate_size": 128}, {"rope_theta": 5e5}])
 def test_other_shapes_and_settings_are_refused_before_any_trial(
