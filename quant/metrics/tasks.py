@@ -19,7 +19,7 @@ from quant.config.measurement import TaskScore
 from quant.config.trial import digest
 from quant.data.tasks import harness_version, read_task
 from quant.errors import InputError, suggest
-from quant.models.foreign.source import file_hash
+from quant.models.checkpoint import file_hash
 from quant.models.head import float32_logits
 from quant.models.streaming import device_of
 

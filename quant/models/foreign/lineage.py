@@ -20,9 +20,8 @@ from quant.models.foreign.base import Encoding, ForeignCheckpoint
 
 _ROWS = 512  # of each matrix are compared
 _HALF_NOISE = 2**-9  # the error of rounding to bfloat16, which any checkpoint may have gone through
-_MOST_ERROR = (
-    4.0  # times that of plain rounding. GPTQ trades a larger error in the weights for a smaller output error.
-)
+# Times that of plain rounding. GPTQ trades a larger error in the weights for a smaller one in the output.
+_MOST_ERROR = 3.0
 _LEAST_COSINE = 0.35
 _MOST_STRUCTURE = 1.8  # GPTQ's error has one or two strong directions, but leaves the fourth under 1.5
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from quant.config.trial import digest
 from quant.errors import InputError
-from quant.models.checkpoint import file_hash as file_hash
-from quant.models.checkpoint import read_config, weight_files
+from quant.models.checkpoint import file_hash, read_config
+from quant.models.files import weight_files
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 

@@ -264,13 +264,14 @@ def test_a_fine_tune_is_refused(session, tmp_path, llama, text, kind, by, only, 
     assert row.status == "failed" and "not made from this model" in row.error and cause in row.error
 
 
-def test_a_merged_lora_is_refused_though_it_is_no_larger_than_the_rounding(session, tmp_path, llama, text):
+def test_a_merged_lora_is_refused_though_it_is_no_larger_than_the_rounding(session, tmp_path, text):
+    llama = tiny_gguf_model(tmp_path / "wide", hidden_size=512, num_hidden_layers=1)
     model = load_model(llama).requires_grad_(False)
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "o_proj" in name:
-            update = torch.randn(len(weight), 4) @ torch.randn(4, weight.shape[1])
-            weight += update * 0.1 * weight.norm() / update.norm()
+            update = torch.randn(len(weight), 8) @ torch.randn(8, weight.shape[1])
+            weight += update * 0.08 * weight.norm() / update.norm()
     assert "low rank" in measured(session, llama, text, as_gguf(model, llama, tmp_path / "q.gguf")).error
 
 
