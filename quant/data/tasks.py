@@ -87,7 +87,8 @@ def _read(path: Path, files: list[Path], including: tuple[Path, ...]) -> dict[st
     if not isinstance(config, dict) or not isinstance(config.get("dataset_kwargs") or {}, dict):
         raise InputError(f"{path} is not a task of lm-evaluation-harness")
     files.append(path)
-    included, merged = config.get("include") or [], {}
+    included = config.get("include") or []
+    merged: dict[str, Any] = {}
     for name in included if isinstance(included, list) else [included]:
         merged |= _read(path.parent / str(name), files, (*including, path.resolve()))
     return merged | config

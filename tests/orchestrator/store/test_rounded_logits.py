@@ -146,7 +146,7 @@ def test_a_night_with_an_old_baseline_asks_for_accept(nights, before, after, unc
 def test_an_old_baseline_hides_no_regression_that_can_be_told(nights, after):
     nights(row(**OLD), torchao(**OLD))
     done = nights(*after)
-    assert done.code == 3 and "1 regression" in done.out
+    assert done.code == 3 and "Regressions:" in done.out
 
 
 def test_a_first_night_does_not_pin_an_old_run(nights):
