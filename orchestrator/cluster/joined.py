@@ -61,6 +61,8 @@ def _join_advice(error: Exception) -> str:
     cause = " ".join(str(error).split())[:500]
     if "auth" in f"{type(error).__name__} {cause}".lower():
         return "it requires a token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH"
+    if "No node info found" in cause:
+        return "this machine is none of its nodes. Add it first: ray start --address HOST:PORT --num-cpus 0"
     return cause
 
 

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a KeyboardInterrupt, which is never raised between a result and its row."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a KeyboardInterrupt, which is never raised between a result and its row."""
 
 import signal
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupts:
-    """Handles both signals while it is entered. Off the main thread, where none arrive, it does nothing."""
+    """Handles these signals while it is entered. Off the main thread, where none arrive, it does nothing."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -30,7 +30,8 @@ class Interrupts:
     def install(self) -> None:
         """Installs the handlers. It must be called again after `ray.init`, which takes SIGTERM for itself."""
         for number in _SIGNALS if self._active else ():
-            signal.signal(number, self._handle)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as `nohup` leaves it
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         first, self.requested = not self.requested, True

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from orchestrator.query.runs import find_run, rows_of
+from orchestrator.nightly.judgement import judge_run
+from orchestrator.query.findings import unhealthy_bases
+from orchestrator.query.runs import WITH_SETTINGS, find_run, rows_of
 from orchestrator.store import StoreError
 from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.manifest import Manifest
@@ -18,14 +20,14 @@ def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest
     found = next((run for run in manifests if run.run_id == run_id), None)
     if run_id and not found:
         raise StoreError(
-            f"the baseline of {sweep} is run {run_id}, whose record in {results / 'runs'} is unreadable; "
+            f"the baseline of {sweep} is run {run_id}, whose record in {results} is unreadable; "
             "restore it, or pin another run with `quantsweep accept RUN`"
         )
     return found
 
 
 def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -> None:
-    """If there is no baseline, pins the first run that had all of tonight's trials and measured at least one.
+    """If there is no baseline, pins the first run that had all of tonight's trials and a healthy `base` for each model.
 
     An earlier run with rounded logits is passed over, since tonight's run could not be compared with it.
     """
@@ -34,8 +36,11 @@ def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -
         for run in manifests:
             if state.baseline or run.sweep != tonight.sweep or _objection(run):
                 continue
-            complete = keys <= {row.trial_key for row in run.rows}
-            if complete and (run.run_id == tonight.run_id or not rounded_rows(results, run)):
+            if not keys <= {row.trial_key for row in run.rows}:
+                continue
+            rows, lost = rows_of(results, run)
+            rounded = run.run_id != tonight.run_id and any(map(has_rounded_logits, rows))
+            if not (lost or rounded or unhealthy_bases(rows)):
                 state.baseline = run.run_id
 
 
@@ -48,12 +53,17 @@ def accept(results: Path, run: Manifest) -> str | None:
     """Makes the run its sweep's baseline, and returns the id of the previous baseline."""
     if objection := _objection(run):
         raise InputError(f"run {run.run_id} cannot be a baseline: {objection}")
-    if lost := rows_of(results, run)[1]:
+    rows, lost = rows_of(results, run, WITH_SETTINGS)
+    if lost:
         raise InputError(f"run {run.run_id} cannot be a baseline: {lost} of its rows are not in the store")
+    if unhealthy := unhealthy_bases(rows):
+        raise InputError(f"run {run.run_id} cannot be a baseline: {unhealthy[0].text}")
+    own = judge_run(run, rows, None)
     with editing(results, run.sweep) as state:
         before, state.baseline = state.baseline, run.run_id
         if state.verdict and run.started_at >= state.verdict.started_at:
-            state.verdict.alarms, state.verdict.uncompared = [], 0
+            state.verdict.alarms, state.verdict.uncompared = own.alarms, 0  # a baseline mends no gate
+            state.verdict.unchecked = [finding.text for finding in own.unchecked]
     return before
 
 

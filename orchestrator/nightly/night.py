@@ -1,135 +1,126 @@
 """A night measures a sweep afresh, compares it with the baseline, confirms what got slower, and reports."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
 
 from orchestrator.nightly.baseline import pin_first, pinned
+from orchestrator.nightly.judgement import Judgement, judge_run
 from orchestrator.options import RunOptions
-from orchestrator.query.compare import Comparison, compare_runs
+from orchestrator.query.compare import compare_runs
+from orchestrator.query.findings import Finding
 from orchestrator.query.labels import full_name
-from orchestrator.query.runs import rows_of
+from orchestrator.query.runs import WITH_SETTINGS, rows_of
 from orchestrator.redact import redact
 from orchestrator.report import write_reports
 from orchestrator.run import execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
-from orchestrator.store.files import writing
-from orchestrator.store.manifest import Manifest
-from orchestrator.store.nightly_state import Alarm, Verdict, editing, state_path
+from orchestrator.store.nightly_state import Holder, Verdict, editing, night_lock
 from orchestrator.store.reader import Row
-from orchestrator.text import count
+from orchestrator.text import count, duration, printable
 from quant.errors import QuantsweepError
 
 # A night that was cut off goes on if it began, or stored a row, this recently. The next day's starts anew.
 SINCE_START = timedelta(hours=20)
 SINCE_LAST_ROW = timedelta(hours=6)
+WAIT_SECONDS = 7200.0
+"""How long a night waits for a cluster, unless `resources.wait_timeout` says otherwise."""
 
 
 @dataclass
 class Night:
-    run: Manifest
-    failures: list[str]
-    comparison: Comparison | None
-    """This is None if the run is itself the baseline, or if there is no baseline."""
+    judgement: Judgement
     is_baseline: bool
 
     @property
-    def unwatched(self) -> bool:
-        """Whether no trial is in the baseline, so that the absence of a regression says nothing."""
-        return self.comparison is not None and not self.comparison.matched
-
-    @property
-    def uncompared(self) -> int:
-        """How many trials have a baseline with rounded logits. They are unwatched until a run is accepted."""
-        return len(self.comparison.rounded_logits) if self.comparison else 0
-
-    @property
-    def exit_code(self) -> int:
-        if self.comparison and self.comparison.regressions:
-            return 3
-        return 2 if self.unwatched or self.uncompared else 1 if self.failures else 0
-
-    @property
     def headline(self) -> str:
-        if self.comparison is None:
-            outcome = (
-                "this run is the baseline"
-                if self.is_baseline
-                else "nothing was measured, so there is no baseline yet"
-            )
-        elif self.unwatched and self.uncompared:
-            outcome = f"nothing was compared with {self.comparison.before}"
-        elif self.unwatched:
-            outcome = (
-                f"none of its trials is in the baseline {self.comparison.before}, so nothing was compared"
-            )
+        judgement, run, comparison = self.judgement, self.judgement.run, self.judgement.comparison
+        if comparison is None:
+            outcome = "this run is the baseline" if self.is_baseline else "it cannot be the first baseline"
+        elif not comparison.matched and judgement.uncompared:
+            outcome = f"nothing was compared with {comparison.before}"
+        elif not comparison.matched:
+            outcome = f"none of its trials is in the baseline {comparison.before}, so nothing was compared"
         else:
-            amount = len(self.comparison.regressions)
+            amount = len(comparison.regressions)
             outcome = count(amount, "regression") if amount else "no regression"
-            outcome += f" against {self.comparison.before}"
-        failed = f"; {count(len(self.failures), 'trial')} failed" if self.failures else ""
-        headline = f"Nightly sweep {self.run.sweep}, run {self.run.run_id}: {outcome}{failed}"
-        if self.uncompared:
+            outcome += f" against {comparison.before}"
+        headline = f"Nightly sweep {run.sweep}, run {run.run_id}: {outcome}{judgement.other_outcomes}"
+        if judgement.uncompared:
             headline += (
-                f". For {count(self.uncompared, 'trial')} the baseline has only scores from logits that an "
-                "earlier release rounded to 16 bits; pin a newer run with `quantsweep accept`"
+                f". For {count(judgement.uncompared, 'trial')} the baseline has only scores from logits that "
+                "an earlier release rounded to 16 bits; pin a newer run with `quantsweep accept`"
             )
-        return headline
+        return printable(headline)
 
 
-def run_night(spec: SweepSpec, options: RunOptions) -> Night | None:
-    """Runs one night. It returns None if another process is already running this sweep's night."""
-    results = options.results
-    with _alone(spec, options) as alone:
-        if not alone:
+def run_night(spec: SweepSpec, options: RunOptions, alert: Callable[[str], None]) -> Night | None:
+    """Runs one night, or returns None if another process is at it. `alert` is told at once of a killed night."""
+    with night_lock(options.results, spec.name) as attempt:
+        if attempt.held_by:
+            _refuse_hung(spec, attempt.held_by)
             return None
-        run = execute(spec, replace(options, kind="nightly", fresh_since=_begin(spec, options)))
-        manifests = read_manifests(results)
-        pin_first(results, manifests, run)
-        baseline = pinned(results, manifests, spec.name)
-        rows = rows_of(results, run)[0]
-        comparison = None
-        if baseline and baseline.run_id != run.run_id:
-            comparison = compare_runs(results, manifests, baseline, run)
-            if slower := {change.trial_key for change in comparison.having("unconfirmed")}:
-                _measure_again(spec, options, [row for row in rows if row["trial_key"] in slower])
-                comparison = compare_runs(results, read_manifests(results), baseline, run)
-        failures = sorted(f"{full_name(row)}: {row['error']}" for row in rows if row["status"] == "failed")
-        alarms = [
-            Alarm(trial_key=c.trial_key, text=c.text) for c in (comparison.regressions if comparison else ())
-        ]
-        night = Night(run, failures, comparison, is_baseline=baseline is not None and comparison is None)
-        with editing(results, spec.name) as state:
-            state.night_started_at = None
-            state.verdict = Verdict(
-                run_id=run.run_id,
-                started_at=run.started_at,
-                failed=len(failures),
-                alarms=alarms,
-                uncompared=night.uncompared,
+        if attempt.killed:
+            alert(
+                f"The last nightly run of {spec.name} ({_describe(attempt.killed)}) was killed without a verdict."
             )
-        write_reports(results, [model.name for model in spec.models])
-        return night
+        resources = spec.resources.model_copy(
+            update={"wait_timeout": spec.resources.wait_timeout or WAIT_SECONDS}
+        )
+        return _run(spec.model_copy(update={"resources": resources}), options)
 
 
-@contextmanager
-def _alone(spec: SweepSpec, options: RunOptions) -> Iterator[bool]:
-    path = state_path(options.results, spec.name, ".lock")
-    lock = FileLock(path, blocking=False)
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(Timeout):
-            lock.acquire()
-    try:
-        yield lock.is_locked
-    finally:
-        lock.release()
+def _refuse_hung(spec: SweepSpec, holder: Holder) -> None:
+    held = (datetime.now(UTC) - holder.since).total_seconds()
+    if held > spec.resources.night_timeout:
+        raise QuantsweepError(
+            f"another nightly run of {spec.name} ({_describe(holder)}) has held the lock for {duration(held)}, "
+            "so nothing was checked. End it if it hangs, or raise resources.night_timeout"
+        )
+
+
+def _describe(holder: Holder) -> str:
+    process = f"process {holder.pid} on {holder.host}, " if holder.pid else ""
+    return f"{process}at work since {holder.since:%Y-%m-%d %H:%M} UTC"
+
+
+def _run(spec: SweepSpec, options: RunOptions) -> Night:
+    results = options.results
+    run = execute(spec, replace(options, kind="nightly", fresh_since=_begin(spec, options)))
+    manifests = read_manifests(results)
+    pin_first(results, manifests, run)
+    baseline = pinned(results, manifests, spec.name)
+    rows = rows_of(results, run, WITH_SETTINGS)[0]
+    comparison = None
+    if baseline and baseline.run_id != run.run_id:
+        comparison = compare_runs(results, manifests, baseline, run)
+        if slower := {change.trial_key for change in comparison.having("unconfirmed")}:
+            _measure_again(spec, options, [row for row in rows if row["trial_key"] in slower])
+            comparison = compare_runs(results, read_manifests(results), baseline, run)
+    judgement = judge_run(run, rows, comparison)
+    judgement.failed = [
+        Finding(printable(f"{full_name(row)}: {row['error']}"), row["trial_key"])
+        for row in judgement.rows
+        if row["status"] == "failed"
+    ]
+    if baseline is None and not judgement.unchecked:
+        judgement.unchecked.append(Finding("no trial was measured, or its row cannot be read"))
+    with editing(results, spec.name) as state:
+        state.night_started_at = None
+        state.verdict = Verdict(
+            run_id=run.run_id,
+            started_at=run.started_at,
+            failed=len(judgement.failed),
+            alarms=judgement.alarms,
+            uncompared=judgement.uncompared,
+            unchecked=[finding.text for finding in judgement.unchecked],
+        )
+    write_reports(results, [model.name for model in spec.models])
+    return Night(judgement, is_baseline=baseline is not None and comparison is None)
 
 
 def _begin(spec: SweepSpec, options: RunOptions) -> datetime:

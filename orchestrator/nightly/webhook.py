@@ -8,6 +8,7 @@ import threading
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
+from contextlib import suppress
 
 from orchestrator.redact import redact
 
@@ -34,7 +35,8 @@ def notify(headline: str, lines: Sequence[str] = ()) -> None:
     sender.start()
     sender.join(TIMEOUT_S)
     if problem := outcome[0] if outcome else f"no answer in {TIMEOUT_S:g} s":
-        print(f"warning: the webhook in {URL_VARIABLE} was not told: {problem}", file=sys.stderr)
+        with suppress(OSError):  # the terminal may have hung up
+            print(f"warning: the webhook in {URL_VARIABLE} was not told: {problem}", file=sys.stderr)
 
 
 def _post(url: str, body: bytes) -> str | None:

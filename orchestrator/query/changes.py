@@ -9,11 +9,22 @@ from orchestrator.query.paired import difference
 from orchestrator.query.reliability import never_fit, timed_alike
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row
+from orchestrator.text import printable
 
-Verdict = Literal["regression", "improvement", "unconfirmed", "noise", "changed", "within tolerance"]
+Verdict = Literal[
+    "regression", "unchecked", "improvement", "unconfirmed", "noise", "changed", "within tolerance"
+]
 
 _SOUNDNESS = {"ok": 2, "collapsed": 1, "skipped": 0, "failed": 0}
-_LABELS = {"wer": "WER", "peak_mem_alloc_mb": "peak memory", "time_ms": "decoding step"}
+_ABSOLUTE = ("wer", "wer_over_base", "task_scores")
+_LABELS = {
+    "wer": "WER",
+    "kl_divergence": "KL",
+    "perplexity_over_base": "perplexity as a multiple of base's",
+    "wer_over_base": "WER above base's",
+    "peak_mem_alloc_mb": "peak memory",
+    "time_ms": "decoding step",
+}
 _UNITS = {"peak_mem_alloc_mb": " MB", "time_ms": " ms"}
 CAUSES = {
     "model_fingerprint": "model content",
@@ -43,26 +54,31 @@ class Change:
     after: float | str
     verdict: Verdict
     change: float | None = None
-    """The change is relative, except for `wer`, where it is absolute."""
+    """The change is relative, except for word error rates and task scores, where it is absolute."""
     stderr: float | None = None
     """This is the standard error of the paired difference, in the figure's own unit. It does not affect the verdict."""
     note: str = ""
     causes: tuple[str, ...] = ()
     """What else differs between the two rows."""
+    task: str | None = None
+    """The task and its metric, if the column is `task_scores`."""
 
     @property
     def text(self) -> str:
-        details = []
+        details, label = [], self.task or _LABELS.get(self.column, self.column)
         if isinstance(self.before, str) or isinstance(self.after, str):
-            text = f"{self.trial}: {_LABELS.get(self.column, self.column)} {self.before} → {self.after}"
+            text = f"{self.trial}: {label} {self.before} → {self.after}"
         else:
             figures = f"{number(self.before, 5)} → {number(self.after, 5)}{_UNITS.get(self.column, '')}"
-            text = f"{self.trial}: {_LABELS.get(self.column, self.column)} {figures}"
-            details.append(f"{self.change:+.4f}" if self.column == "wer" else f"{self.change:+.2%}")
+            text = f"{self.trial}: {label} {figures}"
+        if self.change is not None and self.column in _ABSOLUTE:
+            details.append(f"{self.change:+.4f}")
+        elif self.change is not None:
+            details.append(f"{self.change:+.2%}" if self.change < 9 else f"{self.change + 1:,.0f}-fold")
         details += [] if self.stderr is None else [f"paired standard error {number(self.stderr, 2)}"]
         details += [self.note] if self.note else []
         text += f" ({', '.join(details)})" if details else ""
-        return text + (f"; changed: {', '.join(self.causes)}" if self.causes else "")
+        return printable(text + (f"; changed: {', '.join(self.causes)}" if self.causes else ""))
 
 
 def differing(before: Row, after: Row) -> list[str]:
@@ -81,53 +97,56 @@ def times_compare(before: Row, after: Row) -> bool:
     return like_hardware(before, after) and timed_alike(before, after)
 
 
-def changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) -> list[Change]:
-    """Compares every figure that the two rows can be compared on. `again` is a second measurement of `after`."""
-    causes = tuple(CAUSES[column] for column in differing(before, after))
+def change_in(
+    before: Row, after: Row, column: str, verdict: Verdict, change: float | None = None, note: str = ""
+) -> Change:
+    """Describes how one column differs between a trial's two rows."""
+    paired = difference(column, after, before)
+    names = (after["model"], full_name(after), after["trial_key"], column)
+    causes = tuple(CAUSES[name] for name in differing(before, after))
+    stderr = paired.stderr if paired else None
+    return Change(*names, before[column], after[column], verdict, change, stderr, note, causes)
 
-    def found(column: str, verdict: Verdict, change: float | None = None, note: str = "") -> Change:
-        paired = difference(column, after, before)
-        names = (after["model"], full_name(after), after["trial_key"], column)
-        stderr = paired.stderr if paired else None
-        return Change(*names, before[column], after[column], verdict, change, stderr, note, causes)
 
-    if before["status"] != after["status"]:
-        was, now = _SOUNDNESS.get(before["status"]), _SOUNDNESS.get(after["status"])
-        verdict: Verdict = "changed"  # to or from `pruned`, which is a search's choice
-        if was is not None and now is not None and was != now:
-            verdict = "regression" if now < was else "improvement"
-        elif after["status"] == "failed":
-            verdict = "regression"
-        return [found("status", verdict, note=" ".join((after["error"] or "").split())[:300])]
-    if after["status"] != "ok":
-        return []
+def judge(worsening: float, limit: float) -> Verdict:
+    """The verdict on a figure that got worse by this much, or better if it is negative."""
+    if abs(worsening) <= limit or math.isclose(abs(worsening), limit):
+        return "within tolerance"
+    return "improvement" if worsening < 0 else "regression"
 
-    same_data = before["dataset_fingerprint"] == after["dataset_fingerprint"]
+
+def status_change(before: Row, after: Row) -> Change:
+    """Judges two rows whose statuses differ."""
+    was, now = _SOUNDNESS.get(before["status"]), _SOUNDNESS.get(after["status"])
+    verdict: Verdict = "changed"  # to or from `pruned`, which is a search's choice
+    if was is not None and now is not None and was != now:
+        verdict = "regression" if now < was else "improvement"
+    elif after["status"] == "failed":
+        verdict = "regression"
+    return change_in(before, after, "status", verdict, note=" ".join((after["error"] or "").split())[:300])
+
+
+def cost_changes(before: Row, after: Row, again: Row | None, tolerances: Tolerances) -> list[Change]:
+    """Compares the memory and time of two working rows. `again` is a second measurement of `after`."""
     limits = {
-        "perplexity": tolerances.perplexity if same_data else None,
-        "wer": tolerances.wer if same_data else None,
         "peak_mem_alloc_mb": tolerances.memory if before["device"] == after["device"] else None,
         "time_ms": tolerances.time if times_compare(before, after) else None,
     }
     result = []
     if never_fit(before) != never_fit(after) and like_hardware(before, after):
-        fit = found("peak_mem_alloc_mb", "regression" if never_fit(after) else "improvement")
+        fit = change_in(
+            before, after, "peak_mem_alloc_mb", "regression" if never_fit(after) else "improvement"
+        )
         states = {False: "fits the device", True: "does not fit"}
         result.append(replace(fit, before=states[never_fit(before)], after=states[never_fit(after)]))
     for column, limit in limits.items():
-        old, new = before[column], after[column]
-        if limit is None or old is None or new is None or (column != "wer" and not old):
+        if limit is None or not before[column] or after[column] is None:
             continue
-        change = new - old if column == "wer" else new / old - 1
-        if abs(change) <= limit or math.isclose(abs(change), limit):
-            result.append(found(column, "within tolerance", change))
-        elif change < 0:
-            result.append(found(column, "improvement", change))
-        elif column == "time_ms":
+        change = after[column] / before[column] - 1
+        verdict, note = judge(change, limit), ""
+        if verdict == "regression" and column == "time_ms":
             verdict, note = _confirm(before, after, again, limit)
-            result.append(found(column, verdict, change, note))
-        else:
-            result.append(found(column, "regression", change))
+        result.append(change_in(before, after, column, verdict, change, note))
     return result
 
 

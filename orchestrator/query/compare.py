@@ -7,8 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from orchestrator.query.changes import CAUSES, Change, changes, differing, like_hardware
+from orchestrator.methods import BASE
+from orchestrator.query.changes import CAUSES, Change, cost_changes, differing, like_hardware, status_change
+from orchestrator.query.findings import Finding, fate, working_bases, works
 from orchestrator.query.labels import full_name, tell_apart
+from orchestrator.query.quality import quality_changes
 from orchestrator.query.reliability import never_fit, timed_alike
 from orchestrator.query.runs import rechecks_of, rows_of
 from orchestrator.spec.sections import Tolerances
@@ -16,10 +19,9 @@ from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
-from orchestrator.text import count, shorten
+from orchestrator.text import count, printable, shorten
 
 _HEADINGS = {
-    "regression": "Regressions",
     "unconfirmed": "Slower, but not confirmed by a second measurement",
     "noise": "Slower, but within the machine's noise",
     "improvement": "Improvements",
@@ -43,6 +45,9 @@ class Comparison:
     only_after: list[str] = field(default_factory=list)
     rounded_logits: list[str] = field(default_factory=list)
     """Trials of both runs that were not compared, because one run scored them on 16-bit logits."""
+    rounded_keys: list[str] = field(default_factory=list)
+    unchecked: list[Finding] = field(default_factory=list)
+    """The quality in the later run that nothing in the earlier one could be held against."""
 
     def having(self, verdict: str) -> list[Change]:
         return [change for change in self.changes if change.verdict == verdict]
@@ -52,7 +57,11 @@ class Comparison:
         return self.having("regression")
 
     def as_data(self) -> dict[str, Any]:
-        return {**asdict(self), "regressions": [change.text for change in self.regressions]}
+        texts = {
+            "regressions": [c.text for c in self.regressions],
+            "unchecked": [f.text for f in self.unchecked],
+        }
+        return {**asdict(self), **texts}
 
     @property
     def headline(self) -> str:
@@ -61,7 +70,8 @@ class Comparison:
             outcome += f"; {count(len(self.rounded_logits), 'trial')} could not be compared"
         return f"{self.before} → {self.after}: {count(self.matched, 'trial')} matched, {outcome}"
 
-    def details(self, everything: bool = False) -> str:
+    def sections(self, everything: bool = False) -> dict[str, list[str]]:
+        """Lines by heading, about everything but the regressions and what was unchecked."""
         within = self.having("within tolerance")
         largest = {
             change.column: change
@@ -69,7 +79,7 @@ class Comparison:
             if change.change
         }
         most = sys.maxsize if everything else _LONGEST_LIST
-        sections = {
+        return {
             "What differed between the runs": self.differences
             or ["nothing in libraries, models, data or hardware"],
             "Not compared": self.warnings,
@@ -84,8 +94,6 @@ class Comparison:
             f"Only in {self.before}": shorten(self.only_before, most),
             f"Only in {self.after}": shorten(self.only_after, most),
         }
-        blocks = ["\n  ".join([f"{heading}:", *lines]) for heading, lines in sections.items() if lines]
-        return "\n\n".join(blocks)
 
 
 def compare_runs(
@@ -109,6 +117,7 @@ def compare_runs(
     apart += [row for row in added if _labels(row) in retyped and not has_rounded_logits(row)]
     tell_apart(new)
     result.rounded_logits = sorted(map(full_name, apart))
+    result.rounded_keys = [row["trial_key"] for row in apart]
     if apart:
         result.warnings.append(
             f"{count(len(apart), 'trial')}: one run has scores from logits that an earlier release rounded "
@@ -116,15 +125,35 @@ def compare_runs(
         )
     result.matched = len(pairs)
     result.only_before, result.only_after = sorted(map(full_name, gone)), sorted(map(full_name, added))
+    old_bases, new_bases = working_bases(old), working_bases(new)
     for was, now in sorted(pairs, key=lambda pair: full_name(pair[1])):
         second = again.get(now["trial_key"])
         second = second if second and second["trial_id"] == now["trial_id"] else None
-        result.changes += changes(was, now, second, tolerances)
-    result.differences = sorted({_difference(c, was, now) for was, now in pairs for c in differing(was, now)})
+        if was["status"] != now["status"]:
+            result.changes.append(status_change(was, now))
+        elif now["status"] == "ok":
+            group = now["model"], now["dataset"]
+            result.changes += quality_changes(
+                was, now, (old_bases.get(group), new_bases.get(group)), tolerances
+            )
+            result.changes += cost_changes(was, now, second, tolerances)
+    result.differences = sorted(
+        {printable(_difference(c, was, now)) for was, now in pairs for c in differing(was, now)}
+    )
+    result.unchecked = [Finding(change.text, change.trial_key) for change in result.having("unchecked")]
+    result.unchecked += _without_scores(result, pairs, added)
+    if new_lost:
+        result.unchecked.append(Finding(f"{after.run_id} has lost {count(new_lost, 'row')}"))
+    if not pairs and not apart:
+        result.unchecked.append(Finding("the two runs have no trial in common, so nothing was compared"))
+    elif any(row["method"] != BASE for row in old) and all(row["method"] == BASE for row in new):
+        result.unchecked.append(Finding("every quantized trial is gone, so only base was compared"))
 
     measured = [(was, now) for was, now in pairs if was["status"] in MEASURED and now["status"] in MEASURED]
     reasons = {
-        "quality of {}: the data changed": lambda a, b: a["dataset_fingerprint"] != b["dataset_fingerprint"],
+        "quality of {} on the same data: the data changed, so each is held to its harm against base": (
+            lambda a, b: b["method"] != BASE and a["dataset_fingerprint"] != b["dataset_fingerprint"]
+        ),
         "memory of {}: one ran on a GPU and the other did not": lambda a, b: a["device"] != b["device"],
         "time of {}: the hardware or its threads differ": lambda a, b: not like_hardware(a, b),
         "time of {}: only one run used CUDA graphs": lambda a, b: (
@@ -138,6 +167,24 @@ def compare_runs(
         if amount := sum(applies(was, now) for was, now in measured):
             result.warnings.append(reason.format(count(amount, "trial")))
     return result
+
+
+def _without_scores(result: Comparison, pairs: list[tuple[Row, Row]], added: list[Row]) -> list[Finding]:
+    """Finds the trials that have no scores in the earlier run to be held to."""
+    causes = [
+        (now, f"its row in {result.before} is {fate(was)}")
+        for was, now in pairs
+        if was["status"] != "ok" and works(now)
+    ]
+    causes += [
+        (row, f"it is not in {result.before}")
+        for row in added
+        if row["status"] in MEASURED and row["trial_key"] not in result.rounded_keys
+    ]
+    found = [
+        Finding(f"{full_name(row)}: not compared, since {cause}", row["trial_key"]) for row, cause in causes
+    ]
+    return sorted(found, key=lambda finding: finding.text)
 
 
 def _match(old: list[Row], new: list[Row]) -> tuple[list[tuple[Row, Row]], list[Row], list[Row]]:

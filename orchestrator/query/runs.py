@@ -13,6 +13,7 @@ from orchestrator.store.schema import SCHEMA
 from quant.errors import InputError
 
 _COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "settings")]
+WITH_SETTINGS = [*_COLUMNS, "settings"]
 
 
 def find_run(manifests: Sequence[Manifest], name: str, sweep: str | None = None) -> Manifest:

@@ -1,0 +1,96 @@
+"""The verdict on one run, from its own rows, its gates and its comparison with an earlier run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.query.compare import Comparison
+from orchestrator.query.findings import Finding, nothing_quantized, unhealthy_bases
+from orchestrator.query.gates import check_gates
+from orchestrator.query.labels import full_name, tell_apart
+from orchestrator.store.manifest import Manifest
+from orchestrator.store.nightly_state import Alarm
+from orchestrator.store.reader import Row
+from orchestrator.text import count
+
+
+@dataclass
+class Judgement:
+    run: Manifest
+    rows: Sequence[Row]
+    comparison: Comparison | None
+    """This is None if the run is itself the baseline, or if there is no baseline."""
+    broken_gates: list[Finding]
+    passed_limits: int
+    unchecked: list[Finding]
+    """The reasons why the absence of a regression would prove nothing."""
+    failed: list[Finding] = field(default_factory=list)
+    """The failed trials, where those count against the run."""
+
+    @property
+    def regressions(self) -> list[Finding]:
+        return [Finding(c.text, c.trial_key) for c in self.comparison.regressions] if self.comparison else []
+
+    @property
+    def healthy(self) -> bool:
+        """Whether every `base` works, as it must in a baseline."""
+        return not unhealthy_bases(self.rows)
+
+    @property
+    def alarms(self) -> list[Alarm]:
+        """The regressions and the broken gates, as reports show them."""
+        found = [(f, False) for f in self.regressions] + [(f, True) for f in self.broken_gates]
+        return [Alarm(trial_key=finding.trial_key, text=finding.text, gate=gate) for finding, gate in found]
+
+    @property
+    def uncompared(self) -> int:
+        """How many trials were scored on rounded logits in only one of the runs."""
+        return len(self.comparison.rounded_logits) if self.comparison else 0
+
+    @property
+    def exit_code(self) -> int:
+        if self.regressions or self.broken_gates:
+            return 3
+        return 2 if self.unchecked or self.uncompared else 1 if self.failed else 0
+
+    @property
+    def other_outcomes(self) -> str:
+        """What a headline says after the comparison's own outcome."""
+        parts = [
+            self.broken_gates and f"{count(len(self.broken_gates), 'gate check')} failed",
+            self.unchecked and "quality could not be checked in full",
+            self.failed and f"{count(len(self.failed), 'trial')} failed",
+        ]
+        if self.passed_limits and not self.broken_gates:
+            parts.insert(0, f"{count(self.passed_limits, 'gate check')} passed")
+        return "".join(f"; {part}" for part in parts if part)
+
+    def sections(self, everything: bool = False) -> dict[str, list[str]]:
+        """All that there is to say, by heading, with the causes of a bad verdict first."""
+        findings = {
+            "Regressions": self.regressions,
+            "Broken gates": self.broken_gates,
+            "Could not be checked": self.unchecked,
+            "Failed": self.failed,
+        }
+        sections = {heading: [finding.text for finding in found] for heading, found in findings.items()}
+        sections |= self.comparison.sections(everything) if self.comparison else {}
+        return {heading: lines for heading, lines in sections.items() if lines}
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "broken_gates": [finding.text for finding in self.broken_gates],
+            "unchecked": [finding.text for finding in self.unchecked],
+            "exit_code": self.exit_code,
+        }
+
+
+def judge_run(run: Manifest, rows: Sequence[Row], comparison: Comparison | None) -> Judgement:
+    """Judges a run by the gates of its own spec. The rows need their `settings`."""
+    tell_apart(rows)
+    rows = sorted(rows, key=full_name)
+    gates = check_gates(run.spec.get("gates") or (), rows)
+    unchecked = unhealthy_bases(rows) or nothing_quantized(rows)
+    if comparison:
+        unchecked += [finding for finding in comparison.unchecked if finding.trial_key not in gates.held]
+    return Judgement(run, rows, comparison, gates.broken, gates.passed, unchecked + gates.unchecked)
