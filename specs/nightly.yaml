@@ -16,6 +16,9 @@ methods:
   - {method: comb, function: asinh, params: nlr, bits: 4}
 tolerances:
   perplexity: 0.005   # 0.5% above the baseline's
+  kl: 0.25            # and more than kl_noise
   memory: 0.05
   time: 0.2           # and only once a second measurement confirms it
+gates:                # absolute limits, whatever the baseline
+  - {bits: 8, max_kl: 0.02}
 resources: {timeout: 30m}

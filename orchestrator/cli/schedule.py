@@ -45,41 +45,58 @@ def add(
     claim: Annotated[
         str, typer.Option(help="Kubernetes: the volume claim with the spec and results.")
     ] = "quantsweep",
+    time_zone: Annotated[
+        str | None,
+        typer.Option(metavar="ZONE", help="Kubernetes: the zone of --at. Default: this machine's."),
+    ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Kubernetes: the pod's GPUs. Default: 1 if its spec needs CUDA."
+        ),
+    ] = None,
     crontab: CrontabFile = None,
 ) -> None:
     """Schedule a sweep. Adding it again changes its time and options."""
-    from orchestrator.nightly import cron, units
+    from orchestrator.nightly import cron, kubernetes, units
     from orchestrator.nightly.schedule import Schedule, carried_environment, parse_when
     from orchestrator.nightly.webhook import URL_VARIABLE
     from orchestrator.spec import SweepSpec
     from orchestrator.store.files import replace_file, safe_name
+    from orchestrator.store.nightly_state import local_folder, scheduled_log
 
     when, sweep = parse_when(at), SweepSpec.from_file(spec)
     if env_file and not env_file.is_file():
         raise InputError(f"--env-file {env_file} is not a file")
     if out and not show:
         raise InputError("--out goes with --print")
-    options = [
-        *(["--address", address] if address else []),
-        *(["--workers", str(workers)] if workers else []),
-    ]
+    if (time_zone or gpus is not None) and show != "kubernetes":
+        raise InputError("--time-zone and --gpus go with --print kubernetes")
+    name, folder = safe_name(name or sweep.name), local_folder(results)
     schedule = Schedule(
-        name=safe_name(name or sweep.name),
+        name=name,
         when=when,
         spec=spec.parent.resolve() / spec.name,  # a link's relative paths start where the link is
-        results=results.resolve(),
-        options=[*options, *(["--wait"] if wait else [])],
+        results=folder or str(results),
+        log=scheduled_log(results, name).resolve(),
+        timeout=sweep.resources.night_timeout,
+        address=address,
+        options=[*(["--workers", str(workers)] if workers else []), *(["--wait"] if wait else [])],
         env_file=env_file and env_file.absolute(),
         environment=carried_environment(),
     )
     if show is None:
         verb = "Rescheduled" if cron.Crontab(crontab).add(schedule) else "Scheduled"
-        print(f"{verb} {schedule.name} at '{when}'. Its log: {cron.log_path(schedule)}")
+        print(f"{verb} {schedule.name} at '{when}'. Its log: {schedule.log}")
     else:
+        if gpus is None:
+            gpus = int(not address and (sweep.resources.device == "cuda" or bool(sweep.resources.gpus)))
         files = {
             "cron": lambda: {f"{schedule.name}.cron": cron.cron_line(schedule) + "\n"},
             "systemd": lambda: units.systemd_units(schedule),
-            "kubernetes": lambda: units.kubernetes_cronjob(schedule, image, claim),
+            "kubernetes": lambda: kubernetes.cronjob(
+                schedule, kubernetes.Pod(image, claim, time_zone or kubernetes.own_time_zone(), gpus)
+            ),
         }[show]()
         if out:
             for file, text in files.items():
@@ -89,6 +106,16 @@ def add(
             print(
                 "\n".join(f"# {file}\n{text}" if len(files) > 1 else text for file, text in files.items()),
                 end="",
+            )
+    if show == "kubernetes":
+        mount = kubernetes.mount_point(schedule)
+        sources = [source and source.path for source in (*sweep.models, *sweep.datasets, sweep.calibration)]
+        for path in (Path(source) for source in sources if source and os.path.isabs(source)):
+            if not path.is_relative_to(mount):
+                typer.echo(f"warning: {path} is outside {mount}, so mount it in the pod too", err=True)
+        if env_file:
+            typer.echo(
+                "note: the pod reads its variables from the Secret `quantsweep`, not --env-file", err=True
             )
     secrets = [
         variable for variable in (URL_VARIABLE, "HF_TOKEN", "RAY_AUTH_TOKEN") if os.environ.get(variable)

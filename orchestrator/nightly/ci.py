@@ -10,10 +10,11 @@ from orchestrator.nightly.judgement import Judgement
 from orchestrator.query.findings import Finding, fate, works
 from orchestrator.query.labels import trial_name
 from orchestrator.redact import redact
+from orchestrator.report.cells import escape
 from orchestrator.text import printable, shorten
 
 _MOST_LINES = 100  # in a section of the summary
-_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?=\s)", re.I)
+_LINE_START = re.compile(r"^[-+#]|^\d+(?=[.)])")
 _WORDS = {0: "Passed", 1: "A trial failed", 2: "Not checked", 3: "Failed", 130: "Interrupted"}
 
 
@@ -41,7 +42,10 @@ def markdown_summary(ending: Ending) -> str:
     """The verdict and its reasons. Nothing in a label or an error becomes markup."""
 
     def escaped(text: str) -> str:
-        return _MARKUP.sub(r"\\\g<0>", _plain(text).strip())
+        # At the start of a line, these would open a heading or a list.
+        return _LINE_START.sub(
+            lambda found: f"&#{ord(found[0][0])};{found[0][1:]}", escape(_plain(text).strip())
+        )
 
     word = _WORDS[ending.exit_code] if ending.exit_code or ending.judgement else "Skipped"
     blocks = [f"## {word}: {escaped(ending.name)}", escaped(ending.headline)]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from orchestrator.nightly.schedule import Schedule
 from orchestrator.store.files import writing
-from orchestrator.store.nightly_state import state_path
 from quant.errors import InputError
 
 LONGEST_COMMAND = 998  # bytes; Debian's cron refuses more
@@ -24,12 +23,8 @@ class Entry:
     """This is the command as the shell receives it."""
 
 
-def log_path(schedule: Schedule) -> Path:
-    return state_path(schedule.results, schedule.name, ".log")
-
-
 def cron_line(schedule: Schedule) -> str:
-    log = log_path(schedule)
+    log = schedule.log
     settings = [f"{name}={shlex.quote(value)}" for name, value in schedule.environment.items()]
     steps = [f"mkdir -p {shlex.quote(str(log.parent))}", f"exec >>{shlex.quote(str(log))} 2>&1"]
     if settings:

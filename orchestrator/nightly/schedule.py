@@ -43,7 +43,13 @@ class Schedule:
     when: str
     """Five cron fields."""
     spec: Path
-    results: Path
+    results: Path | str
+    """An absolute folder, or the URL of a bucket."""
+    log: Path
+    """Cron appends the output to this file."""
+    timeout: float
+    """The seconds after which a night counts as hung."""
+    address: str | None = None
     options: list[str] = field(default_factory=list)
     """Further options of `quantsweep nightly`."""
     env_file: Path | None = None
@@ -51,13 +57,19 @@ class Schedule:
     environment: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for text in (*self.command, str(self.env_file), *self.environment.values()):
+        for text in (*self.command, str(self.env_file), str(self.log), *self.environment.values()):
             if not text.isprintable() or "\\" in text:  # crons differ in what they make of a backslash
                 raise InputError(f"cannot schedule {text!r}: it holds a backslash, a line break or the like")
 
     @property
     def arguments(self) -> list[str]:
-        return ["nightly", str(self.spec), "--results", str(self.results), *self.options]
+        address = ["--address", self.address] if self.address else []
+        return ["nightly", str(self.spec), "--results", str(self.results), *address, *self.options]
+
+    @property
+    def object_name(self) -> str:
+        """A name that suits both systemd and Kubernetes, which wants a DNS label of at most 52 characters."""
+        return re.sub(r"[^a-z0-9]+", "-", f"quantsweep-{self.name.lower()}")[:52].rstrip("-")
 
     @property
     def command(self) -> list[str]:
@@ -93,6 +105,11 @@ def parse_when(text: str) -> str:
     if min(days) > longest and when.split()[4].startswith("*"):
         raise InputError(f"--at is {text!r}, a date that never comes")
     return when
+
+
+def needs_both_days(when: str) -> bool:
+    """Whether cron wants a day to fit both the day and the weekday. It does if either starts with a star."""
+    return any(field.startswith("*") for field in when.split()[2::2])
 
 
 def expand(when: str) -> list[list[int]]:

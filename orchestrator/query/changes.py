@@ -101,7 +101,7 @@ def change_in(
     before: Row, after: Row, column: str, verdict: Verdict, change: float | None = None, note: str = ""
 ) -> Change:
     """Describes how one column differs between a trial's two rows."""
-    paired = difference(column, after, before)
+    paired = None if change is None else difference(column, after, before)
     names = (after["model"], full_name(after), after["trial_key"], column)
     causes = tuple(CAUSES[name] for name in differing(before, after))
     stderr = paired.stderr if paired else None

@@ -52,9 +52,9 @@ def unhealthy_bases(rows: Iterable[Row]) -> list[Finding]:
 
 
 def nothing_quantized(rows: Sequence[Row]) -> list[Finding]:
-    """Finds that every quantized trial collapsed or was left out. One that failed is reported as that."""
+    """Finds that every quantized trial failed, collapsed or was left out."""
     quantized = [row for row in rows if row["method"] != BASE]
-    if not quantized or any(works(row) or row["status"] == "failed" for row in quantized):
+    if not quantized or any(map(works, quantized)):
         return []
     return [
         Finding(f"no quantized trial works; for example, {full_name(quantized[0])}: {fate(quantized[0])}")

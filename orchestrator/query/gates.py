@@ -84,7 +84,7 @@ def _readings(row: Row, base: Row | None, limit: str, bound: Any) -> Iterator[_R
     column, name, _ = _FIGURES[limit]
     if column == "task_scores":
         for wanted, value in bound.items():
-            score = next((s for s in row.get(column) or () if wanted in (s["task"], task_name(s))), None)
+            score = next((s for s in row[column] or () if wanted in (s["task"], task_name(s))), None)
             if score is None:
                 yield _Reading(f"score for {wanted}", None, value)
             else:

@@ -58,7 +58,7 @@ def _finite(value: float | None) -> bool:
 
 def _missing(before: Row, after: Row, column: str) -> Change:
     found = change_in(before, after, column, "unchecked", note="one run has no such figure")
-    return replace(found, before=number(before[column], 5), after=number(after[column], 5), stderr=None)
+    return replace(found, before=number(before[column], 5), after=number(after[column], 5))
 
 
 def _moved(column: str, old: float, new: float) -> float:
@@ -127,8 +127,8 @@ def _allow_for_sampling(verdict: Verdict, excess: float, stderr: float) -> tuple
 
 
 def _tasks(before: Row, after: Row, tolerances: Tolerances) -> Iterator[Change]:
-    scores = {task_name(score): score for score in after.get("task_scores") or ()}
-    for old in before.get("task_scores") or ():
+    scores = {task_name(score): score for score in after["task_scores"] or ()}
+    for old in before["task_scores"] or ():
         if not _finite(old["value"]):
             continue
         new = scores.get(task_name(old))
@@ -136,7 +136,7 @@ def _tasks(before: Row, after: Row, tolerances: Tolerances) -> Iterator[Change]:
         if new is None or not _finite(new["value"]):
             yield replace(found, before=number(old["value"], 5), after="no score")
             continue
-        higher = new.get("higher_is_better")
+        higher = new["higher_is_better"]
         if higher is None:
             higher = new["metric"].partition(",")[0] not in _LOWER_IS_BETTER
         change = new["value"] - old["value"]

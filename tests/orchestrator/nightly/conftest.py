@@ -5,6 +5,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from orchestrator.nightly.webhook import URL_VARIABLE
+from tests.orchestrator.nightly.tiny_sweep import Sweep
+
+
+@pytest.fixture
+def sweep(tmp_path, llama_dir, text_file):
+    return Sweep(tmp_path, llama_dir, text_file)
 
 
 @pytest.fixture(autouse=True)

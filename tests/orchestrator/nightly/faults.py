@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from scipy.optimize import brentq
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from orchestrator.store.nightly_state import editing, night_lock
 from quant.models.memory import held_bytes
 from quant.runtime.pipeline import Original
 from quant.runtime.session import Session
@@ -25,7 +27,13 @@ def worse_checkpoint(folder, text, window, share):
     def perplexity(scale):
         return torch.nn.functional.cross_entropy(logits * scale, windows[:, 1:].flatten()).exp().item()
 
-    scale = brentq(lambda scale: perplexity(scale) / perplexity(1) - 1 - share, 1, 10)
+    with scaled_checkpoint(folder, brentq(lambda k: perplexity(k) / perplexity(1) - 1 - share, 1, 10)):
+        yield
+
+
+@contextmanager
+def scaled_checkpoint(folder, scale):
+    """Multiplies a Llama's last norm, and so its logits."""
     path, kept = folder / "model.safetensors", folder.with_name("kept.safetensors")
     weights = load_file(path)
     path.rename(kept)
@@ -80,3 +88,37 @@ def clocked(bits, times_ms):
         )
 
     return mock.patch.object(Session, "run", clocked_run)
+
+
+def noisier(bits, spread):
+    """Jitters the last norm of the trials of this width, which moves KL far more than perplexity."""
+
+    def jitter(model):
+        weight = model.model.norm.weight
+        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+        model.model.norm.weight = torch.nn.Parameter(weight * (1 + spread * (noise - noise.mean())))
+
+    return tampering(bits, jitter)
+
+
+@contextmanager
+def edited(path, content):
+    kept = path.read_bytes()
+    path.write_bytes(content)
+    try:
+        yield
+    finally:
+        path.write_bytes(kept)
+
+
+def one_word_changed(text):
+    return edited(text, b"<unk> " + text.read_bytes().partition(b" ")[2])
+
+
+@contextmanager
+def lock_held(results, sweep, hours):
+    """Holds the sweep's lock as a night would that took it this long ago."""
+    with night_lock(results, sweep):
+        with editing(results, sweep) as state:
+            state.holder.since -= timedelta(hours=hours)
+        yield

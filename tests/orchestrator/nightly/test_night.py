@@ -1,7 +1,6 @@
 """Real sweeps of a tiny model, night after night."""
 
 import json
-import shutil
 import subprocess
 import sys
 from datetime import timedelta
@@ -9,43 +8,11 @@ from datetime import timedelta
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from filelock import FileLock
 
 from orchestrator.nightly import night as module
-from orchestrator.store import load_results, read_manifests
+from orchestrator.store import read_manifests
 from orchestrator.store.nightly_state import read_state
-from tests.orchestrator.command import quantsweep
-from tests.orchestrator.nightly.faults import clocked, failing, heavier, worse_checkpoint
-
-
-class Sweep:
-    def __init__(self, folder, llama_dir, text):
-        self.model, self.text = shutil.copytree(llama_dir, folder / "tiny"), text
-        self.spec, self.results = folder / "s.json", folder / "results"
-        self.write()
-
-    def write(self, window=64, time=1000):
-        """Time is left to chance on a test machine, unless a test is about it."""
-        spec = {"models": ["./tiny"], "datasets": [str(self.text)], "eval": {"window": window}}
-        spec |= {"methods": [{"method": "woq", "bits": [4, 8]}], "tolerances": {"time": time}}
-        self.spec.write_text(json.dumps(spec))
-
-    def __call__(self, *arguments):
-        return quantsweep(*arguments, "--results", self.results)
-
-    def night(self, *options):
-        return self("nightly", self.spec, "--in-process", *options)
-
-    def rows(self):
-        return load_results(self.results, latest=False)
-
-    def page(self):
-        return (self.results / "reports" / "tiny.html").read_text()
-
-
-@pytest.fixture
-def sweep(tmp_path, llama_dir, text_file):
-    return Sweep(tmp_path, llama_dir, text_file)
+from tests.orchestrator.nightly.faults import clocked, failing, heavier, lock_held, worse_checkpoint
 
 
 def test_unchanged_nights_measure_afresh_and_stay_quiet(sweep, webhook):
@@ -123,8 +90,7 @@ def test_a_night_that_was_cut_off_goes_on_but_the_next_starts_anew(sweep, monkey
 
 
 def test_a_second_night_steps_aside(sweep):
-    (sweep.results / "nightly").mkdir(parents=True)
-    with FileLock(sweep.results / "nightly" / "s.lock"):
+    with lock_held(sweep.results, "s", hours=1):
         done = sweep.night()
     assert done.code == 0 and "stepping aside" in done.err
     assert read_manifests(sweep.results) == []

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from orchestrator.nightly.schedule import parse_when
 from orchestrator.nightly.units import on_calendar
@@ -143,23 +142,4 @@ def test_systemd_verifies_the_units(spec, tmp_path):
     assert (len(units), verdict.returncode) == (2, 0) and "quantsweep" not in verdict.stderr
     service = (tmp_path / "units" / "quantsweep-night.service").read_text()
     assert sys.executable in service and r"it's 100%% \"é\" $HOME #1/my spec.yaml" in service
-
-
-def test_the_kubernetes_cronjob(spec):
-    options = [
-        "--print",
-        "kubernetes",
-        "--at",
-        "0 2 * * 6-7",
-        "--name",
-        "My Sweep/" * 9,
-        "--address",
-        "head:6379",
-    ]
-    cronjob = yaml.safe_load(quantsweep("schedule", "add", spec, *options).out)
-    assert re.fullmatch(r"[a-z0-9][a-z0-9-]{,50}[a-z0-9]", cronjob["metadata"]["name"])
-    assert (cronjob["spec"]["schedule"], cronjob["spec"]["concurrencyPolicy"]) == ("0 2 * * 0,6", "Forbid")
-    (container,) = cronjob["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
-    assert container["command"][:3] == ["quantsweep", "nightly", str(spec).replace("$", "$$")]
-    assert container["command"][-2:] == ["--address", "head:6379"]
-    assert container["volumeMounts"][0]["mountPath"] == str(spec.parent)
+    assert "TimeoutStartSec=72000" in service

@@ -36,7 +36,7 @@ def verdicts(comparison):
         ({"time_ms": 150.0}, {"time_ms": "unconfirmed"}),
         ({"time_ms": 150.0, "threads": 1}, {}),
         ({"time_ms": 150.0, "perplexity": 101.0, "device_name": "Other"}, {"perplexity": "regression"}),
-        ({"perplexity": 150.0, "text": "other"}, {}),
+        ({"perplexity": 150.0, "text": "other"}, {"perplexity": "unchecked"}),
         ({"status": "failed"}, {"status": "regression"}),
         ({"status": "collapsed"}, {"status": "regression"}),
         ({"status": "skipped"}, {"status": "regression"}),
