@@ -99,6 +99,12 @@ def status_counts(table: Table) -> list[tuple[str, int]]:
     return [(status, counts[status]) for status in _STATUSES if counts[status]]
 
 
+def count_alarms(alarms: list[Alarm]) -> str:
+    """Counts each kind of alarm: `1 regression, 2 broken gates`."""
+    kinds = Counter("broken gate" if alarm.gate else "regression" for alarm in alarms)
+    return ", ".join(count(number, kind) for kind, number in kinds.items())
+
+
 def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several: bool) -> dict[str, Any]:
     alarmed = [alarm.trial_key for alarm in context.alarms]
     section: dict[str, Any] = {
@@ -163,7 +169,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(number=number, trial_name=trial_name, count=count)
+    environment.filters.update(number=number, trial_name=trial_name, count=count, count_alarms=count_alarms)
     environment.filters.update(task_scores=task_scores, task_text=task_text, runtimes=runtimes_of)
     environment.tests["simulated"] = simulated
     environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
