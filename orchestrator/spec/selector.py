@@ -52,6 +52,7 @@ class Selector:
 
     def matches(self, model: str, dataset: str, method: MethodConfig) -> bool:
         """`method` and `params` also match as the tables show them: `comb_15`, `fixed_g64`."""
+        have: list[Any]
         for key, wanted in self.fields.items():
             if key in ("model", "dataset"):
                 have = [model if key == "model" else dataset]

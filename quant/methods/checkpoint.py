@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,12 +46,12 @@ class Checkpoint(Method):
     """Every parameter of the scored model is the checkpoint's, so a spec's `layers` does not apply."""
 
     def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
-        self._model: Any = model
+        self._model = cast(Any, model)
         self._path = Path(str(self.config.path))
         if self._path.is_absolute():  # one on the Hub is downloaded when its trial starts
             self._open()
         # The head is always replaced: scoring takes a plain head to be the original's.
-        head = self._model.get_output_embeddings()
+        head: Any = self._model.get_output_embeddings()
         path = next(path for path, module in model.named_modules() if module is head)
         layers = [*find_layers(model), Layer(path, path, "linear", *head.weight.shape)]
         return [each for layer in layers for each in _without_aliases(layer)]
