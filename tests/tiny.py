@@ -1,11 +1,17 @@
 """Tiny random models and data, made on the spot."""
 
 import csv
+import json
 import random
 from pathlib import Path
 
 WORDS = [a + b + c for a in "bdgkmnpst" for b in "aeiou" for c in ("", "l", "n", "r", "x")]
 POSITIONS = 128
+# It uses only words that the tiny tokenizer has: a role is one word, and a turn ends with the EOS token.
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ {'system': 'sa', 'user': 'su', 'assistant': 'so'}[m.role] }} "
+    "{{ m.content }} {{ eos_token }}\n{% endfor %}{% if add_generation_prompt %}so {% endif %}"
+)
 
 
 def write_text(path, seed=0, words=3000):
@@ -13,6 +19,24 @@ def write_text(path, seed=0, words=3000):
     rng = random.Random(seed)
     drawn = rng.choices(WORDS, k=words)
     Path(path).write_text("\n".join(" ".join(drawn[i : i + 20]) for i in range(0, words, 20)))
+    return Path(path)
+
+
+def tiny_chats(seed=0, count=40, exchanges=(1, 2, 3)):
+    """Conversations of made-up words and of many lengths."""
+    rng = random.Random(seed)
+    return [
+        [
+            {"role": role, "content": " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))}
+            for role in ("user", "assistant") * rng.choice(exchanges)
+        ]
+        for _ in range(count)
+    ]
+
+
+def write_chats(path, chats=None):
+    """A JSON Lines file with `messages`."""
+    Path(path).write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats or tiny_chats()))
     return Path(path)
 
 
@@ -59,7 +83,7 @@ def tiny_config(arch="llama", **overrides):
     return cls(**{**common, **own, **overrides})
 
 
-def tiny_model(folder, arch="llama", seed=0, **config):
+def tiny_model(folder, arch="llama", seed=0, chat_template=None, **config):
     """Writes a random model with a tokenizer. Llama's tokenizer adds a BOS token; the others' do not."""
     import torch
     import transformers as t
@@ -75,7 +99,7 @@ def tiny_model(folder, arch="llama", seed=0, **config):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     if arch == "llama":
         tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    special = dict(unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    special = dict(unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=chat_template)
     t.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     return Path(folder)
 
@@ -116,7 +140,8 @@ def tiny_trial(model_dir, data_path, calibration_path=None, device="cpu", eval=N
     """A trial, its data and its calibration data."""
     from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
     from quant.config.trial import make_trial
-    from quant.data import load_calibration, load_data
+    from quant.data import ChatData, load_calibration, load_data
+    from quant.data.identity import data_inputs
     from quant.models.sources import resolve_model
 
     settings = EvalConfig(**({"window": 64, "max_tokens": 256} if eval is None else dict(eval)))
@@ -124,15 +149,19 @@ def tiny_trial(model_dir, data_path, calibration_path=None, device="cpu", eval=N
     data = load_data(dataset, settings.max_samples)
     source = calibration_path and CalibrationConfig(path=str(calibration_path), windows=8)
     calibration = source and load_calibration(dataset, source, data)
+    model = resolve_model(ModelConfig(name=Path(model_dir).name, path=str(model_dir)))
+    config = MethodConfig(**(method or {"method": "base"}))
     trial = make_trial(
-        resolve_model(ModelConfig(name=Path(model_dir).name, path=str(model_dir))),
+        model,
         dataset,
         data.fingerprint,
-        MethodConfig(**(method or {"method": "base"})),
+        config,
         device=device,
         eval=settings,
         layers=layers,
         calibration=source,
         calibration_fingerprint=calibration and calibration.fingerprint,
+        inputs=data_inputs(model, settings, data, calibration if config.calibrated else None),
+        chats=isinstance(data, ChatData),
     )
     return trial, data, calibration

@@ -137,6 +137,9 @@ class Worker:
             )
         for each in arguments:
             self._session.check(each, corpus.scored, calibration(each))
+        if corpus.raced and corpus.calibration is not None:
+            uncalibrated = trial.model_copy(update={"calibration": None})  # so that all the text is checked
+            self._session.check(uncalibrated, corpus.scored, corpus.calibration)
         return None
 
 

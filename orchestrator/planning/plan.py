@@ -9,12 +9,16 @@ from orchestrator.planning.inputs import input_fingerprints
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
 from quant.config.model import ResolvedModel
+from quant.config.settings import DatasetStart
 from quant.config.trial import Trial, make_trial
-from quant.data import Data, load_calibration, load_data
+from quant.data import ChatData, Data, load_calibration, load_data
+from quant.data.identity import data_inputs
+from quant.data.load import lacks_calibration
 from quant.errors import InputError
 from quant.models.sources import resolve_model
 
 Device = Literal["cpu", "cuda"]
+Need = Literal["calibration", "search"]
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Corpus:
     calibration: Data | None = None
     reserved: int = 0
     """Calibration takes this many of the calibration data's windows, and a search does not race on them."""
+    raced: bool = False
 
 
 @dataclass
@@ -44,10 +49,14 @@ class Plan:
     def trials(self, device: Device) -> list[Trial]:
         """The trials as they run on this device."""
         trials = []
+        inputs: dict[tuple[str, str, bool], dict[str, str]] = {}
         with _all_problems() as attempt:
             for model, dataset, method in self.combinations:
                 corpus = self.corpora[dataset.name]
                 with attempt():
+                    if (key := (model.name, dataset.name, method.calibrated)) not in inputs:
+                        other = corpus.calibration if method.calibrated else None
+                        inputs[key] = data_inputs(model, self.spec.eval, corpus.scored, other)
                     trial = make_trial(
                         model,
                         dataset,
@@ -61,7 +70,8 @@ class Plan:
                         if corpus.calibration
                         else None,
                         seed=self.spec.seed,
-                        inputs=input_fingerprints(method, self.spec.eval),
+                        inputs=input_fingerprints(method, self.spec.eval) | inputs[key],
+                        chats=isinstance(corpus.scored, ChatData),
                     )
                     trials.append(trial)
         return trials
@@ -73,17 +83,20 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
     if not wanted:
         raise InputError(f"no trial matches --only {only}" if only else "`exclude` drops every trial")
     models: dict[str, ResolvedModel] = {}
+    datasets: dict[str, DatasetConfig] = {}
     corpora: dict[str, Corpus] = {}
+    needy = _needing_calibration(spec)
     with _all_problems() as attempt:
         for model in dict.fromkeys(model for model, _, _ in wanted):
             with attempt():
                 models[model.name] = resolve_model(model)
         for dataset in dict.fromkeys(dataset for _, dataset, _ in wanted):
             with attempt():
-                corpora[dataset.name] = Corpus(load_data(dataset, spec.eval.max_samples))
+                datasets[dataset.name], scored = _load_scored(spec, dataset, needy.get(dataset.name))
+                corpora[dataset.name] = Corpus(scored, raced=spec.search is not None)
 
     paired = [
-        (models[m.name], d, c) for m, d, c in wanted if models[m.name].kind == corpora[d.name].scored.kind
+        (models[m.name], datasets[d.name], c) for m, d, c in wanted if models[m.name].kind == corpora[d.name].scored.kind
     ]
     _refuse_unpaired(spec, only, models, corpora, paired)
     searched = spec.search is not None
@@ -98,7 +111,33 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
                 corpus = corpora[dataset.name]
                 corpus.calibration = load_calibration(dataset, spec.calibration, corpus.scored)
                 corpus.reserved = (spec.calibration or CalibrationConfig()).windows
+        for model, dataset in dict.fromkeys((model, dataset) for model, dataset, _ in paired):
+            with attempt():
+                data_inputs(model, spec.eval, corpora[dataset.name].scored, corpora[dataset.name].calibration)
     return Plan(spec, paired, corpora)
+
+
+def _needing_calibration(spec: SweepSpec) -> dict[str, Need]:
+    """The datasets that the whole spec calibrates or searches on. `--only` must not change what is scored."""
+    needs: dict[str, Need] = {}
+    for _, dataset, method in spec.combinations():
+        if method.calibrated:
+            needs[dataset.name] = "calibration"
+        elif spec.search is not None and method.quantizes:
+            needs.setdefault(dataset.name, "search")
+    return needs
+
+
+def _load_scored(spec: SweepSpec, dataset: DatasetConfig, need: Need | None) -> tuple[DatasetConfig, Data]:
+    """The dataset as its trials store it, with what is read and held out of it settled, and its scored part."""
+    if spec.eval.max_tokens:
+        dataset = DatasetStart(**dataset.model_dump(), max_tokens=spec.eval.max_tokens)
+    if need and not dataset.hold_out and lacks_calibration(dataset, spec.calibration):
+        # Speech is never searched, so a search alone takes nothing from it.
+        if need == "search" and (whole := load_data(dataset, spec.eval.max_samples)).kind == "speech":
+            return dataset, whole
+        dataset = dataset.model_copy(update={"hold_out": True})
+    return dataset, load_data(dataset, spec.eval.max_samples)
 
 
 def _refuse_unpaired(

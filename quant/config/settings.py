@@ -43,7 +43,7 @@ class DataSource(Frozen):
     split: str | None = None
     """None is the test split; for calibration, the validation split."""
     column: str | None = None
-    """The column of the text or transcript. None finds the usual one."""
+    """The column of the text, chats or transcript. None finds the usual one."""
     revision: str | None = None
 
 
@@ -52,15 +52,24 @@ class DatasetConfig(DataSource):
 
     name: str
     """Its label in rows and reports."""
+    hold_out: bool = False
+    """Keeps a fifth of it from being scored, to calibrate and search on. It is set where a spec has no other data."""
+
+
+class DatasetStart(DatasetConfig):
+    """A dataset of which only the start is read. A plan makes it, so that a stored trial reads the same again."""
+
+    max_tokens: int
+    """The spec's `eval.max_tokens`."""
 
 
 class CalibrationConfig(DataSource):
     """The data that calibrated methods and searches look at. It is never scored."""
 
     path: str | None = None  # type: ignore[assignment]
-    """None takes the scored dataset's own: a preset's validation data, or another `split` of it."""
+    """None takes the scored dataset's own: its validation split, another `split` of it, or a part that is held out."""
     windows: int = Field(default=16, ge=1, le=4096)
-    """How many windows (for speech, clips) are taken, evenly spaced."""
+    """How many windows (for speech, clips) are taken, evenly spaced. Chats are taken up to as many tokens."""
 
 
 class EvalConfig(Frozen):
@@ -69,13 +78,13 @@ class EvalConfig(Frozen):
     window: int | None = Field(default=None, ge=2)
     """Tokens per window. None is 2048, or the model's limit if that is less."""
     max_tokens: int | None = Field(default=None, ge=2)
-    """Keeps the first whole windows that fit."""
+    """Keeps the first whole windows, or conversations, that fit."""
     bos: Literal["default", "window"] = "default"
     """`window` starts every window with the BOS token."""
     score: Literal["assistant", "all"] = "assistant"
     """Chats: whose tokens are scored."""
     max_samples: int | None = Field(default=None, ge=1)
-    """Speech: keeps the first clips."""
+    """Speech and chats: keeps the first clips or conversations."""
     language: str = "en"
     """Speech: the language that is spoken."""
     tasks: tuple[str, ...] = ()

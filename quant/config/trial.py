@@ -13,6 +13,7 @@ from quant.config.settings import (
     DTYPE_BITS,
     CalibrationConfig,
     DatasetConfig,
+    DatasetStart,
     Dtype,
     EvalConfig,
     Frozen,
@@ -39,7 +40,7 @@ class Trial(Frozen):
     """Everything that decides a row. Its JSON is the row's `settings` column. Build it with `make_trial`."""
 
     model: ResolvedModel
-    dataset: DatasetConfig
+    dataset: DatasetStart | DatasetConfig
     dataset_fingerprint: str
     calibration: CalibrationConfig | None = None
     calibration_fingerprint: str | None = None
@@ -126,8 +127,12 @@ def make_trial(
     calibration_fingerprint: str | None = None,
     seed: int = 0,
     inputs: dict[str, str] | None = None,
+    chats: bool = False,
 ) -> Trial:
-    """Fills in defaults and drops settings that do not apply, so that equal work gets equal ids."""
+    """Fills in defaults and drops settings that do not apply, so that equal work gets equal ids.
+
+    `chats` says whether the scored data is conversations.
+    """
     if method.calibrated and calibration_fingerprint is None:
         raise InputError(f"{method.label} {method.params_label} needs calibration data")
     dtype = model.dtype or default_dtype(model, device)
@@ -142,7 +147,7 @@ def make_trial(
         method_version=method_info(method.method).version,
         implementation=method_info(method.method).implementation,
         layers=layers if layers and method.quantizes else LayerSelection(),
-        eval=resolve_eval(eval or EvalConfig(), model, device),
+        eval=resolve_eval(eval or EvalConfig(), model, device, chats),
         dtype=dtype,
         device=device,
         seed=seed,
@@ -158,11 +163,13 @@ def default_dtype(model: ResolvedModel, device: str) -> Dtype:
     return "float16" if model.config_dtype == "float16" else "bfloat16"
 
 
-def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str) -> EvalConfig:
+def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str, chats: bool = False) -> EvalConfig:
     """The protocol as it applies to one model on one device."""
     if device != "cuda" and (settings.cuda_graphs or settings.kernel == "triton"):
         asked = "cuda_graphs" if settings.cuda_graphs else "kernel: triton"
         raise InputError(f"eval.{asked} needs a CUDA device, and this sweep runs on the CPU")
+    if not chats:
+        settings = settings.model_copy(update={"score": "assistant"})
     if model.kind == "speech":
         return settings.model_copy(update={"window": None, "max_tokens": None, "bos": "default"})
     limit = model.max_positions
@@ -175,6 +182,7 @@ def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str) -> Eva
             f"{model.name}; raise it or set a smaller eval.window"
         )
     max_tokens = settings.max_tokens and settings.max_tokens // window * window
+    max_samples = settings.max_samples if chats else None
     return settings.model_copy(
-        update={"window": window, "max_tokens": max_tokens, "max_samples": None, "language": "en"}
+        update={"window": window, "max_tokens": max_tokens, "max_samples": max_samples, "language": "en"}
     )

@@ -1,6 +1,15 @@
-"""Reads text and speech into plain objects that can be sent to a worker. It imports no torch."""
+"""Reads text, chats and speech into plain objects that can be sent to a worker. It imports no torch."""
 
-from quant.data.corpus import Clip, Data, SpeechData, TextData
+from quant.data.corpus import ChatData, Clip, Data, SpeechData, TextData
 from quant.data.load import DATASET_PRESETS, load_calibration, load_data
 
-__all__ = ["DATASET_PRESETS", "Clip", "Data", "SpeechData", "TextData", "load_calibration", "load_data"]
+__all__ = [
+    "DATASET_PRESETS",
+    "ChatData",
+    "Clip",
+    "Data",
+    "SpeechData",
+    "TextData",
+    "load_calibration",
+    "load_data",
+]

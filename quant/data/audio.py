@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quant.data.columns import TEXT_COLUMNS, match
 from quant.data.corpus import ChooseClips, Clip
-from quant.data.tables import TEXT_COLUMNS, read_csv
+from quant.data.csv_file import CsvFile
 from quant.errors import InputError
 
 METADATA = "metadata.csv"
@@ -14,12 +15,18 @@ METADATA = "metadata.csv"
 
 def read_folder(folder: Path, column: str | None, choose: ChooseClips) -> list[Clip]:
     """Reads the chosen clips among those that the folder's metadata.csv lists."""
-    rows = read_csv(
-        folder / METADATA, [("file_name", "file name", "filename"), [column] if column else TEXT_COLUMNS]
-    )
+    wanted = [("file_name", "file name", "filename"), [column] if column else TEXT_COLUMNS]
+    table = CsvFile(folder / METADATA, wanted)
+    files, texts = (match(table.names, names) for names in wanted)
+    if files is None or texts is None:
+        raise InputError(
+            f"{table.path} needs the columns 'file_name' and {wanted[1][0]!r}, but has "
+            f"{', '.join(table.names)}; `column` names the transcripts"
+        )
+    rows = [(row[files].strip(), row[texts].strip()) for _, row in table.records()]
     clips = []
-    for index in choose(len(rows)):
-        name, transcript = (cell.strip() for cell in rows[index])
+    for index in choose([transcript for _, transcript in rows]):
+        name, transcript = rows[index]
         path = folder / name.replace("\\", "/")
         if not path.is_file():
             raise InputError(f"{folder / METADATA} lists {name!r}, which is not a file in that folder")

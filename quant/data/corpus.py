@@ -1,4 +1,4 @@
-"""Text and speech once they are loaded. Each is identified by a hash of its content."""
+"""Text, chats and speech once they are loaded. Each is identified by a hash of its content."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from quant.config import Kind
-
-OVERLAP_WORDS = 50
+from quant.data.chats import Chat
 
 
 @dataclass(frozen=True)
@@ -17,10 +16,28 @@ class TextData:
 
     kind: ClassVar[Kind] = "text"
     text: str = field(repr=False)
+    cut_short: bool = False
+    """Whether `text` is only the start, since no more is scored."""
+    whole_hash: bytes | None = field(default=None, repr=False)
+    """The SHA-256 of the whole text. If it is given, the text is identified by that and not by its start."""
 
     @cached_property
     def fingerprint(self) -> str:
+        if self.whole_hash:
+            return hashlib.sha256(self.whole_hash).hexdigest()[:16]
         return _hash([self.text.encode()])
+
+
+@dataclass(frozen=True)
+class ChatData:
+    """Conversations, which a model sees through its own chat template."""
+
+    kind: ClassVar[Kind] = "text"
+    chats: tuple[Chat, ...] = field(repr=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _hash([b"chats", *(chat.encoded.encode() for chat in self.chats)])
 
 
 class Clip(NamedTuple):
@@ -43,9 +60,9 @@ class SpeechData:
         return _hash(part for clip in self.clips for part in (clip.audio, clip.transcript.encode()))
 
 
-Data = TextData | SpeechData
-ChooseClips = Callable[[int], Sequence[int]]
-"""Takes the number of clips in a dataset, and returns the indices of those to read."""
+Data = TextData | ChatData | SpeechData
+ChooseClips = Callable[[Sequence[str]], Sequence[int]]
+"""Takes the transcripts of all the clips in a dataset, and returns the indices of those to read."""
 
 
 def _hash(parts: Iterable[bytes]) -> str:
@@ -56,23 +73,3 @@ def evenly_spaced(available: int, wanted: int) -> list[int]:
     """Picks up to `wanted` evenly spaced indices, from the first that is available to the last."""
     count = min(available, wanted)
     return [index * (available - 1) // max(count - 1, 1) for index in range(count)]
-
-
-def overlap(scored: Data, other: Data) -> str | None:
-    """Describes a recording or a run of 50 words that both hold, if any. Case and spacing are ignored."""
-    if isinstance(scored, SpeechData) and isinstance(other, SpeechData):
-        recordings = {clip.audio for clip in scored.clips}
-        return next((f"the recording {clip.name}" for clip in other.clips if clip.audio in recordings), None)
-    if not (isinstance(scored, TextData) and isinstance(other, TextData)):
-        return None
-    short, long = sorted((data.text.lower().split() for data in (scored, other)), key=len)
-    size = min(OVERLAP_WORDS, len(short))
-    starts: dict[tuple[str, ...], list[int]] = {}
-    anchor = min(8, size)  # whole runs are compared only where their first words agree
-    for start in range(len(short) - size + 1):
-        starts.setdefault(tuple(short[start : start + anchor]), []).append(start)
-    for at in range(len(long) - size + 1):
-        for start in starts.get(tuple(long[at : at + anchor]), ()):
-            if short[start : start + size] == long[at : at + size]:
-                return f"the passage {' '.join(long[at : at + 10])!r}..."
-    return None

@@ -1,13 +1,18 @@
 """Loads the data that a spec's dataset or calibration entry names."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from quant.config import CalibrationConfig, DatasetConfig, DataSource
-from quant.data import audio, tables
-from quant.data.corpus import ChooseClips, Clip, Data, SpeechData, TextData, evenly_spaced, overlap
-from quant.data.hub import read_dataset
+from quant.config.settings import DatasetStart
+from quant.data import audio, hub, tables
+from quant.data.columns import CHAT_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
+from quant.data.corpus import ChooseClips, Clip, Data, SpeechData, evenly_spaced
+from quant.data.csv_file import CsvFile
+from quant.data.overlap import overlap
 from quant.data.pydoc import read_pydoc
+from quant.data.rows import Rows, choose_clips
 from quant.errors import InputError
 
 DATASET_PRESETS = {
@@ -19,77 +24,111 @@ _SOURCE_FIELDS = set(DataSource.model_fields)
 
 
 def load_data(dataset: DatasetConfig, max_samples: int | None = None) -> Data:
-    """Loads the data that is scored. Of a speech dataset, it keeps the first `max_samples` clips."""
-    return _load(dataset, "test", lambda count: range(count)[:max_samples])
+    """Loads the data that is scored. Of clips or conversations, it keeps the first `max_samples`."""
+
+    def choose(transcripts: Sequence[str]) -> Sequence[int]:
+        if dataset.hold_out:
+            return choose_clips(transcripts, dataset.path, False, max_samples)
+        return range(len(transcripts))[:max_samples]
+
+    max_tokens = dataset.max_tokens if isinstance(dataset, DatasetStart) else None
+    with _opened(dataset, "test", choose) as found:
+        return found.scored(dataset.hold_out, max_tokens, max_samples) if isinstance(found, Rows) else found
+
+
+def lacks_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None) -> bool:
+    """Whether the only data to calibrate and search on is a part of the dataset that is held out."""
+    if _named(calibration) or dataset.path in DATASET_PRESETS:
+        return False
+    return _is_single(dataset.path) or "validation" not in hub.split_names(dataset)
 
 
 def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None, scored: Data) -> Data:
     """Loads the data to calibrate and search on, and refuses data that overlaps the scored data."""
-    settings = calibration or CalibrationConfig()
-    given = settings.model_dump(include=_SOURCE_FIELDS, exclude_none=True)
-    if settings.path is None:
-        path = Path(dataset.path)
-        if path.is_absolute() and (path.is_file() or (path / audio.METADATA).exists()):
+    windows, given = (calibration or CalibrationConfig()).windows, _named(calibration)
+    if dataset.hold_out and not given:
+        return _held_out(dataset, windows, scored)
+    if "path" not in given:
+        if _is_single(dataset.path):
             raise InputError(
-                f"dataset {dataset.name} is local, so the spec must name other data to calibrate or search "
-                "on, as in `calibration: {path: ./other.txt}`"
+                f"dataset {dataset.name} has no other split, so it needs `hold_out: true` and no other source "
+                "under `calibration`, or else other data, as in `calibration: {path: ./other.txt}`"
             )
         given = dataset.model_dump(include=_SOURCE_FIELDS) | {"split": "validation"} | given
-    data = _load(DataSource(**given), "validation", lambda count: evenly_spaced(count, settings.windows))
+    with _opened(DataSource(**given), "validation", lambda all: evenly_spaced(len(all), windows)) as found:
+        data = found.calibration(windows) if isinstance(found, Rows) else found
     if data.kind != scored.kind:
         raise InputError(f"dataset {dataset.name} is {scored.kind}, but the calibration data is {data.kind}")
     if common := overlap(scored, data):
         raise InputError(
             f"the calibration data overlaps dataset {dataset.name}, which would flatter the scores: "
-            f"both hold {common}"
+            f"both hold {common}. Without `calibration.path`, a part of a single file is held out"
         )
     return data
 
 
-def _load(source: DataSource, default_split: str, choose: ChooseClips) -> Data:
+def _held_out(dataset: DatasetConfig, windows: int, scored: Data) -> Data:
+    with _opened(dataset, "test", lambda all: choose_clips(all, dataset.path, True, windows)) as found:
+        if isinstance(found, Rows):
+            assert not isinstance(scored, SpeechData)
+            return found.held_out(windows, scored)
+    if common := overlap(scored, found):
+        raise InputError(f"dataset {dataset.name} holds {common} twice, with different transcripts")
+    return found
+
+
+def _named(calibration: CalibrationConfig | None) -> dict[str, str]:
+    return calibration.model_dump(include=_SOURCE_FIELDS, exclude_none=True) if calibration else {}
+
+
+def _is_single(name: str) -> bool:
+    """Whether this is a file or an audio folder, which have no splits."""
+    path = Path(name)
+    return path.is_absolute() and (not path.is_dir() or (path / audio.METADATA).exists())
+
+
+@contextlib.contextmanager
+def _opened(source: DataSource, default_split: str, choose: ChooseClips) -> Iterator[Rows | SpeechData]:
     if preset := DATASET_PRESETS.get(source.path):
         own = source.model_dump(include=_SOURCE_FIELDS - {"path"}, exclude_none=True)
         source = preset.model_copy(update=own)
+    path, column = Path(source.path), source.column
     try:
-        rows = _read(source, default_split, choose)
+        if source.path == "pydoc":
+            paragraphs = read_pydoc(source.split or default_split)
+            yield Rows(tables.RecordList("pydoc", [{"text": text} for text in paragraphs]), None)
+        elif not _is_single(source.path):
+            with hub.open_split(source, default_split) as split:
+                yield _speech(split.clips(column, choose), path) if split.audio else Rows(split, column)
+        elif not path.exists():
+            raise InputError(f"there is no file or folder {path}")
+        elif source.split or source.config:
+            raise InputError(f"{path} has no splits or configs; remove `split` and `config`")
+        elif path.is_dir():
+            yield _speech(audio.read_folder(path, column, choose), path)
+        else:
+            yield _file_rows(path, column)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source.path}: {error.strerror or error}") from error
 
-    if clips := tuple(row for row in rows if isinstance(row, Clip)):
-        for clip in clips:
-            audio.check_readable(clip)
-        if not any(clip.transcript.strip() for clip in clips):
-            raise InputError(f"{source.path} has no transcripts")
-        return SpeechData(clips)
-    text = "\n\n".join(row for row in rows if isinstance(row, str))
-    if not text.strip():
-        raise InputError(f"{source.path} is empty")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # JSON can hold half of a surrogate pair
-        raise InputError(f"{source.path} holds {text[error.start]!r}, which is not a character") from None
-    return TextData(text)
+
+def _speech(clips: Sequence[Clip], source: object) -> SpeechData:
+    for clip in clips:
+        audio.check_readable(clip)
+    if not any(clip.transcript.strip() for clip in clips):
+        raise InputError(f"{source} has no transcripts")
+    return SpeechData(tuple(clips))
 
 
-def _read(source: DataSource, default_split: str, choose: ChooseClips) -> Sequence[str | Clip | None]:
-    path, column = Path(source.path), source.column
-    if source.path == "pydoc":
-        return read_pydoc(source.split or default_split)
-    if not path.is_absolute() or (path.is_dir() and not (path / audio.METADATA).exists()):
-        return read_dataset(source, default_split, choose)
-    if not path.exists():
-        raise InputError(f"there is no file or folder {path}")
-    if source.split or source.config:
-        raise InputError(f"{path} has no splits or configs; remove `split` and `config`")
-    if path.is_dir():
-        return audio.read_folder(path, column, choose)
+def _file_rows(path: Path, column: str | None) -> Rows:
     match path.suffix.lower():
         case ".txt":
-            return [tables.read_text(path)]
-        case ".jsonl":
-            return tables.read_jsonl(path, column)
-        case ".csv":
-            return [text for (text,) in tables.read_csv(path, [[column] if column else tables.TEXT_COLUMNS])]
+            return Rows(tables.TextFile(path), None)
+        case ".jsonl" | ".json":
+            return Rows(tables.json_table(path), column)
+        case ".csv" | ".tsv":
+            usual = [[TEXT_COLUMNS + CHAT_COLUMNS], [[name] for name in PAIR_COLUMNS]]
+            return Rows(CsvFile(path, [[column]]) if column else CsvFile(path, *usual), column)
         case ".parquet":
-            return tables.read_parquet(path, column)
-    raise InputError(f"{path}: text is read from .txt, .jsonl, .csv and .parquet files")
+            return Rows(tables.ParquetFile(path), column)
+    raise InputError(f"{path}: text is read from .txt, .jsonl, .json, .csv, .tsv and .parquet files")

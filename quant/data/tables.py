@@ -1,145 +1,211 @@
-"""Reads named columns from text, CSV, JSON Lines and Parquet files."""
+"""Reads the records of text, JSON and Parquet files, from the start or from places spread over the file."""
 
-import csv
+import contextlib
 import io
 import json
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any, TextIO
 
-from quant.errors import InputError, suggest
+from quant.data.columns import Record
+from quant.errors import InputError
 
 MAX_TEXT_BYTES = 256 * 2**20
-TEXT_COLUMNS = ("text", "content", "sentence", "transcription", "transcript")
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 20
+BLOCK_CHARACTERS = 4096
+Records = Iterator[tuple[str, Record]]
+"""Each record comes with its place, such as "line 7"."""
+Columns = Sequence[str] | None
+"""The columns that are needed. A table may give others too."""
 
 
-def read_text(path: Path) -> str:
-    """Reads a UTF-8 file, drops its byte-order mark, and turns every kind of line end into \\n."""
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB; use a part of it")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (at byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
-    return text
+class Table(ABC):
+    """Rows that are read only as far as they are asked for."""
+
+    separator = "\n\n"
+    """What stands between two rows in the text that they make."""
+    source: object
+    file_bytes = 0
+    """The size of a file that is not compressed, which is known without reading it."""
+
+    @abstractmethod
+    def records(self, columns: Columns = None) -> Records:
+        """All records, in order."""
+
+    @abstractmethod
+    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
+        """The records from each of `count` places on, spread as evenly as the format allows."""
 
 
-def _match(names: Iterable[str], wanted: Sequence[str]) -> str | None:
-    names = list(names)
-    folded = {name.strip().casefold(): name for name in reversed(names)}
-    found = (want if want in names else folded.get(want.casefold()) for want in wanted)
-    return next((name for name in found if name is not None), None)
+class LineFile(Table):
+    """A UTF-8 file, read without its byte-order mark and with every kind of line end as \\n."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = self.source = path
+        self.file_bytes = path.stat().st_size
 
-def pick_column(names: Sequence[str], column: str | None, source: object) -> str:
-    """Picks the text column that was asked for, or else one with a usual name, or else the only one."""
-    found = _match(names, [column] if column else TEXT_COLUMNS)
-    if found is not None:
-        return found
-    if not names:
-        raise InputError(f"{source} has no column of text")
-    if column:
-        raise InputError(f"{source} has no text column {column!r}; {suggest(column, names)}")
-    if len(names) > 1:
-        raise InputError(f"{source} has no column named 'text'; set `column` to one of {', '.join(names)}")
-    return names[0]
+    def open(self) -> TextIO:
+        return self.path.open(encoding="utf-8-sig", errors="surrogateescape")
 
-
-def read_csv(path: Path, columns: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Reads the wanted cells of each row. Each entry of `columns` lists the names that one column may have.
-
-    The header is the first line that has all the columns, and the separator is the one that reveals them.
-    """
-    text = read_text(path)
-    csv.field_size_limit(MAX_TEXT_BYTES)
-    problems = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        header = next((row for row in islice(reader, _TITLE_LINES) if _has(row, columns)), None)
-        if header is None:
-            continue
-        places = [header.index(_match(header, names) or "") for names in columns]
-        *_, header_line, body = f"{text}\n".split("\n", reader.line_num)
-        padded = f"{delimiter} " in header_line  # else a space after a separator belongs to the text
+    def checked(self, text: str, place: str) -> str:
+        """Refuses what was not UTF-8."""
+        if "\0" in text:
+            raise InputError(f"{self.path} holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8")
         try:
-            return _cells(body, delimiter, padded, len(header), places, reader.line_num)
-        except csv.Error as error:
-            problems.append(error)  # a header of one column does not show the separator, so try the next
-    if problems:
-        raise InputError(f"{path}, {problems[0]}")
-    needed = " and ".join(repr(names[0]) for names in columns)
-    first = text.strip().partition("\n")[0][:80]
-    raise InputError(f"{path} has no header with {needed} (it starts {first!r}); add one, or set `column`")
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{self.path} is not UTF-8 ({place}); save it as UTF-8") from None
+        return text
+
+    def lines(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[str, str]]:
+        """The lines that begin after the byte `start` and up to about the byte `stop`, each with its place."""
+        with self.open() as file:
+            at = start
+            if start:
+                file.buffer.seek(start)
+                at += len(file.readline(MAX_TEXT_BYTES).encode(errors="surrogateescape"))
+            for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES), ""), start=1):
+                if stop is not None and at > stop:
+                    return
+                place = f"line {number}" + (f" after byte {start}" if start else "")
+                yield place, self.checked(line, place)
+                at += 0 if stop is None else len(line.encode())
 
 
-def _has(row: list[str], columns: Sequence[Sequence[str]]) -> bool:
-    return all(_match(row, names) is not None for names in columns)
+
+class TextFile(LineFile):
+    """One text. Its rows are blocks, which end with a line or else with a word."""
+
+    separator = ""
+
+    def records(self, columns: Columns = None) -> Records:
+        line = 1
+        with self.open() as file:
+            for block in blocks(file, BLOCK_CHARACTERS):
+                place = f"at or after line {line}"
+                yield place, {"text": self.checked(block, place)}
+                line += block.count("\n")
+
+    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
+        return (self._from(*part) for part in equal_parts(self.file_bytes, count))
+
+    def _from(self, start: int, stop: int) -> Records:
+        place, left = f"after byte {start}", stop - start
+        with self.open() as file:
+            file.buffer.seek(start)
+            for number, block in enumerate(blocks(file, BLOCK_CHARACTERS)):
+                if (left := left - len(block.encode(errors="surrogateescape"))) < 0:
+                    return
+                if number or not start:  # the first may begin within a character
+                    yield place, {"text": self.checked(block, place)}
 
 
-def _cells(
-    body: str, delimiter: str, padded: bool, width: int, places: list[int], offset: int
-) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True, skipinitialspace=padded)
-    rows = []
+def blocks(file: TextIO | io.StringIO, size: int) -> Iterator[str]:
+    """Cuts a text into pieces of about `size` characters, between lines or words where it has them."""
+    carried = ""
+    while block := carried + file.read(size) + (rest := file.readline(BLOCK_CHARACTERS)):
+        within_line = len(rest) == BLOCK_CHARACTERS and not rest.endswith("\n")
+        cut = len(block) - len(rest) + (rest.rfind(" ") + 1 or len(rest)) if within_line else len(block)
+        yield block[:cut]
+        carried = block[cut:]
+
+
+class JsonLines(LineFile):
+    """One object on each line."""
+
+    def records(self, columns: Columns = None) -> Records:
+        return self._objects(self.lines())
+
+    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
+        return (self._objects(self.lines(*part)) for part in equal_parts(self.file_bytes, count))
+
+    def _objects(self, lines: Iterator[tuple[str, str]]) -> Records:
+        for place, line in lines:
+            if line.strip():
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError) as error:
+                    raise InputError(f"{self.path}, {place} is not one JSON object: {error}") from None
+                yield place, _as_record(record, self.path, place)
+
+
+def _as_record(record: Any, source: object, place: str) -> Record:
+    if not isinstance(record, dict):
+        raise InputError(f'{source}, {place} is not an object such as {{"text": "..."}}')
+    return record
+
+
+class RecordList(Table):
+    """Records that are in memory."""
+
+    def __init__(self, source: object, rows: Sequence[Any]) -> None:
+        self.source, self._rows = source, rows
+
+    def records(self, columns: Columns = None) -> Records:
+        return self._from(0, len(self._rows))
+
+    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
+        return (self._from(*ends) for ends in equal_parts(len(self._rows), count))
+
+    def _from(self, start: int, stop: int) -> Records:
+        for index in range(start, stop):
+            yield (place := f"item {index + 1}"), _as_record(self._rows[index], self.source, place)
+
+
+def json_table(path: Path) -> Table:
+    """People save both a list of objects and an object on each line under either suffix."""
+    table = JsonLines(path)
+    with table.open() as file:
+        if not file.read(BLOCK_CHARACTERS).lstrip().startswith("["):
+            return table
+    if table.file_bytes > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is one JSON list of over {MAX_TEXT_BYTES >> 20} MiB; save it as JSON Lines")
     try:
-        for row in reader:
-            if row != [""] and not "".join(row).strip():  # a lone "" is an empty text, written on purpose
-                continue
-            if len(row) <= max(places) or "".join(row[width:]).strip():
-                raise csv.Error(
-                    f"{len(row)} cells under a header of {width}; quote text that holds {delimiter!r}"
-                )
-            rows.append([row[place] for place in places])
-    except csv.Error as error:
-        raise csv.Error(f"line {offset + reader.line_num}: {error}") from None
-    return rows
+        return RecordList(path, json.loads("".join(line for _, line in table.lines())))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is neither one JSON list nor an object on each line: {error}") from None
 
 
-def read_jsonl(path: Path, column: str | None) -> list[str | None]:
-    """Reads one field from the object on each line."""
-    texts = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
+def equal_parts(size: int, count: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each of `count` equal parts."""
+    return pairwise(size * n // count for n in range(count + 1))
+
+
+class ParquetFile(Table):
+    """It can be entered only at the start of a row group."""
+
+    def __init__(self, path: Path) -> None:
+        import pyarrow.parquet as pq
+
+        self.source = path
+        with self._readable():
+            self._file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[None]:
+        import pyarrow as pa
+
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{where} is not one JSON object: {error}") from None
-        if not isinstance(record, dict):
-            raise InputError(f'{where} is not an object such as {{"text": "..."}}')
-        fields = [key for key, value in record.items() if isinstance(value, str | None)]
-        column = pick_column(fields, column, where)  # so every line must have the first line's field
-        texts.append(record[column])
-    return texts
+            yield
+        except (pa.ArrowException, UnicodeDecodeError) as error:
+            raise InputError(f"{self.source} is not a readable Parquet file: {error}") from None
 
+    def records(self, columns: Columns = None) -> Records:
+        return self._from(0, self._file.num_row_groups, columns)
 
-def read_parquet(path: Path, column: str | None) -> list[str | None]:
-    """Reads one column of strings."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
+        entries = max(1, min(count, self._file.num_row_groups))
+        groups = equal_parts(self._file.num_row_groups, entries)
+        for (start, stop), (first, last) in zip(groups, equal_parts(count, entries), strict=True):
+            yield from [self._from(start, stop, columns)] * (last - first)
 
-    try:
-        file = pq.ParquetFile(path)
-        strings = [field.name for field in file.schema_arrow if "string" in str(field.type).split("<")[0]]
-        column = pick_column(strings, column, path)
-        return collect_text(
-            text for batch in file.iter_batches(1024, columns=[column]) for text in batch[0].to_pylist()
-        )
-    except pa.ArrowException as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def collect_text(texts: Iterable[str | None]) -> list[str | None]:
-    """Collects rows of text, and raises an error as soon as they pass the size limit."""
-    rows, size = [], 0
-    for text in texts:
-        size += len(text or "")
-        if size > MAX_TEXT_BYTES:
-            raise InputError(f"the text is over the limit of {MAX_TEXT_BYTES >> 20} MiB; use a part of it")
-        rows.append(text)
-    return rows
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
+        names = columns and [name for name in self._file.schema_arrow.names if name in columns]
+        number = sum(self._file.metadata.row_group(group).num_rows for group in range(start))
+        with self._readable():
+            for group in range(start, stop):
+                for batch in self._file.iter_batches(128, [group], names, use_threads=False):
+                    for record in batch.to_pylist():
+                        number += 1
+                        yield f"row {number}", record

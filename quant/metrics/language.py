@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from quant.config.measurement import Measurement
+from quant.metrics.layout import FIRST_WINDOWS, Batch, Layout, Windows, widest
 from quant.models.head import SplitModel, float32_head
 from quant.models.original import Original
 from quant.models.streaming import is_streamed
 from quant.progress import advance
 
 COLLAPSE_RATIO = 100.0
-FIRST_WINDOWS = 2
+_FEWEST_CHAT_POSITIONS = 512  # two short answers are too little to stop a trial by
 _MOST_TOKENS, _MOST_LOGITS = 1 << 14, 1 << 28  # a GPU gains nothing past these
 _LOGIT_BYTES = 20  # both models' logits and log-probabilities, with a mask
 _WAITING_COPIES = 3  # of its hidden states that a pass holds while it waits in front of a block
@@ -58,7 +58,7 @@ def _power_of_two(size: float, most: int) -> int:
 
 @dataclass
 class Scores:
-    """One value for each scored position: [windows, window − 1], in host memory."""
+    """One value for each scored position, in the layout's order and in host memory."""
 
     nll: Tensor
     top1: Tensor
@@ -69,12 +69,12 @@ class Scores:
 class Reference:
     """What is kept of the unquantized model's pass: far less than its logits, which follow from it exactly."""
 
-    windows: Tensor
+    layout: Layout
     scores: Scores
-    tokens: Tensor
-    """The windows again. This and the tensors below are on the device if it has room for them."""
+    placed: Layout
+    """The layout again. This and the tensors below are on the device if it has room for them."""
     hidden: Tensor
-    """[windows, window − 1, width]."""
+    """[scored positions, width]."""
     log_partition: Tensor
     """The log-sum-exp of each position's logits."""
     mean_row: Tensor | None
@@ -85,22 +85,20 @@ class Reference:
         return self.hidden.nbytes * (1 if self.mean_row is None else 2)
 
 
-def _hidden_states(split: SplitModel, windows: Tensor, batching: Batching) -> Iterator[tuple[slice, Tensor]]:
-    """Each batch of windows, and what the head is given for it. The first is small, so a collapse costs little."""
-    count, step = len(windows), max(1, batching.tokens // windows.shape[1])
-    starts = [0, *range(FIRST_WINDOWS, count, step), count]
-    batches = [slice(*ends) for ends in pairwise(starts)]
+def _hidden_states(split: SplitModel, layout: Layout, batching: Batching) -> Iterator[tuple[Batch, Tensor]]:
+    """Each batch of windows, and what the head is given at its scored positions."""
+    count, batches = len(layout.widths), list(layout.batches(batching.tokens))
     for first in range(0, len(batches), batching.passes):
         together = batches[first : first + batching.passes]
-        done, more = together[0].start, together[-1].stop - together[0].start
+        done, more = together[0].windows.start, together[-1].windows.stop - together[0].windows.start
 
         def advanced(share: float, done: int = done, more: int = more) -> None:
             advance(done + int(share * more), count)
 
         advanced(0)
-        found = split.hidden([windows[batch] for batch in together], advanced)
+        found = split.hidden([layout.ids(batch) for batch in together], advanced)
         for batch in together:
-            yield batch, found.pop(0)
+            yield batch, layout.pick(batch, found.pop(0))
 
 
 def _chunks(model: SplitModel, positions: int, batching: Batching) -> Iterator[slice]:
@@ -118,13 +116,14 @@ def _reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.inference_mode()
 def run_reference(
-    model: Any, windows: Tensor, batching: Batching | None = None, keep_on: torch.device | str = "cpu"
+    model: Any, windows: Windows, batching: Batching | None = None, keep_on: torch.device | str = "cpu"
 ) -> Reference:
     """Scores the unquantized model, and keeps what its quantized copies are compared with."""
-    split, tokens, batching = SplitModel(model), windows.to(keep_on), batching or Batching()
+    split, layout, batching = SplitModel(model), Layout.of(windows), batching or Batching()
+    placed = layout.to(keep_on)
     kept: list[Tensor] = []
-    for batch, hidden in _hidden_states(split, tokens, batching):
-        targets = tokens[batch, 1:].flatten().to(split.device)
+    for batch, hidden in _hidden_states(split, placed, batching):
+        targets = placed.targets[batch.positions].to(split.device)
         exact = split.linear and hidden.dtype == torch.float32 and type(split.head) is nn.Linear
         parts = []
         for chunk in _chunks(split, len(hidden), batching):
@@ -135,15 +134,14 @@ def run_reference(
                 weights = torch.threshold_(logits, 1e-20, 0.0)
                 found.append(weights @ split.head.weight / weights.sum(dim=-1, keepdim=True))  # type: ignore[operator]
             parts.append(found)
-        columns = [
-            torch.cat(column).unflatten(0, (-1, windows.shape[1] - 1)) for column in zip(*parts, strict=True)
-        ]
-        kept = kept or [part.new_empty(len(windows), *part.shape[1:], device=keep_on) for part in columns]
+        columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+        positions = len(layout.targets)
+        kept = kept or [part.new_empty(positions, *part.shape[1:], device=keep_on) for part in columns]
         for whole, part in zip(kept, columns, strict=True):
-            whole[batch] = part
+            whole[batch.positions] = part
     nll, top1, log_partition, states, *mean_row = kept
     scores = Scores(nll.cpu(), top1.cpu(), torch.zeros(nll.shape, dtype=torch.float64))
-    return Reference(windows, scores, tokens, states, log_partition, mean_row[0] if mean_row else None)
+    return Reference(layout, scores, placed, states, log_partition, mean_row[0] if mean_row else None)
 
 
 @torch.inference_mode()
@@ -159,7 +157,7 @@ def score(
     same_head = type(split.head) is nn.Linear and split.head.weight.dtype == reference.hidden.dtype
     base_product = split.product if same_head else float32_head(base_head)
     parts = []
-    for batch, hidden in _hidden_states(split, reference.tokens, batching):
+    for batch, hidden in _hidden_states(split, reference.placed, batching):
         parts.append(_score_batch(split, hidden, reference, base_product, batch, batching))
         scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
         if stop_early and _surely_collapsed(scores, reference):
@@ -172,13 +170,13 @@ def _score_batch(
     hidden: Tensor,
     reference: Reference,
     base_product: Callable[[Tensor], Tensor],
-    batch: slice,
+    batch: Batch,
     batching: Batching,
 ) -> list[Tensor]:
     def fetch(kept: Tensor) -> Tensor:
-        return kept[batch].flatten(0, 1).to(split.device)
+        return kept[batch.positions].to(split.device)
 
-    targets, base_hidden = fetch(reference.tokens[:, 1:]), fetch(reference.hidden)
+    targets, base_hidden = fetch(reference.placed.targets), fetch(reference.hidden)
     mean_row = None
     if base_product is split.product and reference.mean_row is not None:
         mean_row, base_partition = fetch(reference.mean_row), fetch(reference.log_partition)
@@ -197,37 +195,52 @@ def _score_batch(
             moved = base_hidden[chunk].double() - hidden[chunk].double()
             kl = (mean_row[chunk].double() * moved).sum(dim=-1) + partition - base_partition[chunk]
         parts.append((nll, top1, kl))
-    shape = (-1, reference.windows.shape[1] - 1)
-    return [torch.cat(column).view(shape).cpu() for column in zip(*parts, strict=True)]
+    return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
 
 
-def noise(wide: Original, original: Original, dtype: torch.dtype, windows: Tensor) -> float:
-    """The KL between the unquantized model in float32 and in `dtype`, on the first windows."""
-    first, exact = windows[:FIRST_WINDOWS], wide.copy(dtype=torch.float32)
-    reference = run_reference(exact, first, Batching.fitting(wide, exact, first.shape[1]))
+def noise(wide: Original, original: Original, dtype: torch.dtype, windows: Windows) -> float:
+    """The KL between the unquantized model in float32 and in `dtype`."""
+    exact = wide.copy(dtype=torch.float32)
+    reference = run_reference(exact, windows, Batching.fitting(wide, exact, widest(windows)))
     del exact
     model, head = original.copy(dtype=dtype), wide.model.get_output_embeddings()  # type: ignore[operator]
-    scores = score(
-        model, reference, head, Batching.fitting(original, model, first.shape[1]), stop_early=False
-    )
-    return window_means(scores.kl).mean().item()
-
-
-def _loss_gaps(scores: Scores, reference: Reference) -> Tensor:
-    return (scores.nll.double() - reference.scores.nll[: len(scores.nll)].double()).mean(dim=1)
+    batching = Batching.fitting(original, model, widest(windows))
+    scores = score(model, reference, head, batching, stop_early=False)
+    return window_values(scores.kl, reference.layout).mean().item()
 
 
 def _surely_collapsed(scores: Scores, reference: Reference) -> bool:
     """A model near the line is scored in full: its first windows must not decide its status."""
-    gaps = _loss_gaps(scores, reference)
+    layout, losses = reference.layout, scores.nll.double() - reference.scores.nll[: len(scores.nll)].double()
+    gaps = _evened(*layout.window_means(losses))
     if not gaps.isfinite().all():
         return True
-    return len(gaps) > 1 and bool(gaps.mean() - 3 * gaps.std() / len(gaps) ** 0.5 > math.log(COLLAPSE_RATIO))
+    if len(gaps) < 2 or (layout.picks is not None and len(losses) < _FEWEST_CHAT_POSITIONS):
+        return False
+    return bool(gaps.mean() - 3 * gaps.std() / len(gaps) ** 0.5 > math.log(COLLAPSE_RATIO))
 
 
-def window_means(values: Tensor) -> Tensor:
-    """Each window's mean loss or KL. A window with output that is not finite is infinitely bad."""
-    return values.double().mean(dim=1).nan_to_num(math.inf, math.inf, math.inf).clamp(min=0)
+def worst_if_broken(values: Tensor) -> Tensor:
+    """Means of a loss or a KL. One over output that is not finite is infinitely bad."""
+    return values.nan_to_num(math.inf, math.inf, math.inf).clamp(min=0)
+
+
+def window_values(values: Tensor, layout: Layout) -> Tensor:
+    """For each window, a loss or KL that stands for it in means and paired statistics. For text it is its mean."""
+    means, counts = layout.window_means(values)
+    return _evened(worst_if_broken(means), counts)
+
+
+def _evened(means: Tensor, counts: Tensor) -> Tensor:
+    """Scales each window's distance from the mean over all tokens by its size, which linearizes that ratio.
+
+    The plain mean of the result is then the mean over tokens, and its plain standard error is that mean's, for one
+    trial and for the difference of two.
+    """
+    if counts.min() == counts.max() or not means.isfinite().all():
+        return means
+    overall = (means * counts).sum() / counts.sum()
+    return overall + (means - overall) * counts / counts.mean()
 
 
 def _percentile(values: Tensor, share: float) -> float:
@@ -237,26 +250,30 @@ def _percentile(values: Tensor, share: float) -> float:
     return max(0.0, low if low == high else low + (high - low) * (place % 1))
 
 
-def _by_position(kl: Tensor) -> list[float]:
-    """The means over columns 0, 1 to 2, 3 to 6 and so on. Column c is predicted from c + 1 tokens."""
-    bands = (kl[:, 2**n - 1 : 2 ** (n + 1) - 1] for n in range(kl.shape[1].bit_length()))
-    return [band.mean().clamp(min=0).item() for band in bands]
+def _by_position(kl: Tensor, contexts: Tensor) -> list[float]:
+    """The means over contexts of 1 token, 2 to 3, 4 to 7 and so on. It is NaN where no token is scored."""
+    bands = torch.frexp(contexts.double()).exponent.long() - 1
+    return (bands.bincount(kl) / bands.bincount()).clamp(min=0).tolist()
 
 
 def record(into: Measurement, scores: Scores, reference: Reference) -> None:
     """Fills in a row's language columns, from the windows that were scored."""
-    count = len(scores.nll)
-    nll, kl, base_nll = map(window_means, (scores.nll, scores.kl, reference.scores.nll[:count]))
+    layout, reached = reference.layout, slice(len(scores.nll))
+    nll, kl, base_nll = (
+        window_values(values, layout) for values in (scores.nll, scores.kl, reference.scores.nll[reached])
+    )
+    count = len(nll)
     perplexity, base_perplexity = nll.mean().exp().item(), base_nll.mean().exp().item()
     finite = ~scores.nll.isnan()  # the top token of logits that are not numbers means nothing
 
     into.perplexity, into.kl_divergence = perplexity, kl.mean().item()
-    into.accuracy = ((scores.top1 == reference.windows[:count, 1:]) & finite).double().mean().item()
-    into.top1_agreement = ((scores.top1 == reference.scores.top1[:count]) & finite).double().mean().item()
-    into.eval_tokens = reference.windows[:count].numel()
+    into.accuracy = ((scores.top1 == layout.targets[reached]) & finite).double().mean().item()
+    into.top1_agreement = ((scores.top1 == reference.scores.top1[reached]) & finite).double().mean().item()
+    into.eval_tokens = sum(layout.widths[:count]) if layout.picks is None else len(scores.nll)
     into.window_nll, into.window_kl = nll.tolist(), kl.tolist()
     token_kl = scores.kl.double().nan_to_num(math.inf, math.inf, math.inf)
-    into.kl_p99, into.position_kl = _percentile(token_kl.flatten(), 0.99), _by_position(token_kl)
+    into.kl_p99 = _percentile(token_kl, 0.99)
+    into.position_kl = _by_position(token_kl, layout.contexts()[reached])
     if math.isfinite(base_perplexity):
         into.perplexity_delta = perplexity - base_perplexity
     if count > 1 and math.isfinite(perplexity + base_perplexity):

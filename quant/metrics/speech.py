@@ -1,8 +1,9 @@
-"""Word error rate of a Whisper model."""
+"""Word error rate of a Whisper model, which counts characters in a language without spaces."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jiwer
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from quant.config.measurement import Measurement
 from quant.data import Clip
 from quant.data.audio import samples
+from quant.data.words import ENGLISH, needs_own_normalizer, spoken_units
 from quant.errors import InputError
 from quant.models.head import float32_logits
 from quant.progress import advance
@@ -42,7 +44,7 @@ def normalize(tokenizer: Any, text: str, language: str) -> list[str]:
     """Words under Whisper's own normalizer, by which "SIXTY MILES" is "60 miles."."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-    if language.lower() in ("en", "english"):
+    if language.lower() in ENGLISH:
         return EnglishTextNormalizer(tokenizer.english_spelling_normalizer or {})(text).split()
     return tokenizer.basic_normalize(text).split()
 
@@ -124,13 +126,15 @@ def score(
 ) -> Transcription:
     """Transcribes every clip, or the first ones if the model has collapsed."""
     found = Transcription()
+    own = needs_own_normalizer(language, (clip.transcript for clip in clips))
+    units = spoken_units if own else partial(normalize, processor.tokenizer)
     for clip in clips:
         advance(len(found.words), len(clips))
         try:
             heard = transcribe(model, processor, clip, language)
         except _BrokenError as error:
             heard, found.broken = "", str(error)
-        spoken, words = (normalize(processor.tokenizer, text, language) for text in (clip.transcript, heard))
+        spoken, words = (units(text, language) for text in (clip.transcript, heard))
         found.errors.append(word_errors(spoken, words))
         found.words.append(len(spoken))
         # One clip on which a sound model repeats itself must not end its trial.

@@ -1,6 +1,7 @@
 """One model on one dataset under one protocol: its inputs, its reference and how it is scored."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +9,16 @@ from torch import Tensor, nn
 
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
-from quant.data import Data, SpeechData, TextData
-from quant.data.corpus import evenly_spaced
-from quant.data.windows import cut_windows
+from quant.data import ChatData, Data, SpeechData, TextData
+from quant.data.words import BY_CHARACTER
 from quant.errors import InputError
 from quant.metrics import language, latency, speech
+from quant.metrics.layout import Windows
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.tokens import Batch, TokenSource, token_batches, token_source
 
-Batch = dict[str, Tensor]
+__all__ = ["Evaluator", "SpeechEvaluator", "TextEvaluator", "make_evaluator", "token_batches"]
 
 
 class Evaluator(ABC):
@@ -29,11 +31,23 @@ class Evaluator(ABC):
             loaded.preprocessor,
             loaded.cache,
         )
-        self.reference_key = (trial.model.fingerprint, trial.dataset_fingerprint, trial.protocol, trial.dtype)
+        template = trial.inputs.get("chat_template")
+        content = (trial.model.fingerprint, template, trial.dataset_fingerprint)
+        self.reference_key = (*content, trial.protocol, trial.dtype)
 
     @abstractmethod
     def check(self, skeleton: Any, calibration: Data | None) -> None:
-        """Raises `InputError` for what would fail every trial."""
+        """Raises `InputError` for what would fail every trial. An uncalibrated trial's `calibration` is raced on."""
+
+    def _check_tokens(self, skeleton: Any, tokenizer: Any, parts: Iterable[Any], label: str) -> None:
+        """Names a token that the tokenizer gives and the model has no row for."""
+        tables = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+        known = min(table.weight.shape[0] for table in tables)
+        if (largest := max((int(ids.max()) for ids in parts), default=0)) >= known:
+            raise InputError(
+                f"model {self.trial.model.name}: its tokenizer gives token {largest}, but it knows only {known}. "
+                f"That token is {tokenizer.convert_ids_to_tokens(largest)!r}, in {label}"
+            )
 
     @abstractmethod
     def calibration_batches(self, calibration: Data) -> list[Batch]:
@@ -57,36 +71,32 @@ class Evaluator(ABC):
 
 
 class TextEvaluator(Evaluator):
-    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData) -> None:
-        super().__init__(trial, loaded)
-        self.data = data
+    """Scores a language model on text or on chats."""
 
-    def cut(self, data: Data, label: str, max_tokens: int | None = None) -> Tensor:
-        """A text in this protocol's windows."""
-        assert isinstance(data, TextData) and self.trial.eval.window
-        settings = (self.trial.eval.window, self.trial.eval.bos, max_tokens)
-        key = ("windows", self.trial.model.fingerprint, data.fingerprint, settings)
-        return self.cache.get(
-            key, lambda: cut_windows(self.preprocessor, data.text, *settings, label), _nbytes
-        )
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData | ChatData) -> None:
+        super().__init__(trial, loaded)
+        self.source = token_source(trial, loaded, data, f"dataset {trial.dataset.name}")
 
     @property
-    def windows(self) -> Tensor:
-        return self.cut(self.data, f"dataset {self.trial.dataset.name}", self.trial.eval.max_tokens)
+    def windows(self) -> Windows:
+        return self.source.scored()
+
+    def _other(self, calibration: Data) -> TokenSource:
+        return token_source(self.trial, self.loaded, calibration, "the calibration text")
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
-        largest, known = int(self.windows.max()), skeleton.get_input_embeddings().weight.shape[0]
-        if largest >= known:
-            raise InputError(
-                f"model {self.trial.model.name}: its tokenizer gives token {largest}, but it knows only {known}"
-            )
+        self._check_tokens(skeleton, self.preprocessor, _ids(self.windows), self.source.label)
         if calibration is not None:
-            self.cut(calibration, "the calibration text")
+            other = self._other(calibration)
+            if self.trial.calibration:
+                used = [batch["input_ids"] for batch in self.calibration_batches(calibration)]
+            else:
+                used = _ids(other.everything())
+            self._check_tokens(skeleton, self.preprocessor, used, other.label)
 
     def calibration_batches(self, calibration: Data) -> list[Batch]:
         assert self.trial.calibration
-        windows = self.cut(calibration, "the calibration text")
-        return token_batches(windows[evenly_spaced(len(windows), self.trial.calibration.windows)])
+        return self._other(calibration).calibration(self.trial.calibration.windows)
 
     def reference(self) -> language.Reference:
         return self.loaded.reference(self.reference_key, self.windows)
@@ -95,13 +105,20 @@ class TextEvaluator(Evaluator):
         language.record(
             into, reference.scores if model is None else self.loaded.score(model, reference), reference
         )
+        if remark := self.source.remark():
+            into.note(remark)
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float:
         return max(self.loaded.kl_noise(dtype, self.windows) for dtype in {self.loaded.dtype, compute_dtype})
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         limit, graphs = self.trial.model.max_positions, self.trial.eval.cuda_graphs
-        latency.probe(into, model, self.windows, limit, cuda_graphs=graphs)
+        tokens = torch.cat([torch.as_tensor(ids).flatten() for ids in _ids(self.windows)[: latency.PROMPT_TOKENS]])
+        latency.probe(into, model, tokens, limit, cuda_graphs=graphs)
+
+
+def _ids(windows: Windows) -> Sequence[Any]:
+    return [windows] if isinstance(windows, Tensor) else [chat.ids for chat in windows]
 
 
 class SpeechEvaluator(Evaluator):
@@ -111,8 +128,11 @@ class SpeechEvaluator(Evaluator):
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
         speech.language_options(skeleton.generation_config, self.trial.eval.language)
+        for clip in (self.clips[0], *(calibration.clips if isinstance(calibration, SpeechData) else ())):
+            label = f"the transcript of {clip.name}"
+            self._check_tokens(skeleton, self.preprocessor.tokenizer, [self._transcript_ids(clip)], label)
 
-    def _teacher_forced(self, clip: Any) -> Batch:
+    def _transcript_ids(self, clip: Any) -> Tensor:
         tokenizer = self.preprocessor.tokenizer
         tokenizer.set_prefix_tokens(
             language=self.trial.eval.language, task="transcribe", predict_timestamps=False
@@ -120,9 +140,12 @@ class SpeechEvaluator(Evaluator):
         # Corpora such as LibriSpeech are in capitals, which the model never writes.
         text = clip.transcript.capitalize() if clip.transcript.isupper() else clip.transcript
         ids = tokenizer(f" {text}", return_tensors="pt")["input_ids"][:, :-1]
+        return ids[:, : self.trial.model.max_positions]
+
+    def _teacher_forced(self, clip: Any) -> Batch:
         return {
             "input_features": speech.features(self.preprocessor, clip, whole=False)[0]["input_features"],
-            "decoder_input_ids": ids[:, : self.trial.model.max_positions],
+            "decoder_input_ids": self._transcript_ids(clip),
         }
 
     def calibration_batches(self, calibration: Data) -> list[Batch]:
@@ -141,6 +164,8 @@ class SpeechEvaluator(Evaluator):
 
     def score(self, into: Measurement, model: nn.Module | None, reference: speech.Transcription) -> None:
         speech.record(into, reference if model is None else self._transcribe(model, reference), reference)
+        if self.trial.eval.language.lower() in BY_CHARACTER:
+            into.note("Its error rate counts characters, as is the custom in this language.")
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         inputs = self._teacher_forced(self.clips[0])
@@ -154,15 +179,6 @@ def make_evaluator(trial: Trial, loaded: LoadedModel, data: Data) -> Evaluator:
         raise InputError(
             f"{trial.model.name} is a {trial.model.kind} model, but {trial.dataset.name} is {data.kind}"
         )
-    if isinstance(data, TextData):
-        return TextEvaluator(trial, loaded, data)
-    return SpeechEvaluator(trial, loaded, data)
-
-
-def token_batches(windows: Tensor) -> list[Batch]:
-    """Windows of token ids as a model's inputs, about 2048 tokens at a time."""
-    return [{"input_ids": ids} for ids in torch.split(windows, max(1, 2048 // windows.shape[1]))]
-
-
-def _nbytes(value: Any) -> int:
-    return value.nbytes
+    if isinstance(data, SpeechData):
+        return SpeechEvaluator(trial, loaded, data)
+    return TextEvaluator(trial, loaded, data)

@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from quant.cache import Cache
 from quant.config.trial import Trial
 from quant.metrics import language
+from quant.metrics.layout import Windows, content_key, first_windows, scored_positions, widest
 from quant.models.loading import load_preprocessor, load_weights, stored_dtype
 from quant.models.original import Original
 from quant.models.sources import fetch_model
@@ -19,7 +20,8 @@ from quant.progress import phase
 
 def model_key(trial: Trial) -> tuple[object, ...]:
     """Trials with the same key run on the same loaded model."""
-    return trial.model.fingerprint, trial.model.path, trial.model.trust_remote_code, trial.dtype
+    model = trial.model
+    return model.fingerprint, model.chat_template, model.path, model.trust_remote_code, trial.dtype
 
 
 class LoadedModel:
@@ -53,7 +55,7 @@ class LoadedModel:
         self.on_device.budget_bytes = original.spare_bytes
         return original
 
-    def kl_noise(self, dtype: torch.dtype, windows: Tensor) -> float:
+    def kl_noise(self, dtype: torch.dtype, windows: Windows) -> float:
         """The KL that computing in this type causes by itself, without any quantization."""
 
         def measure() -> float:
@@ -62,25 +64,25 @@ class LoadedModel:
                 # Its weights were rounded as they were loaded.
                 model, held_dtype = load_weights(self.model, fetch_model(self.model), torch.float32)
                 wide = Original(model, held_dtype, torch.float32, self.device, original.trial_bytes)
-            return language.noise(wide, original, dtype, windows)
+            return language.noise(wide, original, dtype, first)
 
         if dtype == torch.float32:
             return 0.0
-        first = windows[: language.FIRST_WINDOWS].numpy().tobytes()
-        return self.cache.get(("noise", self.key, dtype, first), measure, lambda _: 0)
+        first = first_windows(windows)
+        return self.cache.get(("noise", self.key, dtype, content_key(first)), measure, lambda _: 0)
 
-    def reference(self, key: Hashable, windows: Tensor) -> language.Reference:
+    def reference(self, key: Hashable, windows: Windows) -> language.Reference:
         """The unquantized model's pass over some windows, which is made once and kept on a GPU that has room."""
         original: Any = self.original
         width = original.model.get_output_embeddings().in_features
-        size = windows.numel() * width * (8 if self.dtype == torch.float32 else 2)
+        size = scored_positions(windows) * width * (8 if self.dtype == torch.float32 else 2)
         stays = size <= self.on_device.budget_bytes / 2
 
         def run() -> language.Reference:
             with phase("reference"):
                 self.on_device.make_room(size * stays)
                 model = original.copy()
-                batching = language.Batching.fitting(original, model, windows.shape[1])
+                batching = language.Batching.fitting(original, model, widest(windows))
                 return language.run_reference(model, windows, batching, self.device if stays else "cpu")
 
         return (self.on_device if stays else self.cache).get(key, run, lambda found: found.nbytes)
@@ -90,5 +92,5 @@ class LoadedModel:
     ) -> language.Scores:
         """Scores a copy of the model against a reference."""
         original: Any = self.original
-        batching = language.Batching.fitting(original, model, reference.windows.shape[1])
+        batching = language.Batching.fitting(original, model, max(reference.layout.widths))
         return language.score(model, reference, original.model.get_output_embeddings(), batching, stop_early)

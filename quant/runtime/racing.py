@@ -1,6 +1,7 @@
 """Quick looks at a trial on validation text, for a search to drop the losers by."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,45 +15,42 @@ from quant.errors import InputError
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.metrics import language
+from quant.metrics.layout import content_key
 from quant.progress import phase
-from quant.runtime.evaluator import TextEvaluator, make_evaluator, token_batches
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.quantizer import keep, layers_of, method_of, quantize_trial
+from quant.runtime.tokens import RaceWindows, model_inputs, token_source
 
-RACE_WINDOW = 128
 _SCREEN_WINDOWS = 4
 _SCREEN_ROWS = 16
 
 
-def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: int) -> Tensor:
-    """Short windows in a seeded order, cut from the full windows that calibration's `reserved` leave."""
-    evaluator = make_evaluator(trial, loaded, validation)
-    if not isinstance(evaluator, TextEvaluator):
+def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: int) -> RaceWindows:
+    """Short windows in a seeded order, from the data that calibration's `reserved` windows leave."""
+    if trial.model.kind != "text" or validation.kind != "text":
         raise InputError("a search needs a text model")
-    full = evaluator.cut(validation, "the validation text")
-    free = torch.ones(len(full), dtype=torch.bool)
-    free[evenly_spaced(len(full), reserved)] = False
-    each = int(trial.eval.bos == "window")
-    body = min(RACE_WINDOW, full.shape[1]) - each
-    pieces = full[free, each:].unfold(1, body, body).flatten(0, 1)
-    pieces = torch.cat([full[:1, :each].expand(len(pieces), each), pieces], dim=1)
-    return pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(trial.seed))]
+    return token_source(trial, loaded, validation, "the validation text").race_windows(reserved)
 
 
 def race(
-    loaded: LoadedModel, trial: Trial, windows: Tensor, calibration: Data | None, siblings: Sequence[Trial]
+    loaded: LoadedModel, trial: Trial, windows: RaceWindows, calibration: Data | None, siblings: Sequence[Trial]
 ) -> list[float]:
     """The KL divergence on each of some race windows."""
     if not len(windows):
         return []
-    key = ("race", loaded.key, windows.numpy().tobytes())
-    reference = loaded.reference(key, windows)
+    scored = windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows))
+    reference = loaded.reference(("race", loaded.key, content_key(scored)), scored)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
     model = quantized.model(loaded.original)
     with phase("eval"):
         scores = loaded.score(model, reference, stop_early=False)
     keep(loaded, trial, quantized, seconds)
-    return language.window_means(scores.kl).tolist()
+    means, counts = reference.layout.window_means(scores.kl)
+    if not isinstance(windows, Tensor):
+        sizes = [len(chats) for chats in windows]
+        parts = zip((means * counts).split(sizes), counts.split(sizes), strict=True)
+        means = torch.stack([total.sum() / count.sum() for total, count in parts])
+    return language.worst_if_broken(means).tolist()
 
 
 @torch.no_grad()
@@ -73,7 +71,8 @@ def screen(
         if not len(windows):
             continue
         layers = layers_of(loaded, first)
-        powers = statistics.input_powers(loaded.original.copy(), layers, token_batches(windows))
+        inputs = model_inputs(windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows)))
+        powers = statistics.input_powers(loaded.original.copy(), layers, inputs)
         for columns in sorted({layer.columns for layer in layers}):
             alike = [layer for layer in layers if layer.columns == columns]
             samples = [

@@ -135,7 +135,7 @@ def test_pydoc_brings_calibration_text_of_its_own():
 
 def test_calibration_must_be_named_and_must_not_overlap(tmp_path, text_file):
     scored = load_data(dataset(text_file))
-    with pytest.raises(InputError, match="must name other data"):
+    with pytest.raises(InputError, match="has no other split"):
         load_calibration(dataset(text_file), None, scored)
     other = write_text(tmp_path / "other.txt", seed=5)
     source = CalibrationConfig(path=str(other))

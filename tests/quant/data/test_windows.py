@@ -32,3 +32,14 @@ def test_max_tokens_keeps_the_first_windows_of_the_whole_text(llama_dir, text_fi
 def test_a_text_shorter_than_a_window_is_refused(llama_dir):
     with pytest.raises(InputError, match="notes has 11 tokens, less than one window of 64"):
         cut_windows(AutoTokenizer.from_pretrained(llama_dir), TEXT, 64, "default", None, "notes")
+
+
+@pytest.mark.parametrize("model", ["llama_dir", "gpt2_dir"])
+@pytest.mark.parametrize("gap", ["", " " * 3000], ids=["joined", "nothing to join by"])
+def test_a_text_tokenized_in_pieces_has_the_tokens_of_the_whole(request, model, gap, text_file, monkeypatch):
+    monkeypatch.setattr("quant.data.windows._PIECE", 1500)
+    monkeypatch.setattr("quant.data.windows._SHARED", 200)
+    tokenizer = AutoTokenizer.from_pretrained(request.getfixturevalue(model))
+    text = gap.join([text_file.read_text()] * 2)
+    ids = tokenizer(text)["input_ids"]
+    assert cut_windows(tokenizer, text, len(ids), "default", None, "notes").tolist() == [ids]

@@ -75,3 +75,13 @@ def test_an_unknown_language_is_refused(whisper):
     assert speech.language_options(whisper[0].generation_config, "English")["language"] == "en"
     with pytest.raises(InputError, match="'klingon'"):
         speech.language_options(whisper[0].generation_config, "klingon")
+
+
+@pytest.mark.parametrize(
+    ("language", "spoken", "heard", "counts"),
+    [("zh", "我们去公园", "我们去公元。", (1, 5)), ("hi", "मेरा नाम", "मेरी नाम", (1, 2))],
+)
+def test_errors_are_counted_in_the_languages_own_units(whisper, monkeypatch, language, spoken, heard, counts):
+    monkeypatch.setattr(speech, "transcribe", lambda *_: heard)
+    found = speech.score(*whisper, [clip(0.1, spoken)], language)
+    assert (*found.errors, *found.words) == counts

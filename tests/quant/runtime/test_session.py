@@ -18,7 +18,7 @@ from quant.config import LayerSelection
 from quant.errors import DeviceError, InputError
 from quant.methods import comb
 from quant.methods.woq import Woq
-from quant.runtime import evaluator, loaded_model, pipeline
+from quant.runtime import evaluator, loaded_model, pipeline, tokens
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
@@ -89,7 +89,7 @@ def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, m
     folder = tiny_model(tmp_path / "llama", seed=7)
     shared_work = [
         (loaded_model, "load_weights"),
-        (evaluator, "cut_windows"),
+        (tokens, "cut_windows"),
         (evaluator.language, "run_reference"),
     ]
     calls = [count_calls(monkeypatch, *work) for work in [*shared_work, (pipeline.statistics, "hessians")]]

@@ -1,0 +1,25 @@
+"""What a trial's scores depend on because of its data, besides that data's own content."""
+
+from quant.config import EvalConfig
+from quant.config.model import ResolvedModel
+from quant.data.corpus import ChatData, Data, SpeechData
+from quant.data.words import needs_own_normalizer
+from quant.errors import InputError
+
+
+def data_inputs(model: ResolvedModel, eval: EvalConfig, scored: Data, calibration: Data | None) -> dict[str, str]:
+    """The hashes that go into the id of a trial that scores and calibrates on this data."""
+    if isinstance(scored, ChatData) or isinstance(calibration, ChatData):
+        if model.chat_template is None:
+            raise no_chat_template(model.name)
+        return {"chat_template": model.chat_template}
+    transcripts = (clip.transcript for clip in scored.clips) if isinstance(scored, SpeechData) else None
+    return {"normalizer": "2"} if transcripts and needs_own_normalizer(eval.language, transcripts) else {}
+
+
+def no_chat_template(model: str) -> InputError:
+    """The refusal of chats for a model that cannot read them."""
+    return InputError(
+        f"model {model} has no chat template, so it cannot be scored or calibrated on chats; use a chat model, "
+        "put the template that it was trained with in its folder as chat_template.jinja, or use plain text"
+    )
