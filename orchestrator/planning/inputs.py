@@ -18,8 +18,3 @@ class Inputs:
         """Returns the hashes that go into a trial's id."""
         found = {CHECKPOINT: self._checkpoint(method.path)} if method.path else {}
         return found | ({TASKS: self._tasks(eval)} if eval.tasks else {})
-
-
-def input_fingerprints(method: MethodConfig, eval: EvalConfig) -> dict[str, str]:
-    """Returns the hashes that go into the id of a single trial."""
-    return Inputs().of(method, eval)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from orchestrator.planning.inputs import input_fingerprints
+from orchestrator.planning.inputs import Inputs
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
 from quant.config.model import ResolvedModel
@@ -40,6 +40,7 @@ class Plan:
     combinations: list[tuple[ResolvedModel, DatasetConfig, MethodConfig]]
     corpora: dict[str, Corpus]
     """The keys are the datasets' labels."""
+    inputs: Inputs = field(default_factory=Inputs)
 
     @property
     def models(self) -> list[ResolvedModel]:
@@ -49,14 +50,14 @@ class Plan:
     def trials(self, device: Device) -> list[Trial]:
         """The trials as they run on this device."""
         trials = []
-        inputs: dict[tuple[str, str, bool], dict[str, str]] = {}
+        of_data: dict[tuple[str, str, bool], dict[str, str]] = {}
         with _all_problems() as attempt:
             for model, dataset, method in self.combinations:
                 corpus = self.corpora[dataset.name]
                 with attempt():
-                    if (key := (model.name, dataset.name, method.calibrated)) not in inputs:
+                    if (key := (model.name, dataset.name, method.calibrated)) not in of_data:
                         other = corpus.calibration if method.calibrated else None
-                        inputs[key] = data_inputs(model, self.spec.eval, corpus.scored, other)
+                        of_data[key] = data_inputs(model, self.spec.eval, corpus.scored, other)
                     trial = make_trial(
                         model,
                         dataset,
@@ -70,7 +71,7 @@ class Plan:
                         if corpus.calibration
                         else None,
                         seed=self.spec.seed,
-                        inputs=input_fingerprints(method, self.spec.eval) | inputs[key],
+                        inputs=self.inputs.of(method, self.spec.eval) | of_data[key],
                         chats=isinstance(corpus.scored, ChatData),
                     )
                     trials.append(trial)
@@ -96,7 +97,9 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
                 corpora[dataset.name] = Corpus(scored, raced=spec.search is not None)
 
     paired = [
-        (models[m.name], datasets[d.name], c) for m, d, c in wanted if models[m.name].kind == corpora[d.name].scored.kind
+        (models[m.name], datasets[d.name], c)
+        for m, d, c in wanted
+        if models[m.name].kind == corpora[d.name].scored.kind
     ]
     _refuse_unpaired(spec, only, models, corpora, paired)
     searched = spec.search is not None

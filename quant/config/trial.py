@@ -146,7 +146,7 @@ def make_trial(
         method=method,
         method_version=method_info(method.method).version,
         implementation=method_info(method.method).implementation,
-        layers=layers if layers and method.quantizes else LayerSelection(),
+        layers=layers if layers and method.quantizes and not method.path else LayerSelection(),
         eval=resolve_eval(eval or EvalConfig(), model, device, chats),
         dtype=dtype,
         device=device,
@@ -171,7 +171,8 @@ def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str, chats:
     if not chats:
         settings = settings.model_copy(update={"score": "assistant"})
     if model.kind == "speech":
-        return settings.model_copy(update={"window": None, "max_tokens": None, "bos": "default"})
+        unused = {"window": None, "max_tokens": None, "bos": "default", "tasks": (), "task_limit": None}
+        return settings.model_copy(update=unused)
     limit = model.max_positions
     window = settings.window or min(DEFAULT_WINDOW, limit or DEFAULT_WINDOW)
     if limit is not None and window > limit:

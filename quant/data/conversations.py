@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,14 @@ from quant.errors import InputError
 
 _MARK = "\ue000\ue001"  # stands in for a turn's text, to show where the template puts it
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-# Some templates write today's date, which would change the scores from one night to the next.
-_FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
+# Some templates write today's date, which would change the scores from one night to the next. A template can be
+# given only plain data, so its clock is replaced by a macro.
+_DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "aAbBdHIjmMpSyY")]
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{datetime(2025, 1, 1).strftime(code)}')" for code in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
 Span = tuple[int, int]
 
 
@@ -45,7 +50,7 @@ class ChatEncoder:
             try:
                 yield self._encode(chat.messages, chat.tools)
             except Exception as error:  # a template can raise anything
-                opening = chat.said_by("user", "assistant")[:60]
+                opening = " ".join(chat.said_by("user", "assistant").split())[:60]
                 raise InputError(
                     f"{label}: the chat template of the model fails on the conversation {opening!r}...: {error}"
                 ) from error
@@ -63,9 +68,9 @@ class ChatEncoder:
             for start, stop in self._spans(messages, tools, text):
                 before, after = (self._count(part) for part in (text[:start].rstrip(" "), text[:stop]))
                 scored[before:after] = True
-        elif _GENERATION.search(self.tokenizer.get_chat_template(None, tools)):
+        elif _GENERATION.search(template := self._template(tools)):
             marked = self.tokenizer.apply_chat_template(
-                messages, tools, return_dict=True, return_assistant_tokens_mask=True, **_FIXED_DATE
+                messages, tools, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
             )
             scored = np.array(marked["assistant_masks"], bool)
         else:
@@ -83,8 +88,14 @@ class ChatEncoder:
     def _count(self, text: str) -> int:
         return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
+    def _template(self, tools: Any) -> str:
+        template = self.tokenizer.get_chat_template(None, tools)
+        return _FIXED_DATE + template if "strftime_now" in template else template
+
     def _render(self, messages: Sequence[Message], tools: Any) -> str:
-        return self.tokenizer.apply_chat_template(list(messages), tools, tokenize=False, **_FIXED_DATE)
+        return self.tokenizer.apply_chat_template(
+            list(messages), tools, chat_template=self._template(tools), tokenize=False
+        )
 
     def _spans(self, messages: list[Message], tools: Any, text: str) -> Iterator[Span]:
         """Where each of the assistant's turns stands in the text, with the token that ends it.
@@ -96,19 +107,23 @@ class ChatEncoder:
             if message["role"] != "assistant":
                 continue
             rest, calls = messages[place + 1 :], "tool_calls" in message
-            while calls and rest and rest[0]["role"] != "user":  # a tool's answer makes no sense without its call
+            while (
+                calls and rest and rest[0]["role"] != "user"
+            ):  # a tool's answer makes no sense without its call
                 rest = rest[1:]
-            kept = {key: value for key, value in message.items() if key not in ("tool_calls", *REASONING_KEYS)}
+            kept = {
+                key: value for key, value in message.items() if key not in ("tool_calls", *REASONING_KEYS)
+            }
             marked = self._render([*messages[:place], kept | {"content": _MARK}, *rest], tools)
             head, shown, tail = marked.rpartition(_MARK)
             if not shown:
                 continue
-            start = len(commonprefix([text, head]))
+            start = _common_start(text, head)
             if calls:
                 ending = self._control.findall(self._render(messages[: place + 1], tools))
                 yield start, self._end_of_call(text, start, ending)
             else:
-                stop = max(start, len(text) - len(commonprefix([text[::-1], tail[::-1]])))
+                stop = max(start, len(text) - _common_start(text[::-1], tail[::-1]))
                 yield start, self._end_of_turn(text, stop)
 
     def _end_of_call(self, text: str, start: int, controls: Sequence[str]) -> int:
@@ -126,3 +141,9 @@ class ChatEncoder:
             return stop + len(self._closer)
         found = self._control.search(text, stop)
         return found.end() if found and not text[stop : found.start()].strip() else stop
+
+
+def _common_start(text: str, other: str) -> int:
+    if text.startswith(other):
+        return len(other)
+    return next((place for place, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))

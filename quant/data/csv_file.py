@@ -142,7 +142,11 @@ class CsvFile(LineFile):
             raise InputError(f"{self.path}, {places[0]}: {error}") from None
 
     def _check_width(self, cells: list[str]) -> None:
-        if len(cells) < self._width or len(cells) not in self._counts or "".join(cells[self._width :]).strip():
+        if (
+            len(cells) < self._width
+            or len(cells) not in self._counts
+            or "".join(cells[self._width :]).strip()
+        ):
             cure = f"quote text that holds {self._delimiter!r} or a line break"
             raise csv.Error(f"{len(cells)} cells under a header of {self._width}; {cure}")
 

@@ -7,7 +7,9 @@ from quant.data.words import needs_own_normalizer
 from quant.errors import InputError
 
 
-def data_inputs(model: ResolvedModel, eval: EvalConfig, scored: Data, calibration: Data | None) -> dict[str, str]:
+def data_inputs(
+    model: ResolvedModel, eval: EvalConfig, scored: Data, calibration: Data | None
+) -> dict[str, str]:
     """The hashes that go into the id of a trial that scores and calibrates on this data."""
     if isinstance(scored, ChatData) or isinstance(calibration, ChatData):
         if model.chat_template is None:

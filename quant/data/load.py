@@ -55,7 +55,9 @@ def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | No
                 "under `calibration`, or else other data, as in `calibration: {path: ./other.txt}`"
             )
         given = dataset.model_dump(include=_SOURCE_FIELDS) | {"split": "validation"} | given
-    with _opened(DataSource(**given), "validation", lambda all: evenly_spaced(len(all), windows)) as found:
+    with _opened(
+        DataSource(**given), "validation", lambda clips: evenly_spaced(len(clips), windows)
+    ) as found:
         data = found.calibration(windows) if isinstance(found, Rows) else found
     if data.kind != scored.kind:
         raise InputError(f"dataset {dataset.name} is {scored.kind}, but the calibration data is {data.kind}")
@@ -68,7 +70,7 @@ def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | No
 
 
 def _held_out(dataset: DatasetConfig, windows: int, scored: Data) -> Data:
-    with _opened(dataset, "test", lambda all: choose_clips(all, dataset.path, True, windows)) as found:
+    with _opened(dataset, "test", lambda texts: choose_clips(texts, dataset.path, True, windows)) as found:
         if isinstance(found, Rows):
             assert not isinstance(scored, SpeechData)
             return found.held_out(windows, scored)

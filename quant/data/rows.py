@@ -46,7 +46,9 @@ class Rows:
                 raise InputError(f"{self.source}, {place}: {error}") from None
             except UnicodeEncodeError as error:  # JSON can hold half of a surrogate pair
                 found = error.object[error.start]
-                raise InputError(f"{self.source}, {place} holds {found!r}, which is not a character") from None
+                raise InputError(
+                    f"{self.source}, {place} holds {found!r}, which is not a character"
+                ) from None
             if row is not None:
                 yield row
 
@@ -110,7 +112,9 @@ class Rows:
         """The first held-out rows, as many as calibration reads, less any that repeat what is scored."""
         rows = iter(self)
         first, cutoff = self._first_with_cutoff(rows)
-        held = _take((row for row in chain(first, rows) if _draw(row) < cutoff), _stretches(windows) * _STRETCH)
+        held = _take(
+            (row for row in chain(first, rows) if _draw(row) < cutoff), _stretches(windows) * _STRETCH
+        )
         if not (apart := without_overlap(held, scored)):
             raise InputError(
                 f"every held-out part of {self.source} repeats a part that is scored; "

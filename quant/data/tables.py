@@ -73,7 +73,6 @@ class LineFile(Table):
                 at += 0 if stop is None else len(line.encode())
 
 
-
 class TextFile(LineFile):
     """One text. Its rows are blocks, which end with a line or else with a word."""
 

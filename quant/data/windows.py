@@ -21,7 +21,10 @@ def cut_windows(
     """Returns token ids [windows, window]. The windows are whole, do not overlap, and start where the text does."""
     ids = _tokenize(tokenizer, text, max_tokens)
     start = tokenizer.bos_token_id
-    if start is not None and ids[:2].tolist() == [start, start]:  # the text spells it out, and the tokenizer adds it
+    if start is not None and ids[:2].tolist() == [
+        start,
+        start,
+    ]:  # the text spells it out, and the tokenizer adds it
         ids = ids[1:]
     bos_in_every_window = bos == "window"
     if bos_in_every_window and start is None:

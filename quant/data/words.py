@@ -47,7 +47,7 @@ def spoken_units(text: str, language: str) -> list[str]:
     language = language.lower()
     text = unicodedata.normalize("NFKC", _ASIDE.sub("", text))
     if language in _DOTLESS_I:
-        text = text.replace("I", "ı")  # noqa: RUF001
+        text = text.replace("I", "ı")
     text = _OPTIONAL.sub("", _SYMBOL.sub(" ", text.replace("İ", "i").lower()))
     return _CHARACTER.findall(text) if language in BY_CHARACTER else words(text)
 

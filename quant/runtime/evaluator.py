@@ -113,7 +113,9 @@ class TextEvaluator(Evaluator):
 
     def probe(self, into: Measurement, model: nn.Module) -> None:
         limit, graphs = self.trial.model.max_positions, self.trial.eval.cuda_graphs
-        tokens = torch.cat([torch.as_tensor(ids).flatten() for ids in _ids(self.windows)[: latency.PROMPT_TOKENS]])
+        tokens = torch.cat(
+            [torch.as_tensor(ids).flatten() for ids in _ids(self.windows)[: latency.PROMPT_TOKENS]]
+        )
         latency.probe(into, model, tokens, limit, cuda_graphs=graphs)
 
 

@@ -33,7 +33,11 @@ def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: 
 
 
 def race(
-    loaded: LoadedModel, trial: Trial, windows: RaceWindows, calibration: Data | None, siblings: Sequence[Trial]
+    loaded: LoadedModel,
+    trial: Trial,
+    windows: RaceWindows,
+    calibration: Data | None,
+    siblings: Sequence[Trial],
 ) -> list[float]:
     """The KL divergence on each of some race windows."""
     if not len(windows):

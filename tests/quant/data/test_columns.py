@@ -19,7 +19,9 @@ def load(folder, name, content, **fields):
     elif path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist(content), path)
     else:
-        path.write_text(json.dumps(content) if path.suffix == ".json" else "\n".join(map(json.dumps, content)))
+        path.write_text(
+            json.dumps(content) if path.suffix == ".json" else "\n".join(map(json.dumps, content))
+        )
     return load_data(DatasetConfig(name="d", path=str(path), **fields))
 
 
@@ -89,7 +91,11 @@ def test_the_one_column_of_text_is_found(tmp_path, name, content):
         ("a.jsonl", [{"messages": CHAT}, {"text": "x"}], "line 2: it has no 'messages'"),
         ("a.jsonl", [{"messages": [{"role": "narrator", "content": "x"}]}], "line 1: the role 'narrator'"),
         ("a.jsonl", [{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "not text"),
-        ("a.csv", "id,body,kind\n1,one body,image\n2,two bodies,text\n3,x y,video\n", "one of id, body, kind"),
+        (
+            "a.csv",
+            "id,body,kind\n1,one body,image\n2,two bodies,text\n3,x y,video\n",
+            "one of id, body, kind",
+        ),
         ("a.csv", "name,kind\nann,image\nbob,text\neve,video\n", "one of name, kind"),
         ("a.csv", "1,one body,image\n2,two bodies,text\n3,x y,video\n", "no header"),
         ("a.csv", "id,text,label\n1,hello, world,\n2,fine,pos\n", "line 2: 4 cells under a header of 3"),

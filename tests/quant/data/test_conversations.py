@@ -25,9 +25,7 @@ BRACKETS = (
     "{% else %}[Q] {{ m.content }} [A]{% endif %}{% endfor %}"
 )
 BARE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
-CALLING = PLAIN.replace(
-    "<end>", "{% for c in m.tool_calls %}call {{ c.function.name }}{% endfor %}<end>"
-)
+CALLING = PLAIN.replace("<end>", "{% for c in m.tool_calls %}call {{ c.function.name }}{% endfor %}<end>")
 
 
 def turns(*contents):
@@ -41,7 +39,9 @@ CHAT = turns("Say yes", "yes", "yes", "assistant", "né 是")
 def tokenizer_with(template):
     """One token for each byte, and a BOS token that it adds by itself."""
     special = ["<s>", "</s>", "<go>", "<end>"]
-    vocabulary = {token: n for n, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary = {
+        token: n for n, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
     bytewise = Tokenizer(models.BPE(vocabulary, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     bytewise.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
@@ -78,7 +78,12 @@ def test_reasoning_is_scored_only_where_the_template_keeps_it():
 
 def test_a_tool_call_is_scored_and_the_tools_answer_is_not():
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
-    chat = [*turns("s", "q"), call, {"role": "tool", "content": "4"}, {"role": "assistant", "content": "four"}]
+    chat = [
+        *turns("s", "q"),
+        call,
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "content": "four"},
+    ]
     assert encode(CALLING, chat)[1] == "call add<end>four<end>"
 
 

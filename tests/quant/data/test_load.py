@@ -76,6 +76,7 @@ def test_missing_and_oversized_files_are_refused(tmp_path):
     with pytest.raises(InputError, match="there is no file"):
         load_data(dataset(tmp_path / "huge.txt"))
     with open(tmp_path / "huge.txt", "wb") as file:
+        file.write(b"some words\n" * 50_000)
         file.truncate(tables.MAX_TEXT_BYTES + 1)
     with pytest.raises(InputError, match="over the limit of 256 MiB"):
         load_data(dataset(tmp_path / "huge.txt"))

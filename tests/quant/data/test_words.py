@@ -6,12 +6,12 @@ from quant.data.words import needs_own_normalizer, spoken_units
 @pytest.mark.parametrize(
     ("language", "text", "units"),
     [
-        ("zh", "今天，天气 好。", "今 天 天 气 好"),  # noqa: RUF001
+        ("zh", "今天，天气 好。", "今 天 天 气 好"),
         ("Japanese", "コーヒーを[音楽]", "コ ー ヒ ー を"),
         ("th", "สวัสดี", "ส วั ส ดี"),
         ("hi", "नमस्ते, दुनिया।", "नमस्ते दुनिया"),
         ("ar", "كَتَبَ الوَلَدُ", "كتب الولد"),
-        ("tr", "İyi ILIK", "iyi ılık"),  # noqa: RUF001
+        ("tr", "İyi ILIK", "iyi ılık"),
         ("yo", "Ọ\u0300rẹ\u0301 mi", "ọ\u0300rẹ\u0301 mi"),
         ("de", "Er sagt 你好", "er sagt 你 好"),
     ],

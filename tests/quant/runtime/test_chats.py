@@ -47,7 +47,10 @@ def by_hand(tokenizer, chat, everything=False):
 @pytest.mark.parametrize("score", ["assistant", "all"])
 @torch.no_grad()
 def test_scores_equal_a_plain_loop_over_each_conversation_alone(model_dir, chats_file, score):
-    base, tokenizer = AutoModelForCausalLM.from_pretrained(model_dir), AutoTokenizer.from_pretrained(model_dir)
+    base, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(model_dir),
+        AutoTokenizer.from_pretrained(model_dir),
+    )
     model, losses, kls, contexts = quantize(base, "woq", bits=4), [], [], []
     for chat in tiny_chats():
         ids, places = by_hand(tokenizer, chat, score == "all")
@@ -66,7 +69,9 @@ def test_scores_equal_a_plain_loop_over_each_conversation_alone(model_dir, chats
     bands = [kl[context.log2().floor() == n].mean().item() for n in range(6)]
     assert row.position_kl == pytest.approx(bands, rel=1e-3, nan_ok=True)
 
-    gap = difference("kl_divergence", vars(row), vars(session.run(*tiny_trial(model_dir, chats_file, eval=settings))))
+    gap = difference(
+        "kl_divergence", vars(row), vars(session.run(*tiny_trial(model_dir, chats_file, eval=settings)))
+    )
     left_out = np.array([(kl.sum() - part.sum()) / (len(kl) - len(part)) for part in kls])
     assert gap.mean == pytest.approx(row.kl_divergence)
     assert gap.stderr == pytest.approx(math.sqrt(left_out.var() * (len(kls) - 1)), rel=0.05)
@@ -111,7 +116,9 @@ def plan_ids(model, data, methods, only=None, **more):
     return {t.method.method: t for t in make_plan(SweepSpec.from_dict(spec), only).trials("cpu")}
 
 
-def test_the_template_is_in_the_ids_of_trials_on_chats_and_of_no_others(model_dir, chats_file, text_file, tmp_path):
+def test_the_template_is_in_the_ids_of_trials_on_chats_and_of_no_others(
+    model_dir, chats_file, text_file, tmp_path
+):
     other = shutil.copytree(model_dir, tmp_path / "chat")
     (other / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("su", "bu"))
 
@@ -148,7 +155,11 @@ def test_one_file_is_split_alike_for_every_trial_and_only_where_it_must_be(model
 
 @pytest.mark.parametrize("kind", ["chats", "text"])
 def test_one_file_serves_a_search_and_a_stored_trial_finds_its_calibration(model_dir, tmp_path, kind):
-    data = write_chats(tmp_path / "a.jsonl", tiny_chats(count=150)) if kind == "chats" else write_text(tmp_path / "a.txt")
+    data = (
+        write_chats(tmp_path / "a.jsonl", tiny_chats(count=150))
+        if kind == "chats"
+        else write_text(tmp_path / "a.txt")
+    )
     methods = [GPTQ | {"tune": 2}, {"method": "comb", "bits": 3, "function": ["log", "asinh"]}]
     spec = {"models": [str(model_dir)], "datasets": [str(data)], "methods": methods}
     spec |= {"eval": {"window": 64, "max_tokens": 500}, "search": {"screen": 100}}
@@ -160,7 +171,10 @@ def test_one_file_serves_a_search_and_a_stored_trial_finds_its_calibration(model
     trial = Trial.model_validate_json(rows[rows.method == "gptq"].settings.iloc[0])
     scored = load_data(trial.dataset, trial.eval.max_samples)
     again = load_calibration(trial.dataset, trial.calibration, scored)
-    assert (scored.fingerprint, again.fingerprint) == (trial.dataset_fingerprint, trial.calibration_fingerprint)
+    assert (scored.fingerprint, again.fingerprint) == (
+        trial.dataset_fingerprint,
+        trial.calibration_fingerprint,
+    )
 
 
 @pytest.mark.parametrize("use", ["scored", "calibrated", "raced"])
@@ -175,5 +189,5 @@ def test_a_token_that_the_model_lacks_is_named(tmp_path, use, kind):
     scored, other = (bad, good) if use == "scored" else (good, bad)
     spec = {"models": [str(model)], "datasets": [str(scored)], "calibration": str(other), "eval": WINDOW}
     spec |= {"methods": [WOQ], "search": True} if use == "raced" else {"methods": [GPTQ]}
-    with pytest.raises(InputError, match="gives token 227, but it knows only 227. That token is 'tux'"):
+    with pytest.raises(InputError, match=r"gives token 227, but it knows only 227\. That token is 'tux'"):
         run_sweep(spec, tmp_path / "results", in_process=True)
