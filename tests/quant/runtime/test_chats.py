@@ -158,7 +158,7 @@ def test_one_file_serves_a_search_and_a_stored_trial_finds_its_calibration(model
     data = (
         write_chats(tmp_path / "a.jsonl", tiny_chats(count=150))
         if kind == "chats"
-        else write_text(tmp_path / "a.txt")
+        else write_text(tmp_path / "a.txt", words=10_000)
     )
     methods = [GPTQ | {"tune": 2}, {"method": "comb", "bits": 3, "function": ["log", "asinh"]}]
     spec = {"models": [str(model_dir)], "datasets": [str(data)], "methods": methods}
