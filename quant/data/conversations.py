@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError, UndefinedError
 
 from quant.data.chats import REASONING_KEYS, Chat, Message
 from quant.errors import InputError
@@ -20,6 +22,7 @@ _FIXED_DATE = (
     + "".join(f" | replace('{code}', '{datetime(2025, 1, 1).strftime(code)}')" for code in _DATE_CODES)
     + " }}{% endmacro %}\n"
 )
+_PROBE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
 Span = tuple[int, int]
 
 
@@ -42,7 +45,6 @@ class ChatEncoder:
             raise InputError("eval.bos is `window`, but the model's tokenizer has no BOS token")
         controls = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len)
         self._control = re.compile("|".join(map(re.escape, reversed(controls))) or "(?!)")
-        self._closer: str | None = None
 
     def encode(self, chats: Iterable[Chat], label: str) -> Iterator[Conversation]:
         """Encodes the chats one by one, as they are asked for."""
@@ -70,7 +72,11 @@ class ChatEncoder:
                 scored[before:after] = True
         elif _GENERATION.search(template := self._template(tools)):
             marked = self.tokenizer.apply_chat_template(
-                messages, tools, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
+                self._shaped(messages),
+                tools,
+                chat_template=template,
+                return_dict=True,
+                return_assistant_tokens_mask=True,
             )
             scored = np.array(marked["assistant_masks"], bool)
         else:
@@ -94,8 +100,23 @@ class ChatEncoder:
 
     def _render(self, messages: Sequence[Message], tools: Any) -> str:
         return self.tokenizer.apply_chat_template(
-            list(messages), tools, chat_template=self._template(tools), tokenize=False
+            self._shaped(messages), tools, chat_template=self._template(tools), tokenize=False
         )
+
+    def _shaped(self, messages: Sequence[Message]) -> list[Message]:
+        if not self._wants_parts:
+            return list(messages)
+        return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template drops a turn's text unless it is a list of parts, as some for images do."""
+        try:
+            return _MARK not in self.tokenizer.apply_chat_template(_PROBE, tokenize=False)
+        except (TypeError, UndefinedError):
+            return True
+        except TemplateError:  # it refuses this conversation, which says nothing of others
+            return False
 
     def _spans(self, messages: list[Message], tools: Any, text: str) -> Iterator[Span]:
         """Where each of the assistant's turns stands in the text, with the token that ends it.
@@ -120,23 +141,30 @@ class ChatEncoder:
                 continue
             start = _common_start(text, head)
             if calls:
-                ending = self._control.findall(self._render(messages[: place + 1], tools))
-                yield start, self._end_of_call(text, start, ending)
+                yield (
+                    start,
+                    self._end_of_call(text, start, self._render(messages[: place + 1], tools).rstrip()),
+                )
             else:
                 stop = max(start, len(text) - _common_start(text[::-1], tail[::-1]))
                 yield start, self._end_of_turn(text, stop)
 
-    def _end_of_call(self, text: str, start: int, controls: Sequence[str]) -> int:
-        if not controls or (found := text.find(controls[-1], start)) < 0:
+    def _end_of_call(self, text: str, start: int, so_far: str) -> int:
+        """A call ends as the conversation up to it does, or at the usual end of a turn if that comes first."""
+        own = text.startswith(so_far)
+        endings = [self._closer, *([] if own else self._control.findall(so_far)[-1:])]
+        stops = [found + len(end) for end in endings if end and (found := text.find(end, start)) >= 0]
+        if not (own or stops):
             raise InputError("the end of its tool call cannot be found; set `eval.score: all`")
-        return found + len(controls[-1])
+        return min(stops + [len(so_far)] * own)
+
+    @cached_property
+    def _closer(self) -> str:
+        """What ends a turn. A model writes that token, but not the line break that a template adds after it."""
+        tail = self._render(_PROBE, None).rpartition(_MARK)[2].rstrip()
+        return tail[: found.end()] if (found := self._control.search(tail)) else tail
 
     def _end_of_turn(self, text: str, stop: int) -> int:
-        """A model writes the token that ends its turn, but not the line break that a template adds after it."""
-        if self._closer is None:
-            probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
-            tail = self._render(probe, None).rpartition(_MARK)[2].rstrip()
-            self._closer = tail[: found.end()] if (found := self._control.search(tail)) else tail
         if text.startswith(self._closer, stop):
             return stop + len(self._closer)
         found = self._control.search(text, stop)

@@ -76,7 +76,8 @@ def test_reasoning_is_scored_only_where_the_template_keeps_it():
     assert encode(REWRITING, chat)[1] == "one<end>so</think>two<end>"
 
 
-def test_a_tool_call_is_scored_and_the_tools_answer_is_not():
+@pytest.mark.parametrize("template", [CALLING, CALLING + "</s>"])
+def test_a_tool_call_is_scored_and_the_tools_answer_is_not(template):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
     chat = [
         *turns("s", "q"),
@@ -84,7 +85,7 @@ def test_a_tool_call_is_scored_and_the_tools_answer_is_not():
         {"role": "tool", "content": "4"},
         {"role": "assistant", "content": "four"},
     ]
-    assert encode(CALLING, chat)[1] == "call add<end>four<end>"
+    assert encode(template, chat)[1] == "call add<end>four<end>"
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,11 @@ def test_a_long_conversation_keeps_its_first_window_and_all_scores_every_turn():
     chat = turns("s", "q", "a long answer")
     assert encode(BRACKETS, chat, window=25) == ("<s>[Q] s [A][Q] q [A]a long", "a long")
     assert encode(BRACKETS, chat, window=25, score="all")[1] == "[Q] s [A][Q] q [A]a long"
+
+
+def test_a_template_that_reads_only_lists_of_parts_gets_them():
+    parts = PLAIN.replace("{{ m.content | trim }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert encode(parts) == encode(PLAIN)
 
 
 def test_todays_date_does_not_reach_the_tokens():
