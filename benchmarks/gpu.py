@@ -51,7 +51,14 @@ def trials(case: RandomLlama, bare_s: float) -> bool:
             [name, first_s, seconds, *(getattr(row, phase) for phase in _PHASES), seconds / bare_s, verdict]
         )
         print(f"{name}: {seconds:.1f} s", flush=True)
-    print(tabulate(table, ["", "warm-up, s", "trial, s", *_PHASES, "bare passes", "target"], floatfmt=".2f"))
+    print(
+        tabulate(
+            table,
+            ["", "warm-up, s", "trial, s", *_PHASES, "bare passes", "target"],
+            floatfmt=".2f",
+            missingval="-",
+        )
+    )
     return met
 
 

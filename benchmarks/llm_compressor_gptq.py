@@ -1,4 +1,4 @@
-"""Quantizes a model with llm-compressor's GPTQ, and saves the restored weights for `benchmarks.peers`.
+"""Quantizes a model with llm-compressor's recipes and scores each, for `benchmarks.serving` and `benchmarks.peers`.
 
 llm-compressor needs an older transformers than ours, so this file imports nothing of the project and runs
 in an environment of its own:
@@ -6,8 +6,8 @@ in an environment of its own:
     python -m venv ~/llmc && ~/llmc/bin/pip install 'llmcompressor==0.15.*'
     ~/llmc/bin/python benchmarks/llm_compressor_gptq.py wikitext-2/validation.parquet OUTPUT_FOLDER
 
-The folder is a plain float32 checkpoint. `peer.json` in it says what made it and how many bits a weight
-takes in llm-compressor's own format: the codes, a 16-bit scale for each group, and a packed zero point.
+Each recipe's model is scored in float32 as llm-compressor leaves it, with its own quantization of activations.
+The scores go to OUTPUT_FOLDER/RECIPE.json, and a recipe that has such a file is not run again.
 """
 
 import argparse
@@ -21,69 +21,107 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from datasets import Dataset
 from llmcompressor import oneshot
-from llmcompressor.modifiers.quantization import GPTQModifier
+from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-BITS = 4
+WINDOW, CALIBRATION_WINDOWS, SCORED_WINDOWS = 512, 16, 8
+LAYERS = {"targets": "Linear", "ignore": ["lm_head"]}
 
 
-def calibration_windows(tokenizer, path: Path, count: int, window: int) -> Dataset:
-    """Evenly spaced windows of the text, whose rows are joined with a blank line."""
+def groups_of_64() -> list:
+    weights = QuantizationArgs(num_bits=4, symmetric=False, strategy="group", group_size=64)
+    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
+    return [GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])]
+
+
+def gptq(scheme: str, smoothing: float | None = None) -> list:
+    smoothed = [SmoothQuantModifier(smoothing_strength=smoothing)] if smoothing else []
+    return [*smoothed, GPTQModifier(scheme=scheme, **LAYERS)]
+
+
+# The word before the first hyphen is the scheme.
+RECIPES = {
+    "w4a16-gptq": groups_of_64,
+    "nvfp4-gptq": lambda: gptq("NVFP4A16"),
+    "w8a8-smoothquant0.8-gptq": lambda: gptq("W8A8", 0.8),
+    "fp8-gptq": lambda: gptq("FP8_DYNAMIC"),
+    "fp8-nearest": lambda: [QuantizationModifier(scheme="FP8_DYNAMIC", **LAYERS)],
+    "w8a8-smoothquant0.5-gptq": lambda: gptq("W8A8", 0.5),
+    "fp8-smoothquant0.5-gptq": lambda: gptq("FP8_DYNAMIC", 0.5),
+    "w8a8-gptq": lambda: gptq("W8A8"),
+}
+
+
+def windows_of(tokenizer, path: Path) -> torch.Tensor:
+    """The text, whose rows are joined with a blank line, in whole windows."""
     text = "\n\n".join(pq.read_table(path)["text"].to_pylist())
     tokens = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
-    windows = tokens[: len(tokens) // window * window].view(-1, window)
-    chosen = windows[torch.linspace(0, len(windows) - 1, count).round().long()]
-    return Dataset.from_dict({"input_ids": chosen, "attention_mask": torch.ones_like(chosen)})
+    return tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)
+
+
+@torch.no_grad()
+def scores(model, head, hidden: list[torch.Tensor], windows: torch.Tensor) -> dict[str, float]:
+    """Perplexity, and the KL from the original, whose last hidden states and head are given."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for ids, states in zip(windows, hidden, strict=True):
+        log_p = head(states).log_softmax(dim=-1)
+        log_q = model(ids[None], use_cache=False).logits[0, :-1].log_softmax(dim=-1)
+        losses = [torch.nn.functional.nll_loss(each, ids[1:]) for each in (log_q, log_p)]
+        sums += torch.stack([(log_p.exp() * (log_p - log_q)).sum(dim=-1).mean(), *losses])
+    kl, loss, base_loss = sums / len(windows)
+    return {
+        "kl_divergence": kl.item(),
+        "perplexity": loss.exp().item(),
+        "base_perplexity": base_loss.exp().item(),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("calibration", type=Path, help="a Parquet file with a `text` column")
     parser.add_argument("output", type=Path)
+    parser.add_argument("--data", type=Path, help="default: the test.parquet beside the calibration text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
+    every = windows_of(tokenizer, args.calibration)
+    chosen = every[torch.linspace(0, len(every) - 1, CALIBRATION_WINDOWS).round().long()]
+    scored = windows_of(tokenizer, args.data or args.calibration.with_name("test.parquet"))[:SCORED_WINDOWS]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    weights = QuantizationArgs(num_bits=BITS, symmetric=False, strategy="group", group_size=args.group_size)
-    scheme = QuantizationScheme(targets=["Linear"], weights=weights)
-    started = time.perf_counter()
-    oneshot(
-        model=model,
-        processor=tokenizer,
-        dataset=calibration_windows(tokenizer, args.calibration, args.windows, args.window),
-        recipe=GPTQModifier(config_groups={"group_0": scheme}, ignore=["lm_head"]),
-        num_calibration_samples=args.windows,
-        max_seq_length=args.window,
-        shuffle_calibration_samples=False,
-    )
-    seconds = time.perf_counter() - started
+    with torch.no_grad():
+        hidden = [model.base_model(ids[None]).last_hidden_state[0, :-1] for ids in scored]
+    head = model.get_output_embeddings()
 
-    # GPTQ leaves the restored weights in place. A fresh model takes them without the hooks and scales.
-    quantized = model.state_dict()
-    layers = [name.removesuffix("_scale") for name in quantized if name.endswith(".weight_scale")]
-    if not layers:
-        raise SystemExit("llm-compressor quantized no layer")
-    for name in layers:
-        groups = quantized[name].view(-1, args.group_size).sort().values
-        if (groups.diff() != 0).sum(1).max() >= 2**BITS:
-            raise SystemExit(f"{name} has more than {2**BITS} values in a group")
-    plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    plain.load_state_dict({name: quantized[name] for name in plain.state_dict()})
-    plain.save_pretrained(args.output)
-    tokenizer.save_pretrained(args.output)
-    summary = {
-        "quantizer": f"llm-compressor {version('llmcompressor')} GPTQ, group {args.group_size}, asymmetric",
-        "model": args.model,
-        "layers": len(layers),
-        "bits_per_weight": BITS + (16 + BITS) / args.group_size,
-        "quantize_s": round(seconds, 1),
-    }
-    (args.output / "peer.json").write_text(json.dumps(summary, indent=2) + "\n")
-    print(summary)
+    args.output.mkdir(parents=True, exist_ok=True)
+    for name in args.recipes:
+        if (path := args.output / f"{name}.json").exists():
+            continue
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        started = time.perf_counter()
+        oneshot(
+            model=model,
+            processor=tokenizer,
+            dataset=Dataset.from_dict({"input_ids": chosen, "attention_mask": torch.ones_like(chosen)}),
+            recipe=RECIPES[name](),
+            num_calibration_samples=CALIBRATION_WINDOWS,
+            max_seq_length=WINDOW,
+            shuffle_calibration_samples=False,
+        )
+        layers = [module for module in model.modules() if hasattr(module, "weight_scale")]
+        if not layers or not all(getattr(module, "quantization_enabled", True) for module in layers):
+            raise SystemExit(f"llm-compressor left the model unquantized in {name}")
+        summary = {
+            "quantizer": f"llm-compressor {version('llmcompressor')}",
+            "model": args.model,
+            "layers": len(layers),
+            "quantize_s": round(time.perf_counter() - started, 1),
+            **scores(model, head, hidden, scored),
+        }
+        path.write_text(json.dumps(summary, indent=2) + "\n")
+        print(name, summary, flush=True)
 
 
 if __name__ == "__main__":

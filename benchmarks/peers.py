@@ -1,23 +1,19 @@
 """Our calibrated methods beside torchao's and llm-compressor's, on 4,096 tokens in windows of 512.
 
-`--peer FOLDER` scores a checkpoint that benchmarks/llm_compressor_gptq.py wrote.
+`--peer FOLDER` adds the 4-bit scores that benchmarks/llm_compressor_gptq.py wrote.
 With a Whisper model, --data and --calibration are audio, and the score is the word error rate.
 """
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from tabulate import tabulate
 
 from benchmarks.real import Case, parser
-from quant.cache import Cache
+from benchmarks.serving import peer_scores
 from quant.config.measurement import Measurement
-from quant.runtime.evaluator import make_evaluator
-from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.session import Session
 
 # Chosen on WikiText-2's validation text with SmolLM2-135M, and not changed for any other model or text.
@@ -29,7 +25,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "hqq": {"method": "hqq", "group_size": 64},
     "nf4": {"method": "nf4"},
     "gptq": {"method": "gptq", "bits": 4, "group_size": 64, "symmetric": False},
-    "awq": {"method": "awq", "bits": 4, "group_size": 64, "symmetric": False},
+    "awq": {"method": "awq", "bits": 4, "group_size": 64, "symmetric": False, "column_scales": True},
     "ours-4": OURS | {"bits": 4},
     "ours-4.125": OURS | {"target_bits": 4.125},
     "ours-3.6": OURS | {"target_bits": 3.6},
@@ -38,16 +34,12 @@ TARGETS = [("ours-4.125", "peer", 0.6), ("ours-4.125", "ao_woq", 0.25), ("ours-3
 COLUMNS = ("status", "bits_per_weight", "kl_divergence", "perplexity", "wer", "quantize_s")
 
 
-def score_peer(case: Case, session: Session, folder: Path) -> Measurement:
-    """Someone else's restored weights, against our reference on our windows."""
-    base = case.trial(method="base")[0]
-    loaded = LoadedModel(base, session.device, session.device_name, Cache(2**33))
-    evaluator, about = make_evaluator(base, loaded, case.data), json.loads((folder / "peer.json").read_text())
-    row = Measurement(bits_per_weight=about["bits_per_weight"], quantize_s=about["quantize_s"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(session.device)
-    evaluator.score(row, model, evaluator.reference())
+def peer_row(case: Case, session: Session, folder: Path) -> Measurement:
+    """llm-compressor's GPTQ, whose groups of 64 each have a 16-bit scale and a 4-bit zero point."""
+    about = peer_scores(folder, session.run(*case.trial(method="base")))["w4a16-gptq"]
     print(f"peer: {about['quantizer']}")
-    return row
+    scores = {name: about[name] for name in ("kl_divergence", "perplexity", "quantize_s")}
+    return Measurement(bits_per_weight=4 + 20 / 64, **scores)
 
 
 def main() -> None:
@@ -57,7 +49,7 @@ def main() -> None:
     options = arguments.parse_args()
     case = Case(options, 4096)
     session = Session(case.device)
-    rows = {"peer": score_peer(case, session, options.peer)} if options.peer else {}
+    rows = {"peer": peer_row(case, session, options.peer)} if options.peer else {}
     for name in options.rows:
         row = rows[name] = session.run(*case.trial(**ROWS[name]))
         print(name, row.error or "", *(getattr(row, column) for column in COLUMNS), file=sys.stderr)

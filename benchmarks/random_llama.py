@@ -39,6 +39,16 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
     "comb": ({"method": "comb", "function": "asinh", "bits": 4}, 3),
     "gptq": ({"method": "gptq", "bits": 4, "group_size": 128}, 10),
     "gguf": ({"method": "gguf", "type": "Q4_K_M"}, 15),
+    "awq": ({"method": "awq", "bits": 4, "group_size": 128}, 3),
+    "w8a8": ({"method": "woq", "bits": 8, "activations": "int8", "smoothquant": 0.5}, 3),
+    "fp8-static-kv": (
+        {"method": "fp8", "activations": "fp8", "static_activations": True, "kv_cache": "fp8"},
+        3,
+    ),
+    "nvfp4-w4a4": ({"method": "nvfp4", "activations": "fp4"}, 3),
+    "mxfp4-w4a4": ({"method": "mxfp4", "activations": "fp4"}, 3),
+    "fp8-gptq": ({"method": "fp8", "activations": "fp8", "rounding": "gptq", "smoothquant": 0.5}, 10),
+    "nvfp4-gptq": ({"method": "nvfp4", "activations": "fp4", "weighted": True, "rounding": "gptq"}, 10),
 }
 
 

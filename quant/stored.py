@@ -40,6 +40,10 @@ class StoredWeight(nn.Module, ABC):
     def restore(self) -> Tensor:
         """The matrix that this stands for, in any floating-point type."""
 
+    def restore_plain(self) -> Tensor:
+        """The same without any compiled kernel."""
+        return self.restore()
+
     def restore_as(self, dtype: torch.dtype) -> Tensor:
         """The matrix in this type, saturating at its largest value."""
         return narrowed(self.restore(), dtype)

@@ -35,6 +35,8 @@ class MethodInfo:
     """Whether it needs calibration data whatever its settings."""
     bfloat16_bits: tuple[int, ...] = ()
     """The widths at which it computes in bfloat16, whatever the model's dtype."""
+    activations: Mapping[str, str] = field(default_factory=lambda: {"int8": "int8", "fp8": "fp8"})
+    """If it takes that setting, each value with the kind of number that the inputs are then rounded to."""
     required: Mapping[str, str] = field(default_factory=dict)
     """The settings that a spec must give, each with what an error suggests."""
     varies_in_fit: frozenset[str] = frozenset()
@@ -51,24 +53,34 @@ class MethodInfo:
 
 
 _FITTED = {"clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits", "tune"}
-_UNIFORM = frozenset({"clip", "group_size", "symmetric", "tune"})
-_GROUPED = frozenset({"group_size"})
+_CACHE = frozenset({"kv_cache"})
+_SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_scales"}
+_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune"}
+_GROUPED = _CACHE | {"group_size"}
+_FP4 = _CACHE | {"activations", "smoothquant", "weighted", "rounding", "sequential", "tune"}
 
 BUILT_IN = {
     "base": MethodInfo("quant.methods.base:Base", bits=()),
-    "woq": MethodInfo("quant.methods.woq:Woq", settings=_UNIFORM | _FITTED),
+    "woq": MethodInfo("quant.methods.woq:Woq", settings=_UNIFORM | _FITTED | {"allowed_bits"}),
     "ao_woq": MethodInfo("quant.methods.ao_woq:AoWoq", bits=(4, 8), settings=_GROUPED, bfloat16_bits=(4,)),
     "comb": MethodInfo(
         "quant.methods.comb:Comb",
-        settings=frozenset({"function", "params", *_FITTED}),
+        settings=_CACHE | {"function", "params", *_FITTED},
         defaults={"params": "nlr"},
         required={"function": "such as asinh; `quantsweep functions` lists them"},
         varies_in_fit=frozenset({"function", "params", "bits"}),
         fit_cost=lambda config: 3 if parse_recipe(config.params).decay else 1,
     ),
     "hqq": MethodInfo("quant.methods.hqq:Hqq", bits=(4,), settings=_GROUPED, bfloat16_bits=(4,)),
-    "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,)),
-    "fp8": MethodInfo("quant.methods.fp8:Fp8", bits=(8,)),
+    "nf4": MethodInfo("quant.methods.nf4:Nf4", bits=(4,), settings=_CACHE),
+    "fp8": MethodInfo(
+        "quant.methods.fp8:Fp8",
+        bits=(8,),
+        settings=_SERVED | {"rounding", "sequential"},
+        activations={"fp8": "fp8"},
+    ),
+    "nvfp4": MethodInfo("quant.methods.fp4:Nvfp4", bits=(4,), settings=_FP4, activations={"fp4": "nvfp4"}),
+    "mxfp4": MethodInfo("quant.methods.fp4:Mxfp4", bits=(4,), settings=_FP4, activations={"fp4": "mxfp4"}),
     "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
     "gguf": MethodInfo(
         "quant.methods.gguf:Gguf",
@@ -86,7 +98,13 @@ BUILT_IN = {
         settings=frozenset({"path"}),
         required={"path": "to a GGUF file or a compressed-tensors folder"},
     ),
-    "awq": MethodInfo("quant.methods.awq:Awq", settings=_UNIFORM, calibrated=True),
+    "awq": MethodInfo(
+        "quant.methods.awq:Awq",
+        version="2",
+        earlier_versions={"1": {"column_scales": True}},
+        settings=(_UNIFORM - {"smoothquant"}) | {"column_scales", "rounding", "sequential"},
+        calibrated=True,
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 import quant.config.functions as pool
-from quant.config.catalog import method_info
+from quant.config.catalog import ALL_BITS, method_info
 from quant.config.gguf_types import canonical_mix
 from quant.config.recipe import parse_recipe
 from quant.config.settings import Frozen
@@ -44,6 +44,18 @@ class MethodConfig(Frozen):
     """A budget for the whole GGUF file, within which each tensor gets its own type."""
     tune: int = Field(default=0, ge=0, le=100_000)
     """The steps for which the scales are trained to match the original's output."""
+    allowed_bits: str | None = None
+    """The widths that `target_bits` chooses among, such as `4+8`. Layers that a server fuses then get one width."""
+    activations: Literal["none", "int8", "fp8", "fp4"] = "none"
+    """What the inputs of the quantized layers are rounded to."""
+    static_activations: bool = False
+    """Gives each layer's inputs one scale from calibration, where otherwise each token gets its own."""
+    smoothquant: float = Field(default=0.0, ge=0.0, le=1.0)
+    """The strength with which the inputs' outliers are moved into the weights. 0 is off, and true is 0.5."""
+    kv_cache: Literal["none", "fp8"] = "none"
+    """What attention's keys and values are rounded to."""
+    served_scales: bool = False
+    """Rounds the scales to the 16-bit type that a server holds them in. The settings for serving all imply it."""
     path: str | None = None
     """Of `checkpoint`: the absolute GGUF file or compressed-tensors folder, or a Hub id."""
     options: dict[str, str | int | float | bool] = Field(default_factory=dict)
@@ -88,6 +100,32 @@ class MethodConfig(Frozen):
     def _known_type(cls, name: str | None) -> str | None:
         return None if name is None else canonical_mix(name.strip().upper())
 
+    @field_validator("activations", "kv_cache", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return (
+            "none"
+            if value is None or value is False
+            else value.strip().lower()
+            if isinstance(value, str)
+            else value
+        )
+
+    @field_validator("smoothquant", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {"true": 0.5, "false": 0.0, "none": 0.0}.get(str(value).lower(), value)
+
+    @field_validator("allowed_bits", mode="before")
+    @classmethod
+    def _known_widths(cls, value: Any) -> str | None:
+        if value is None or str(value).lower() == "none":
+            return None
+        widths = sorted({part.strip() for part in str(value).split("+")})
+        if len(widths) < 2 or not set(widths) <= set(map(str, ALL_BITS)):
+            raise InputError("join two or more widths from 2 to 8 with a plus sign, as in 4+8")
+        return "+".join(widths)
+
     @field_validator("params")
     @classmethod
     def _known_recipe(cls, params: str | None) -> str | None:
@@ -109,6 +147,15 @@ class MethodConfig(Frozen):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
         if self.pure and self.type is None:
             raise InputError("pure goes with a type, not with target_mb")
+        if self.allowed_bits and self.target_bits is None:
+            raise InputError("allowed_bits goes with target_bits")
+        if self.activations not in ("none", *info.activations):
+            raise InputError(f"{self.method} takes activations: {' or '.join(['none', *info.activations])}")
+        if self.activations == "none" and (self.static_activations or self.smoothquant):
+            name = "smoothquant" if self.smoothquant else "static_activations"
+            raise InputError(
+                f"{name} goes with quantized activations, so give `activations: none` an entry of its own"
+            )
         for name, hint in info.required.items():
             if getattr(self, name) is None:
                 raise InputError(f"{self.method} needs a {name}, {hint}")
@@ -127,6 +174,26 @@ class MethodConfig(Frozen):
     @property
     def calibrated(self) -> bool:
         """Whether it needs calibration data."""
+        return self.needs_hessians or self.static_inputs or self.smoothquant > 0 or self.kv_cache != "none"
+
+    @property
+    def activation_number(self) -> str | None:
+        """`int8`, `fp8`, `nvfp4` or `mxfp4`, if the inputs are quantized."""
+        return method_info(self.method).activations.get(self.activations)
+
+    @property
+    def static_inputs(self) -> bool:
+        """Whether the inputs have a scale from calibration, as NVFP4's always do beside those of their groups."""
+        return self.static_activations or self.activation_number == "nvfp4"
+
+    @property
+    def for_serving(self) -> bool:
+        """Whether its scales are rounded as a server holds them."""
+        return self.served_scales or bool(self.allowed_bits) or {self.activations, self.kv_cache} != {"none"}
+
+    @property
+    def needs_hessians(self) -> bool:
+        """Whether it chooses its weights by the statistics of their inputs."""
         return (
             method_info(self.method).calibrated
             or self.weighted
@@ -171,7 +238,13 @@ class MethodConfig(Frozen):
             self.sequential and "seq",
             self.column_scales and "cs",
             self.target_bits and f"tb{self.target_bits}",
+            self.allowed_bits,
             self.tune and f"tune{self.tune}",
+            self.served_scales and "served",
+            self.activations != "none" and f"a-{self.activations}",
+            self.static_activations and "static",
+            self.smoothquant and f"sq{self.smoothquant:.12g}",
+            self.kv_cache != "none" and f"kv-{self.kv_cache}",
             *(f"{key}={value}" for key, value in sorted(self.options.items())),
         ]
         return "_".join(word for word in words if isinstance(word, str))

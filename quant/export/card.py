@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quant.config.trial import Trial
-from quant.export.parts import quantized_modules
+from quant.export.compressed import judged
 from quant.models.gguf.description import description_of
 from quant.models.memory import held_bytes
+from quant.models.modules import quantized_modules
+from quant.models.whole import with_towers
 
 Row = Mapping[str, Any]
 
@@ -30,8 +32,7 @@ _FORMAT_NOTES = {
     "hf": "The weights are restored from their codes: this checkpoint has the quantized model's quality, "
     "and the original's size and speed.",
     "gguf": "It is one file for llama.cpp, with the tokenizer and any chat template inside.",
-    "compressed-tensors": "The weights are stored as packed codes, for vLLM, or for transformers with the "
-    "`compressed-tensors` package. Speed depends on the library that runs them.",
+    "compressed-tensors": "The weights are stored as codes and scales. Speed depends on the runtime.",
 }
 
 
@@ -55,7 +56,7 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
         f"Made with quantsweep, in its `{format}` format. {_FORMAT_NOTES[format]} "
         "The original model's licence applies.",
         "",
-        *(_serving(model, folder) if format == "gguf" else ["```python", *_loading(model, format), "```"]),
+        *_usage(model, format, folder),
         "",
     ]
     if provenance is None:
@@ -66,6 +67,30 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
     return "\n".join(lines) + "\n"
 
 
+def _usage(model: Any, format: str, folder: Path) -> list[str]:
+    if format == "gguf":
+        return _serving(model, folder)
+    if format != "compressed-tensors":
+        return ["```python", *_loading(model, format), "```"]
+    runs_on, notes = judged(with_towers(model))[1]
+    lines = [" ".join([f"It runs on {' and '.join(runs_on)}.", *map(_escaped, notes)])]
+    for runtime in runs_on:
+        if runtime.startswith("vllm"):
+            command = " ".join(["vllm serve path/to/this/folder", *re.findall(r"--[^,)]+", runtime)])
+            lines += ["", "```sh", command, "```"]
+        else:
+            code = _loading(model, format, ', dtype="bfloat16"' * ("bfloat16" in runtime))
+            lines += [
+                "",
+                "transformers needs the `compressed-tensors` package.",
+                "",
+                "```python",
+                *code,
+                "```",
+            ]
+    return lines
+
+
 def _serving(model: Any, folder: Path) -> list[str]:
     lines = ["```sh", f"llama-server -m {shlex.quote(next(folder.glob('*.gguf')).name)}", "```"]
     return lines + [
@@ -73,7 +98,7 @@ def _serving(model: Any, folder: Path) -> list[str]:
     ]
 
 
-def _loading(model: Any, format: str) -> list[str]:
+def _loading(model: Any, format: str, options: str = "") -> list[str]:
     if format == "packed":
         return ["from quantsweep import load_quantized", "", 'model = load_quantized("path/to/this/folder")']
     auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
@@ -83,9 +108,13 @@ def _loading(model: Any, format: str) -> list[str]:
             f"from transformers import {auto}, CompressedTensorsConfig",
             "",
             "unpacked = CompressedTensorsConfig(dequantize=True)",
-            f'model = {auto}.from_pretrained("path/to/this/folder", quantization_config=unpacked)',
+            f'model = {auto}.from_pretrained("path/to/this/folder", quantization_config=unpacked{options})',
         ]
-    return [f"from transformers import {auto}", "", f'model = {auto}.from_pretrained("path/to/this/folder")']
+    return [
+        f"from transformers import {auto}",
+        "",
+        f'model = {auto}.from_pretrained("path/to/this/folder"{options})',
+    ]
 
 
 def _measurements(provenance: Provenance) -> list[str]:
@@ -99,6 +128,7 @@ def _measurements(provenance: Provenance) -> list[str]:
             original = "" if base is None or base.get(column) is None else f"{base[column]:.5g}"
             lines.append(f"| {label} | {row[column]:.5g} | {original} |")
     scored = f"{row['eval_samples']} clips" if row.get("eval_samples") else f"{row.get('eval_tokens')} tokens"
+    scored += " of the assistant's" * ("chat_template" in trial.inputs and trial.eval.score == "assistant")
     facts = {
         "Method": _settings(trial.method.changed()),
         "Layers": _settings(trial.layers.changed()),

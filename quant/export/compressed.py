@@ -1,116 +1,85 @@
-"""The compressed-tensors format that vLLM serves, in its `pack-quantized` form."""
+"""The compressed-tensors format that vLLM serves."""
 
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from quant.config import MethodConfig
-from quant.errors import InputError
+from quant.config.runtimes import Verdict, verdict
+from quant.config.schemes import Scheme
+from quant.errors import InputError, UnsupportedError
 from quant.export.hf import plain_copy
-from quant.export.parts import QuantizedModule, quantized_modules, unquantized
-from quant.formats.packed import PackedWeight
-from quant.formats.torchao import Int8Weight
-from quant.models.modules import QuantizedLinear
-from quant.packing import decode_scale, pack, unpack
+from quant.runtime.layouts.compressed import CompressedLayout
 
-_NOT_UNIFORM = {"comb", "awq", "hqq", "nf4", "fp8"}
-
-
-class _Uniform(NamedTuple):
-    """weight = scale · (code − zero), with unsigned codes. No zero stands for the middle code."""
-
-    bits: int
-    group_size: int
-    codes: Tensor
-    scale: Tensor
-    zero: Tensor | None
+HOLDS = "That format holds linear layers of plain integers, FP8 or FP4"
+_FP4 = {
+    "nvfp4": {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
+    "mxfp4": {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
+}
 
 
-def _refusal(cause: str) -> InputError:
+def refusal(cause: str) -> InputError:
+    """The error for a model whose compressed-tensors export nothing would load. `cause` is whole sentences."""
     return InputError(
-        "compressed-tensors holds linear layers with evenly spaced levels and whole zero points, all at 4 or "
-        f"all at 8 bits, but {cause}; the packed and hf formats can hold this model"
+        f"no runtime would load this model as compressed-tensors. {cause} The packed format holds it"
     )
 
 
-def check_method(method: MethodConfig) -> None:
-    """Refuses what is sure to be refused once it has been quantized."""
-    if method.method in _NOT_UNIFORM or (method.method, method.bits) == ("ao_woq", 4):
-        raise _refusal(f"{method.label} does not store its weights so")
-    if method.column_scales:
-        raise _refusal("this trial has column scales")
-    if method.bits not in (4, 8, None):
-        raise _refusal(f"this trial has {method.bits} bits")
+def judged(model: Any) -> tuple[CompressedLayout, Verdict]:
+    """A model's layout and the runtimes that load it, of which there must be one."""
+    try:
+        layout = CompressedLayout.of(model, model.dtype)
+    except UnsupportedError as cause:
+        raise refusal(f"{HOLDS}, but {cause}.") from None
+    if not (found := verdict(layout.model)).runs_on:
+        raise refusal(" ".join(found.notes))
+    return layout, found
 
 
 def write_compressed(model: Any, folder: Path) -> None:
-    layers = {path: _uniform(path, layer) for path, layer in quantized_modules(model).items()}
-    scheme = _scheme(layers)
-    plain = plain_copy(model, unquantized(model))
-    for path, layer in layers.items():
-        module = plain.get_submodule(path)
-        if type(module) is not nn.Linear:
-            raise _refusal(f"{path} is a {type(module).__name__}")
-        module.register_buffer("weight_shape", torch.tensor(module.weight.shape))
-        del module.weight
-        module.register_buffer("weight_packed", _words(layer.codes, layer.bits))
-        module.register_buffer("weight_scale", layer.scale.to("cpu", model.dtype, copy=True))
-        if layer.zero is not None:  # packed down the rows
-            module.register_buffer("weight_zero_point", _words(layer.zero.T, layer.bits).T.contiguous())
-    linears = [path for path, module in plain.named_modules() if isinstance(module, nn.Linear)]
-    plain.config.quantization_config = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme, "format": "pack-quantized"}},
-        "ignore": [path for path in linears if path not in layers],
-    }
-    plain.save_pretrained(folder)
+    layout, _ = judged(model)
+    plain = plain_copy(model, {})
+    plain.config.quantization_config = _config(layout, model)
+    plain.save_pretrained(folder, state_dict=layout.state(), save_original_format=False)
 
 
-def _uniform(path: str, layer: QuantizedModule) -> _Uniform:
-    if not isinstance(layer, QuantizedLinear) or layer.transposed:
-        raise _refusal(f"{path} is not an nn.Linear")
-    weight: Any = layer.stored
-    if isinstance(weight, Int8Weight):
-        codes, scale, _ = map(weight.get_buffer, weight.parts)
-        return _Uniform(8, weight.group_size, (codes.short() + 128).to(torch.uint8), scale, None)
-    if type(weight) is not PackedWeight or weight.function is not None:
-        raise _refusal(f"{path} is not stored so")
-    if weight.column_scale is not None:
-        raise _refusal(f"{path} has column scales")
-    codes = unpack(weight.codes, weight.bits, weight.columns)
-    return _Uniform(weight.bits, weight.group_size, codes, decode_scale(weight.scale), weight.zero)
-
-
-def _scheme(layers: dict[str, _Uniform]) -> dict[str, Any]:
-    first = next(iter(layers.values()))
-    size = next((layer.group_size for layer in layers.values() if layer.scale.shape[1] > 1), None)
-    for path, layer in layers.items():
-        columns = layer.codes.shape[1]
-        if layer.bits not in (4, 8):
-            raise _refusal(f"{path} has {layer.bits} bits")
-        if size is not None and columns % size:
-            raise _refusal(f"groups of {size} do not divide the {columns} inputs of {path}")
-        if (layer.bits, layer.group_size, layer.zero is None) != (
-            first.bits,
-            size or columns,
-            first.zero is None,
-        ):
-            raise _refusal(f"{path} is stored unlike the first layer")
+def _config(layout: CompressedLayout, model: Any) -> dict[str, Any]:
+    """The commonest scheme is that of every `Linear`. The others, and the head, name their layers."""
+    members: dict[Any, list[str]] = defaultdict(list)
+    heads: list[str] = []
+    for layer, path, *_ in layout.pieces:
+        names = [layer.name] if layer.expert else [layer.name, path]
+        members[layer.scheme] += names
+        heads += names if model.get_submodule(path) is model.get_output_embeddings() else []
+    commonest = max(members, key=lambda scheme: len(members[scheme]))
+    members[commonest] = ["Linear", *(name for name in heads if name in members[commonest])]
+    containers = {scheme.container for scheme in members}
     return {
-        "num_bits": first.bits,
-        "type": "int",
-        "symmetric": first.zero is None,
-        "strategy": "channel" if size is None else "group",
-        "group_size": size,
-        "dynamic": False,
+        "quant_method": "compressed-tensors",
+        "format": containers.pop() if len(containers) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {
+            f"group_{number}": {"targets": list(dict.fromkeys(names)), **_group(scheme)}
+            for number, (scheme, names) in enumerate(members.items())
+        },
+        "kv_cache_scheme": _numbers("fp8", 8, "tensor") if layout.model.kv_cache else None,
+        "ignore": layout.ignored,
     }
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """The library packs a row into int32s from the low bits up, which is our own stream of bytes."""
-    codes = codes.clone(memory_format=torch.contiguous_format)
-    return pack(codes, bits).view(torch.int32)[:, : -(-codes.shape[1] * bits // 32)].cpu().contiguous()
+def _group(scheme: Scheme) -> dict[str, Any]:
+    weights = _numbers(scheme.number, scheme.bits, "group" if scheme.group_size else "channel")
+    inputs = None
+    if number := scheme.activations:
+        inputs = _numbers(number, 4 if number in _FP4 else 8, "tensor" if scheme.static else "token")
+        inputs["dynamic"] = "local" if number == "nvfp4" else not scheme.static
+    return {
+        "weights": weights | {"group_size": scheme.group_size, "symmetric": scheme.symmetric},
+        "input_activations": inputs,
+        "format": scheme.container,
+    }
+
+
+def _numbers(number: str, bits: int, strategy: str) -> dict[str, Any]:
+    kind = "int" if number.startswith("int") else "float"
+    common = {"num_bits": bits, "type": kind, "symmetric": True, "strategy": strategy, "dynamic": False}
+    return common | _FP4.get(number, {})

@@ -11,7 +11,7 @@ from quant.errors import InputError
 
 # Raise it with any change to this file's fields or to what the tensors mean. Older versions stay readable:
 # tests/quant/export/fixtures/ holds a checkpoint of each.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "quantsweep.json"
 # If it were named model.safetensors, transformers would load it, with random weights in the packed layers.
 TENSORS = "packed.safetensors"
@@ -20,12 +20,19 @@ TENSORS = "packed.safetensors"
 class SavedWeight(Frozen):
     """One stored matrix. Its tensors are named `<its key>:<part>`."""
 
-    storage: Literal["packed", "torchao-int4", "torchao-int8", "torchao-fp8", "torchao-nf4"]
+    storage: Literal[
+        "packed", "fp8", "nvfp4", "mxfp4", "torchao-int4", "torchao-int8", "torchao-fp8", "torchao-nf4"
+    ]
     rows: int = Field(gt=0)
     columns: int = Field(gt=0)
     bits: int = Field(ge=2, le=8)
     group_size: int = Field(gt=0)
     function: str | None = None
+    scale_dtype: Literal["bfloat16", "float16"] | None = None
+    """The 16-bit type to which the scales were rounded for a server."""
+    global_scale: float | None = Field(default=None, gt=0)
+    activations: Literal["int8", "fp8", "nvfp4", "mxfp4"] | None = None
+    """What its inputs are rounded to. A static scale for them is the part `input_scale`."""
 
 
 class SavedLayer(Frozen):

@@ -14,14 +14,15 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import InputError
 from quant.export.card import Provenance, Row
-from quant.export.compressed import check_method
+from quant.export.compressed import HOLDS, refusal
 from quant.export.folder import staged
+from quant.export.packed import WEIGHTS_ONLY
 from quant.export.save import write
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import Quantized
-from quant.runtime.quantizer import layers_of, quantize_trial
+from quant.runtime.quantizer import export_dtype, layers_of, quantize_trial
 from quant.runtime.session import Session
 from quant.runtime.weight_cache import load_weights
 
@@ -39,29 +40,49 @@ def export_trial(
     device: str,
 ) -> str | None:
     """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats."""
-    if format == "compressed-tensors":
-        check_method(trial.method)
-    if format == "gguf" and method_info(trial.method.method).export_format != format:
-        raise InputError(
-            f"a GGUF file holds only what the method gguf makes, and this trial is {trial.method.label}"
-        )
+    _check_format(trial, row, format)
     errors, warning = row.get("layer_errors") or [], None
     dtype = getattr(torch, row.get("compute_dtype") or trial.dtype)
+    earlier = method_info(trial.method.method).earlier_versions.get(trial.method_version, {})
+    today = trial.model_copy(update={"method": trial.method.model_copy(update=earlier)})
     with staged(folder) as staging:
-        loaded, here = _loaded(trial, "cpu")
-        weights = trial.calibration and load_weights(trial.trial_id, errors, partial(layers_of, loaded, here))
-        if not weights:
+        loaded, here = _loaded(today, "cpu")
+        cached = trial.calibration and load_weights(trial.trial_id, errors, partial(layers_of, loaded, here))
+        if cached:
+            weights, adjustments = cached
+        else:
             data = calibration()
             print(f"Quantizing {trial.model.name} again, as it was measured.", file=sys.stderr)
-            loaded, here = (loaded, here) if device == "cpu" else _loaded(trial, device)
+            loaded, here = (loaded, here) if device == "cpu" else _loaded(today, device)
             quantized = _quantized_again(loaded, here, row, data)
-            weights, dtype = quantized.weights, quantized.method.compute_dtype
+            weights, adjustments, dtype = (
+                quantized.weights,
+                quantized.adjustments,
+                quantized.method.compute_dtype,
+            )
             warning = _difference(quantized.layer_errors(), errors)
-        model = loaded.original.copy(weights, dtype)
+        if format == "compressed-tensors":
+            dtype = export_dtype(loaded)
+        model = loaded.original.adjusted(adjustments).copy(weights, dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
             place(model, "cpu", dtype, loaded.original.held_dtype)
         write(model, staging, loaded.preprocessor, format, Provenance(trial, row, base, warning))
     return warning
+
+
+def _check_format(trial: Trial, row: Row, format: str) -> None:
+    """Refuses, before any work is done, what the row shows that the format's writer would refuse."""
+    runtimes = row.get("runs_on")
+    if format == "compressed-tensors" and runtimes is not None and set(runtimes) <= {"llama.cpp"}:
+        if "vLLM" in (row.get("notes") or ""):
+            raise refusal(row["notes"])
+        raise refusal(f"{HOLDS}, but {trial.method.label} does not store its weights so.")
+    if format == "hf" and {trial.method.activations, trial.method.kv_cache} != {"none"}:
+        raise InputError(WEIGHTS_ONLY)
+    if format == "gguf" and method_info(trial.method.method).export_format != format:
+        raise InputError(
+            f"a GGUF file holds only what the method gguf makes, and this trial is {trial.method.label}"
+        )
 
 
 def _loaded(trial: Trial, device: str) -> tuple[LoadedModel, Trial]:
@@ -89,9 +110,10 @@ def _difference(now: list[LayerError], then: list[LayerError]) -> str | None:
         not math.isclose(layer["error"], before.get(layer["name"], math.nan), rel_tol=_SAME_ERROR)
         for layer in now
     )
+    changed += len(before.keys() - {layer["name"] for layer in now})
     if not changed:
         return None
     return (
-        f"{changed} of the {len(now)} layers came out differently from those that were measured, as happens "
-        "on other hardware or library versions, so the row's scores are only near this model's."
+        f"{changed} of the {max(len(now), len(then))} layers came out differently from those that were "
+        "measured, as happens on other hardware or library versions, so the row's scores are only near this model's."
     )

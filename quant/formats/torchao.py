@@ -53,6 +53,10 @@ class AoWeight(StoredWeight):
         """Its tensors, laid out the same on all hardware."""
         return dict(self.named_buffers())
 
+    def portable_shapes(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """The type and shape of each tensor that `portable` gives."""
+        return {name: (part.dtype, tuple(part.shape)) for name, part in self.named_buffers()}
+
     @abstractmethod
     def wrap(self, dtype: torch.dtype) -> Any:
         """torchao's tensor around the parts, for inputs of this type."""
@@ -140,6 +144,12 @@ class Int4Weight(AoWeight):
 
     def portable(self) -> dict[str, Tensor]:
         return {"codes": pack(self._codes(), self.bits), "scale_and_zero": self._numbers().contiguous()}
+
+    def portable_shapes(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        return {
+            "codes": (torch.uint8, (self.rows, -(-self.columns // 8) * self.bits)),
+            "scale_and_zero": (self.scale_and_zero.dtype, tuple(self._numbers().shape)),
+        }
 
     def wrap(self, dtype: torch.dtype) -> Any:
         self._check_device()

@@ -9,11 +9,15 @@ from torch import Tensor
 from quant.formats.base import Parameters, codebook_on
 from quant.formats.levels import Levels
 from quant.formats.packed import PackedFormat
+from quant.stored import narrowed
 
 
 @dataclass(frozen=True)
 class UniformFormat(PackedFormat):
     """With `has_offset`, each group has its own whole zero point. Without, zero is the middle code."""
+
+    scale_dtype: str | None = None
+    """A 16-bit type that must hold the scales exactly, as it does in a server."""
 
     def codebook(self) -> Sequence[float]:
         return range(2**self.bits)
@@ -43,6 +47,13 @@ class UniformFormat(PackedFormat):
 
     def values(self, codes: Tensor, parameters: Parameters) -> Tensor:
         return (codes.float() - self._zero(parameters)) * parameters["scale"][..., None]
+
+    def _narrowed(self, parameters: Parameters) -> dict[str, Tensor]:
+        if self.scale_dtype is not None:
+            parameters = parameters | {
+                "scale": narrowed(parameters["scale"], getattr(torch, self.scale_dtype)).float()
+            }
+        return super()._narrowed(parameters)
 
     def _zero(self, parameters: Parameters) -> Tensor | int:
         return parameters["zero"][..., None] if self.has_offset else 2 ** (self.bits - 1)

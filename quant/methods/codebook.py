@@ -13,6 +13,7 @@ from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
+from quant.config.schemes import fused_name
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
@@ -92,7 +93,8 @@ class CodebookMethod(Method):
         if table := next((layer for layer in layers if layer.kind == "embedding"), None):
             raise UnsupportedError(f"target_bits cannot weigh the embedding {table.name}")
         fisher = calibration.sensitivities(original, layers, self.seed)
-        widths = sorted(self.supported_bits)
+        allowed = self.config.allowed_bits
+        widths = sorted(map(int, allowed.split("+")) if allowed else self.supported_bits)
         tried = min(widths, key=lambda bits: abs(bits - round(target)))
         options = {}
         for group, hessian, factor in calibration.hessians(original, layers):
@@ -110,19 +112,32 @@ class CodebookMethod(Method):
             raise UnsupportedError(
                 f"target_bits is {target}, but {widths[0]}-bit codes take {least:.3f} here"
             )
+        unknown = [layer for layer in layers if layer in calibration.unreached or not fisher[layer].any()]
+        # Layers that must have one width are weighed together, under the first of them.
+        leaders: dict[str, Layer] = {}
+        names = {
+            layer: fused_name(layer.path, layer.kind == "experts") if allowed else layer.name
+            for layer in options
+        }
+        for layer, name in names.items():
+            if (leader := leaders.setdefault(name, layer)) is not layer:
+                pairs = zip(options[leader], options.pop(layer), strict=True)
+                options[leader] = [Option(a.size + b.size, a.harm + b.harm) for a, b in pairs]
+        unweighed = set(options) - {leaders[names[layer]] for layer in set(layers) - set(unknown)}
+        unknown = [layer for layer in unknown if leaders[names[layer]] in unweighed]
         first = dict.fromkeys(layers, 0)
-        if unknown := [
-            layer for layer in layers if layer in calibration.unreached or not fisher[layer].any()
-        ]:
+        if unknown:
             most = max(index for index, bits in enumerate(widths) if index == 0 or bits <= math.ceil(target))
-            safe = _safe_option(options, set(unknown), target * count, most)
-            for layer in unknown:
+            safe = _safe_option(options, unweighed, target * count, most)
+            for layer in unweighed:
                 first[layer], options[layer] = safe, [Option(size, 0.0) for size, _ in options[layer][safe:]]
             self.notes.append(
                 f"Calibration could not weigh {named(unknown)}, so each keeps at least {widths[safe]} bits."
             )
         chosen = allocate(options, target * count)
-        self.widths = {layer.name: widths[first[layer] + index] for layer, index in chosen.items()}
+        self.widths = {
+            layer.name: widths[first[leaders[name]] + chosen[leaders[name]]] for layer, name in names.items()
+        }
 
     def _bytes(self, layer: Layer, bits: int) -> int:
         row = self.formats(layer, bits)[0].row_bytes(layer.columns)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.folding import Site, find_sites
 from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.smoothquant import smoothing_scales
 from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
 from quant.models.layers import Layer, find_layers
@@ -57,6 +59,8 @@ class Method(ABC):
         self.config, self.device, self.seed, self.kernel = config, device, seed, kernel
         self.compute_dtype = dtype
         """The type that the model will compute in. `prepare` may change it, and the row says so."""
+        self.export_dtype = dtype
+        """The type of a server's export. For a model that was widened to float32, it is the checkpoint's."""
         self.group_size = config.group_size
         """The `group_size` column. `prepare` may choose one."""
         self.widths: dict[str, int] = {}
@@ -65,6 +69,11 @@ class Method(ABC):
         """Whole sentences for the row, where it did something other than what was asked."""
         self.shared_seconds = 0.0
         """Its share of the time of a fit that another trial made for it."""
+
+    @property
+    def scale_dtype(self) -> str:
+        """The type in which a server holds its scales. It serves a float32 checkpoint in bfloat16."""
+        return "float16" if self.export_dtype == torch.float16 else "bfloat16"
 
     def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
         """The layers that it quantizes."""
@@ -80,6 +89,21 @@ class Method(ABC):
 
     def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
         """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""
+
+    def folded_scales(
+        self, original: Original, layers: Sequence[Layer], calibration: Calibration
+    ) -> dict[Site, Tensor]:
+        """For a calibrated trial, the scales that move from the inputs of some layers into their columns."""
+        if not self.config.smoothquant:
+            return {}
+        if not (sites := find_sites(original, layers, calibration.batches)):
+            self.notes.append(
+                "This model has nothing to fold SmoothQuant's scales into, so it was not smoothed."
+            )
+        return smoothing_scales(original, sites, calibration.batches, self.config.smoothquant)
+
+    def survey(self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor]) -> None:  # noqa: B027
+        """Looks over all the weights, with any scales folded in, before the first is quantized."""
 
     def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:  # noqa: B027
         """For a calibrated trial, decides what depends on all the layers together, such as their widths."""

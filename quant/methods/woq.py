@@ -17,7 +17,8 @@ class Woq(CodebookMethod):
     """The levels cover each row or group. With `weighted`, the range is narrowed where that pays."""
 
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
-        return [UniformFormat(bits, self.group_size, has_offset=not self.config.symmetric)]
+        scale_dtype = self.scale_dtype if self.config.for_serving else None
+        return [UniformFormat(bits, self.group_size, not self.config.symmetric, scale_dtype=scale_dtype)]
 
     def fit(
         self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
@@ -27,7 +28,7 @@ class Woq(CodebookMethod):
         return [narrowed_range(format, groups, importance) for format in formats]
 
     def round(self, format: Format, groups: Tensor, parameters: Parameters) -> Tensor:
-        if format.has_offset or self.config.weighted:
+        if format.has_offset or self.config.weighted or self.config.for_serving:
             return format.nearest(groups, parameters)
         # The largest weight lies exactly between two levels, so the order of these operations is fixed.
         largest, half = groups.abs().amax(dim=-1, keepdim=True), 2 ** (format.bits - 1)

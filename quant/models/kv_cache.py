@@ -13,7 +13,7 @@ from quant.formats.floats import to_e4m3
 
 SCALES = ("k_scale", "v_scale")
 """The buffers of an attention module whose cache is quantized. compressed-tensors gives them the same names."""
-_CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 Transform = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 

@@ -29,10 +29,19 @@ class _QuantizedModule(nn.Module):
 class QuantizedLinear(_QuantizedModule):
     """Replaces an `nn.Linear` or, when it is transposed, GPT-2's `Conv1D`."""
 
-    def __init__(self, stored: StoredWeight, bias: Tensor | None, like: Tensor, transposed: bool) -> None:
+    def __init__(
+        self,
+        stored: StoredWeight,
+        bias: Tensor | None,
+        like: Tensor,
+        transposed: bool,
+        was_linear: bool = True,
+    ) -> None:
         super().__init__(like, transposed)
         self.stored = stored
         self.bias = bias
+        self.was_linear = was_linear
+        """Whether it replaced an `nn.Linear` itself, and no other class that multiplies like one."""
         self.in_features, self.out_features = stored.columns, stored.rows
 
     @property
@@ -116,3 +125,26 @@ class _Expert:
                 return args[1].stored(args[0], *args[2:], **(kwargs or {}))
         args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+QuantizedModule = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
+
+
+def quantized_modules(model: nn.Module) -> dict[str, QuantizedModule]:
+    """Returns the quantized layers by path. A shared layer appears under each of its paths."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in modules if isinstance(module, QuantizedModule)}
+
+
+def stored_in(layer: QuantizedModule) -> list[StoredWeight]:
+    return list(layer.stored) if isinstance(layer, QuantizedExperts) else [layer.stored]  # type: ignore[arg-type]
+
+
+def unquantized(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the model's state without its stored weights. Tensors that are tied are the same object."""
+    stored = tuple(f"{path}.stored." for path in quantized_modules(model))
+    return {
+        name: tensor
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if not name.startswith(stored)
+    }

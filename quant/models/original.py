@@ -1,5 +1,6 @@
 """An unquantized model on a device of some size, and the copies that are made of it."""
 
+import copy
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +12,7 @@ from quant.models.footprint import Footprint
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.streaming import find_blocks, is_streamed, stream
-from quant.models.swap import install, place, shallow_copy, stored_weights
+from quant.models.swap import adjust, install, place, shallow_copy, stored_weights
 from quant.stored import StoredWeight
 
 _MOST_STORED_BYTES = 9 / 8  # of one quantized weight
@@ -49,6 +50,13 @@ class Original:
         model = shallow_copy(model)
         self.model = place(model, device, held_dtype, held_dtype, () if self.resident else find_blocks(model))
         self._norms: dict[Layer, float] = {}
+        self._adjustments: Mapping[str, Tensor] = {}
+
+    def adjusted(self, tensors: Mapping[str, Tensor]) -> "Original":
+        """The same original, whose quantized copies also get these folded parameters and scales of the KV cache."""
+        other = copy.copy(self)
+        other._adjustments = tensors
+        return other
 
     @property
     def stored_bytes(self) -> float:
@@ -77,6 +85,7 @@ class Original:
         """
         dtype = dtype or self.dtype
         model = shallow_copy(self.model)
+        adjust(model, {} if weights is None else self._adjustments)
         install(model, weights or {})
         placed = partial(place, device=self.device, dtype=dtype, source=self.held_dtype)
         fits = self._free_bytes(model, dtype, streamed=False) >= self._running_bytes(dtype)

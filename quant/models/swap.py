@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
+from quant.models.kv_cache import SCALES, quantize_cache
 from quant.models.layers import Layer
 from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
 from quant.stored import StoredWeight
@@ -41,8 +42,22 @@ def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
             elif isinstance(old, nn.Embedding | QuantizedEmbedding):
                 new = QuantizedEmbedding(stored[0], like)
             else:
-                new = QuantizedLinear(stored[0], old.bias, like, layer.transposed)
+                was_linear = getattr(old, "was_linear", type(old) is nn.Linear)
+                new = QuantizedLinear(stored[0], old.bias, like, layer.transposed, was_linear)
             setattr(owner, name, new)
+
+
+def adjust(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Gives a shallow copy's parameters these values. Attention that is given scales for its cache quantizes it."""
+    for name, tensor in tensors.items():
+        path, _, slot = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if slot not in SCALES:
+            setattr(owner, slot, nn.Parameter(tensor.to(owner.get_parameter(slot)), requires_grad=False))
+            continue
+        if slot not in owner._buffers:
+            quantize_cache(owner)
+        setattr(owner, slot, tensor)
 
 
 def place(
@@ -84,5 +99,7 @@ def _placed(tensor: Tensor, device: torch.device | str, dtype: torch.dtype, sour
 
 
 def stored_weights(model: nn.Module) -> Iterable[StoredWeight]:
-    """Yields each stored weight of a model once."""
-    return (module for module in model.modules() if isinstance(module, StoredWeight))
+    """Yields each stored weight of a model once, without any that another one holds inside it."""
+    found = [module for module in model.modules() if isinstance(module, StoredWeight)]
+    inner = {child for weight in found for child in weight.children()}
+    return (weight for weight in found if weight not in inner)

@@ -12,8 +12,8 @@ from quant.errors import InputError
 from quant.methods.contract import method_class
 from quant.models.original import Original
 from quant.models.swap import shallow_copy
-from quant.runtime.evaluator import token_batches
 from quant.runtime.pipeline import quantize_layers
+from quant.runtime.tokens import token_batches
 
 
 def quantize(
@@ -50,9 +50,20 @@ def quantize(
         if calibration is None or not len(calibration):
             raise InputError(f"{config.label} {config.params_label} needs `calibration` data")
         data = Calibration(token_batches(calibration) if isinstance(calibration, Tensor) else calibration)
+        _check_tokens(model, data.batches)
 
     like = next(model.parameters())
     original = Original(shallow_copy(model).eval(), like.dtype, like.dtype, like.device)
     chosen = method_class(config)(config, like.device, like.dtype, seed, kernel)
     found = chosen.select(model, selection)
     return quantize_layers(original, found, chosen, data).model(original)
+
+
+def _check_tokens(model: Any, batches: Sequence[Mapping[str, Tensor]]) -> None:
+    """On CUDA, an id outside the embeddings would end in a fault that names nothing."""
+    for ids in (batch["input_ids"] for batch in batches if "input_ids" in batch):
+        if known := getattr(getattr(model, "get_input_embeddings", lambda: None)(), "num_embeddings", 0):
+            for token in ids[(ids < 0) | (ids >= known)][:1].tolist():
+                raise InputError(
+                    f"calibration has the token id {token}, but the model knows 0 to {known - 1}"
+                )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.folding import Folds
 from quant.algorithms.gptq import HessianFactor
 from quant.algorithms.tuning import Tuned, tune
 from quant.config.measurement import LayerError
@@ -20,6 +21,7 @@ from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.progress import advance, phase
+from quant.runtime.activations import check_cache, with_activations
 from quant.stored import SIMULATED, StoredWeight
 
 
@@ -30,15 +32,20 @@ class Quantized:
     method: Method
     weights: dict[Layer, StoredWeight]
     errors: dict[Layer, float]
+    adjustments: dict[str, Tensor] = field(default_factory=dict)
+    """What else the model needs, by name: the parameters that scales were folded into, and the KV cache's scales."""
 
     @property
     def simulated(self) -> bool:
         """Whether our time for it would say nothing of the runtime that serves it."""
-        return any(stored.kernel == SIMULATED for stored in self.weights.values())
+        weights = self.weights.values()
+        return self.method.config.kv_cache != "none" or any(stored.kernel == SIMULATED for stored in weights)
 
     def model(self, original: Original) -> nn.Module:
         """The quantized copy of the model."""
-        return self.method.finish(original.copy(self.weights, self.method.compute_dtype))
+        return self.method.finish(
+            original.adjusted(self.adjustments).copy(self.weights, self.method.compute_dtype)
+        )
 
     def layer_errors(self) -> list[LayerError]:
         return [
@@ -68,6 +75,12 @@ def quantize_layers(
 ) -> Quantized:
     """Quantizes each layer. The `siblings` share this method's fit, and keep theirs for their own trials."""
     method.prepare(layers)
+    if method.config.kv_cache != "none":
+        check_cache(original.model)
+    scales = {} if calibration is None else method.folded_scales(original, layers, calibration)
+    folds = Folds.of(original, scales, method.export_dtype)
+    original = original.adjusted(folds.parameters)
+    method.survey(layers, lambda layer: folds.applied(layer, original.weight(layer)))
     weights: dict[Layer, StoredWeight] = {}
     errors: dict[Layer, Tensor] = {}
     room = original.stored_bytes
@@ -83,7 +96,8 @@ def quantize_layers(
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
         advance(len(weights), len(layers))
         bits = method.widths.get(layer.name) or method.config.bits or 0
-        stored = method.quantize(Job(layer, weight if target is None else target, bits, hessian, factor))
+        folded = folds.applied(layer, weight if target is None else target)
+        stored = method.quantize(Job(layer, folded, bits, *folds.statistics(layer, hessian, factor)))
         return note_error(layer, weight, stored, norm, held_bytes(stored))
 
     def note_error(
@@ -91,6 +105,7 @@ def quantize_layers(
     ) -> Tensor:
         nonlocal room
         restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
+        restored = folds.undone(layer, restored)
         errors[layer] = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum() / (
             norm or 1
         )
@@ -102,7 +117,7 @@ def quantize_layers(
         with phase("quantize"):
             return store(layer, original.weight(layer), target, hessian, factor)
 
-    if calibration is None:
+    if calibration is None or not method.config.needs_hessians:
         for layer, weight in method.fitted_weights(layers, original.weight, siblings):
             store(layer, weight)
     else:
@@ -147,9 +162,10 @@ def quantize_layers(
                 )
     # The errors are read from the device together, so that no layer waits for its own.
     found = torch.stack([errors[layer] for layer in layers]).tolist() if layers else []
-    return Quantized(
-        method, {layer: weights[layer] for layer in layers}, dict(zip(layers, found, strict=True))
+    ordered, cache_scales = with_activations(
+        original, {layer: weights[layer] for layer in layers}, method, calibration
     )
+    return Quantized(method, ordered, dict(zip(layers, found, strict=True)), folds.parameters | cache_scales)
 
 
 def _tuning_note(tuned: Tuned) -> str:

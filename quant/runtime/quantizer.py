@@ -14,7 +14,9 @@ from quant.data import Data
 from quant.errors import InputError
 from quant.methods.contract import Method, method_class
 from quant.models.layers import Layer
+from quant.models.loading import stored_dtype
 from quant.models.memory import held_bytes
+from quant.models.sources import fetch_model
 from quant.progress import phase
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
@@ -33,6 +35,14 @@ def method_of(loaded: LoadedModel, trial: Trial) -> Method:
     return cls(trial.method, loaded.device, loaded.dtype, trial.seed, trial.eval.kernel)
 
 
+def export_dtype(loaded: LoadedModel) -> torch.dtype:
+    """The type of a server's export: the 16-bit one that the model is held in, or else the checkpoint's own."""
+    if (held := loaded.original.held_dtype) != torch.float32:
+        return held
+    source = loaded.model.base or loaded.model  # an adapter is merged in float32
+    return stored_dtype(fetch_model(source)) or getattr(torch, source.config_dtype or "float32")
+
+
 def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Calibration | None:
     if trial.calibration is None:
         return None
@@ -40,6 +50,8 @@ def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Cali
         raise InputError("the calibration data is not that which the trial was planned with")
     content = [trial.model.fingerprint, trial.dtype, trial.layers.changed(), data.fingerprint]
     protocol = [trial.calibration.windows, trial.eval.window, trial.eval.bos, trial.eval.language]
+    protocol += [template] if (template := trial.inputs.get("chat_template")) else []
+    protocol += ["held out"] if trial.dataset.hold_out else []
     # Sums come out a little differently on other hardware or threads, and rounding magnifies that.
     machine = [loaded.device_name, torch.get_num_threads(), library_versions()]
     batches = make_evaluator(trial, loaded, data).calibration_batches(data)
@@ -62,6 +74,7 @@ def quantize_trial(
     method = loaded.cache.pop(("fitted", trial.trial_id))
     others = {} if method else _unfitted(loaded, trial, siblings)
     method = method or method_of(loaded, trial)
+    method.export_dtype = export_dtype(loaded)
     layers, data = (
         method.select(loaded.original.model, trial.layers),
         calibration_of(loaded, trial, calibration),

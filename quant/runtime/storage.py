@@ -10,6 +10,8 @@ from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.models.streaming import is_streamed
 from quant.runtime.pipeline import Quantized
+from quant.runtime.shipping import describe_export
+from quant.stored import SIMULATED
 
 
 def describe_storage(
@@ -35,5 +37,6 @@ def describe_storage(
     )
     row.layer_errors = quantized.layer_errors() or None
     row.layer_types = [name for weight in stored if (name := weight.format_name)] or None
-    if size := quantized.method.file_bytes(quantized.weights):
-        row.file_size_mb = size / 1e6
+    if quantized.simulated:
+        row.kernel = SIMULATED
+    describe_export(row, trial, model, quantized, original)

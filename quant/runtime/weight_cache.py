@@ -20,6 +20,7 @@ from quant.config.hardware import cache_dir
 from quant.config.measurement import LayerError
 from quant.config.trial import digest
 from quant.errors import InputError
+from quant.formats.activations import WithRoundedInputs
 from quant.formats.base import CodedWeight, Format
 from quant.formats.gguf import GGUF_FORMATS, GgufFormat
 from quant.models.layers import Layer
@@ -73,6 +74,7 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
                 for layer, stored in weights.items()
                 for name, part in stored.named_buffers()
             }
+            tensors |= {f":{name}": part.to("cpu", copy=True) for name, part in quantized.adjustments.items()}
             description = json.dumps(kinds)
             save_file(tensors, draft, {"weights": description, "checksum": _checksum(tensors, description)})
             draft.replace(path)
@@ -82,8 +84,8 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
 
 def load_weights(
     trial_id: str, errors: Sequence[LayerError], find_layers: Callable[[], Sequence[Layer]]
-) -> dict[Layer, StoredWeight] | None:
-    """The weights of the row with these errors, in host memory. None if they are gone or damaged."""
+) -> tuple[dict[Layer, StoredWeight], dict[str, Tensor]] | None:
+    """The weights and adjustments of the row with these errors, in host memory. None if they are gone or damaged."""
     path = _path(trial_id, errors)
     try:
         with safe_open(path, "pt") as file:
@@ -91,14 +93,15 @@ def load_weights(
         if about["checksum"] != _checksum(tensors, about["weights"]):
             return None
         kinds, layers = json.loads(about["weights"]), find_layers()
-        parts: dict[str, dict[str, Tensor]] = {layer.name: {} for layer in layers}
+        parts: dict[str, dict[str, Tensor]] = {"": {}} | {layer.name: {} for layer in layers}
         for key, tensor in tensors.items():
             layer, _, name = key.rpartition(":")
             parts[layer][name] = tensor
         os.utime(path)
-        return {
+        weights = {
             layer: rebuild_weight(kinds[layer.name], layer.columns, parts[layer.name]) for layer in layers
         }
+        return weights, parts[""]
     except (OSError, SafetensorError, KeyError, TypeError):
         return None
 
@@ -107,6 +110,9 @@ def describe_weight(stored: StoredWeight) -> dict[str, Any] | None:
     """What `rebuild_weight` needs beside the buffers, or None for a plug-in's own kind of weight."""
     if type(stored) is DenseWeight:
         return {}
+    if isinstance(stored, WithRoundedInputs):
+        inner = describe_weight(stored.weight)
+        return None if inner is None else {"inputs": stored.number, "weight": inner}
     if not isinstance(stored, CodedWeight):
         return None
     if isinstance(format := stored.format, GgufFormat):
@@ -118,6 +124,12 @@ def rebuild_weight(kind: dict[str, Any], columns: int, tensors: dict[str, Tensor
     """The stored weight that `describe_weight` described. Its format is one that is imported already."""
     if not kind:
         return DenseWeight(tensors["matrix"])
+    if "inputs" in kind:
+        inner = {
+            name.removeprefix("weight."): part for name, part in tensors.items() if name != "input_scale"
+        }
+        weight = rebuild_weight(kind["weight"], columns, inner)
+        return WithRoundedInputs(weight, kind["inputs"], tensors.get("input_scale"))
     if "gguf" in kind:
         return GGUF_FORMATS[kind["gguf"]].stored(columns, tensors)
     formats = {cls.__qualname__: cls for cls in _subclasses(Format)}

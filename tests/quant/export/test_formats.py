@@ -39,6 +39,8 @@ CASES = {
     "int8": ("llama", {"method": "ao_woq", "bits": 8}),
     "nf4": ("llama", {"method": "nf4"}),
     "fp8": ("mixtral", {"method": "fp8"}),
+    "nvfp4": ("gpt_oss", {"method": "nvfp4"}),
+    "folded": ("phi", {"method": "awq", "bits": 4}),
 }
 
 
@@ -97,6 +99,8 @@ def test_an_hf_export_loads_whole_in_transformers(case, tmp_path):
         ("phi", {"method": "gptq", "bits": 4, "group_size": 64, "symmetric": False}, {}),
         ("phi", {**WOQ, "bits": 8, "group_size": 32}, {}),
         ("llama", {"method": "ao_woq", "bits": 8}, {}),
+        ("llama", {**WOQ, "bits": 5, "symmetric": False}, {"intermediate_size": 77}),
+        ("llama", {"method": "woq", "target_bits": 4.8}, {}),
     ],
 )
 def test_a_compressed_tensors_export_loads_through_that_library(arch, settings, config, tmp_path):
@@ -114,13 +118,13 @@ def test_a_compressed_tensors_export_loads_through_that_library(arch, settings, 
 @pytest.mark.parametrize(
     "arch, settings, cause",
     [
-        ("llama", {**WOQ, "bits": 5}, "has 5 bits"),
         ("llama", {**WOQ, "group_size": 48}, "groups of 48 do not divide"),
         ("llama", {**WOQ, "column_scales": True}, "column scales"),
         ("llama", {"method": "comb", "bits": 4, "function": "asinh"}, "not stored so"),
         ("llama", {"method": "hqq"}, "not stored so"),
         ("gpt2", WOQ, "c_attn is not an nn.Linear"),
-        ("mixtral", WOQ, "experts.* is not an nn.Linear"),
+        ("gpt_oss", WOQ, "experts.* is not an nn.Linear"),
+        ("mixtral", WOQ, "the 64 inputs of .*w1 are no multiple of 128"),
     ],
 )
 def test_what_compressed_tensors_cannot_hold_is_refused_and_leaves_nothing(arch, settings, cause, tmp_path):

@@ -20,7 +20,10 @@ METHODS = [
     {"method": "nf4", "bits": 4},
     {"method": "fp8", "bits": 8},
     {"method": "gptq", "bits": 4, "group_size": 64, "symmetric": False},
-    {"method": "awq", "bits": 4},
+    {"method": "awq", "bits": 4, "column_scales": True},
+    {"method": "fp8", "rounding": "gptq"},
+    {"method": "nvfp4"},
+    {"method": "mxfp4", **CALIBRATED},
 ]
 SLOW_METHODS = [{"method": "comb", "bits": 4, "function": "auto", **CALIBRATED, "sequential": True}]
 
@@ -39,4 +42,5 @@ def test_contract(settings, check, device):
 
 
 def test_every_method_that_quantizes_is_under_the_contract():
-    assert {settings["method"] for settings in METHODS} == BUILT_IN.keys() - {"base"}
+    # These two need files of their own, and have tests of their own.
+    assert {settings["method"] for settings in METHODS} == BUILT_IN.keys() - {"base", "gguf", "checkpoint"}

@@ -1,0 +1,29 @@
+"""Weighted fitting for scales so coarse that each one that could serve a group can be tried."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from quant.formats.base import Format, Parameters
+from quant.formats.floats import to_e2m1
+
+
+def search_fp4_scales(
+    format: Format, groups: Tensor, importance: Tensor, ratios: Sequence[float]
+) -> Parameters:
+    """Among the scales that bring each group's largest weight near one of `ratios`, that with the least error."""
+
+    def search(rows: Tensor) -> Tensor:
+        largest = rows.abs().amax(dim=-1)
+        best, least = largest, torch.full_like(largest, torch.inf)
+        for ratio in ratios:
+            scale = format.rounded({"scale": largest / ratio})["scale"]
+            difference = to_e2m1(rows / scale[..., None]).mul_(scale[..., None]).sub_(rows)
+            error = vecdot(difference.square_(), importance)
+            best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+        return best
+
+    step = max(1, (1 << (18 if groups.is_cpu else 26)) // groups[0].numel())
+    return format.rounded({"scale": torch.cat([search(rows) for rows in groups.split(step)])})

@@ -1,0 +1,80 @@
+"""Giving a quantized model's inputs and KV cache their rounding, with any scales that need calibration."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.peaks import tensor_peaks
+from quant.config.schemes import fused_name
+from quant.errors import UnsupportedError
+from quant.formats.activations import WithRoundedInputs, static_scale
+from quant.methods.contract import Method
+from quant.models.kv_cache import attention_modules
+from quant.models.layers import Layer
+from quant.models.original import Original
+from quant.progress import phase
+from quant.stored import StoredWeight
+
+
+def check_cache(model: Any) -> None:
+    """Refuses a model whose KV cache is not one that a server holds in FP8."""
+    attentions = attention_modules(model)
+    if not attentions or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise UnsupportedError("kv_cache needs a text model whose attention keeps keys and values in a cache")
+    if latent := next((path for path, module in attentions.items() if hasattr(module, "kv_b_proj")), None):
+        raise UnsupportedError(f"kv_cache cannot do {latent}, for which servers cache a latent vector")
+
+
+def with_activations(
+    original: Original, weights: Mapping[Layer, StoredWeight], method: Method, calibration: Calibration | None
+) -> tuple[dict[Layer, StoredWeight], dict[str, Tensor]]:
+    """The weights with the rounding of their inputs, and the scales of the KV cache by name.
+
+    A static scale holds the largest value that the quantized weights give on the calibration data. The layers that a
+    server fuses share one, and so do the experts of a tensor. The head's inputs are never rounded.
+    """
+    config, dtype = method.config, getattr(torch, method.scale_dtype)
+    head = getattr(original.model, "get_output_embeddings", lambda: None)()
+    names = {
+        layer: layer.path if layer.kind == "experts" else _shared_name(layer.path)
+        for layer in (weights if config.activation_number else ())
+        if layer.kind == "experts"
+        or (layer.kind == "linear" and original.model.get_submodule(layer.path) is not head)
+    }
+    peaks: dict[Any, Tensor] = {}
+    if config.static_inputs or config.kv_cache != "none":
+        assert calibration is not None
+        model = original.copy(weights, method.compute_dtype)
+        inputs = {weights[layer]: name for layer, name in names.items() if config.static_inputs}
+        attentions = attention_modules(model) if config.kv_cache != "none" else {}
+        with phase("calibration"):
+            peaks = tensor_peaks(model, inputs, attentions, calibration.batches)
+        if peaks and not torch.stack(list(peaks.values())).isfinite().all():
+            raise FloatingPointError("the activations on the calibration data are not finite")
+
+    found, number = dict(weights), str(config.activation_number)
+    for layer, name in names.items():
+        scale = None
+        if config.static_inputs:
+            if name not in peaks:
+                raise UnsupportedError(
+                    f"calibration never reaches {layer.name}, so its inputs have no static scale"
+                )
+            scale = static_scale(number, peaks[name], dtype).to(next(weights[layer].buffers()).device)
+        found[layer] = WithRoundedInputs(weights[layer], number, scale)
+    inputs_named = set(names.values())
+    cache = {
+        name: static_scale("fp8", peak, dtype) for name, peak in peaks.items() if name not in inputs_named
+    }
+    if config.kv_cache != "none" and not cache:
+        raise UnsupportedError("kv_cache needs a model whose attention puts keys and values into its cache")
+    return found, cache
+
+
+def _shared_name(path: str) -> str:
+    """Experts that are modules of their own share a scale for each of their projections."""
+    name = fused_name(path)
+    return f"{name}.{fused_name(path.rpartition('.')[2])}" if ".experts." in path else name
