@@ -14,6 +14,7 @@ from quant.config.trial import make_trial
 from quant.errors import InputError
 from quant.models.loading import load_notes, load_preprocessor, load_weights
 from quant.models.sources import resolve_model
+from tests.exports import sweep
 
 COMMIT = "a1" * 20
 RESOLVE = """
@@ -158,11 +159,21 @@ def test_a_chat_template_has_one_hash_wherever_it_is_kept(tmp_path, llama_dir):
     assert with_file("chat_template.jinja", "b")[0] not in (found[0], None)
 
 
-def test_weights_that_the_configuration_leaves_unused_are_noted(tmp_path, llama_dir):
-    def notes(folder):
-        return load_notes(load_weights(resolve(folder), folder, torch.float32)[0])
-
+def test_every_row_notes_the_weights_that_the_configuration_leaves_unused(tmp_path, llama_dir):
     config = shutil.copytree(llama_dir, tmp_path / "copy") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
-    assert notes(llama_dir) == []
-    assert "leaves 9 of the checkpoint's tensors unused, such as model.layers.1." in notes(config.parent)[0]
+    assert load_notes(load_weights(resolve(llama_dir), llama_dir, torch.float32)[0]) == []
+    for row in sweep(tmp_path, config.parent, {"method": "woq", "bits": 8}):
+        assert "leaves 9 of the checkpoint's tensors unused, such as model.layers.1." in row.notes
+
+
+def test_a_folder_with_a_variant_and_a_template_keeps_the_first_releases_fingerprint(tmp_path):
+    for name in (
+        "config.json",
+        "pytorch_model.bin",
+        "pytorch_model.fp16.bin",
+        "chat_template.jinja",
+        "LICENSE",
+    ):
+        (tmp_path / name).write_text("{}")
+    assert resolve(tmp_path).fingerprint == "41f8e65e954b12e3"
