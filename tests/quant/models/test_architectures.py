@@ -19,7 +19,7 @@ from quantsweep import load_quantized
 from tests.architectures import TEXT, random_model, save_model
 from tests.exports import IDS, export, logits, perplexity, sweep
 
-QUICK = {"qwen3_moe", "qwen3_5_text", "gemma3n_text", "gemma4_text", "qwen3_5", "gemma3"}
+QUICK = {"llama", "qwen3_moe", "gemma3n_text", "gpt2", "qwen3_5", "gemma3"}
 
 
 def marked(families):
@@ -60,7 +60,7 @@ def test_with_shared_keys_and_changes_in_place_hessians_equal_those_of_whole_pas
         torch.testing.assert_close(found[layer], x.T @ x / len(x), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+@pytest.mark.parametrize("family", marked(["gemma3n_text", "gemma4_text"]))
 @pytest.mark.parametrize(
     "settings", [{"bits": 4, "sequential": True}, {"target_bits": 5.5}, {"bits": 3, "tune": 3}], ids=str
 )
