@@ -58,10 +58,15 @@ def test_a_lora_folder_and_one_file_of_chats_give_an_export_that_chats(tmp_path,
     assert (load_results("results").perplexity < 1.5).all()
     capsys.readouterr()
     assert command("best", "--model", "my-lora", "--max-bits", 5) == 0
-    assert command("export", re.findall(r"\b[0-9a-f]{16}\b", capsys.readouterr().out)[0], "./small") == 0
+    trial_id = re.findall(r"\b[0-9a-f]{16}\b", capsys.readouterr().out)[0]
+    assert command("export", trial_id, "./small") == 0
 
     model, tokenizer = load_quantized("small"), AutoTokenizer.from_pretrained("small")
     chat = tokenizer.apply_chat_template(
         [{"role": "user", "content": "bal"}], add_generation_prompt=True, return_tensors="pt"
     )
     assert tokenizer.decode(model.generate(**chat, max_new_tokens=40)[0]) == "<u>bal<|end|><a>yes<|end|>"
+
+    Path("my-lora/chat_template.jinja").write_text(TEMPLATE.replace("<|end|>", " <|end|>"))
+    assert command("export", trial_id, "./late") == 2
+    assert "the chat template of my-lora has changed" in capsys.readouterr().err
