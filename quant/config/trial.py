@@ -67,7 +67,7 @@ class Trial(Frozen):
     def trial_id(self) -> str:
         """The hash of what is measured, whatever it is called."""
         calibration = self.calibration and [self.calibration_fingerprint, self.calibration.windows]
-        content = [self.model.fingerprint, self.dataset_fingerprint, calibration]
+        content: list[Any] = [self.model.fingerprint, self.dataset_fingerprint, calibration]
         content += [self.inputs] if self.inputs else []
         logits = [self.logits_dtype] if self.logits_dtype else []
         return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *logits])

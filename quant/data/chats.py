@@ -82,7 +82,10 @@ def _message(turn: dict[str, Any]) -> Message:
     if role is None:
         raise InputError(f"the role {speaker!r} is not one of system, user, assistant and tool")
     content = turn.get("content", turn.get("value"))
-    message = {"role": role, "content": "" if content is None and "tool_calls" in turn else _text(content)}
+    message: Message = {
+        "role": role,
+        "content": "" if content is None and "tool_calls" in turn else _text(content),
+    }
     if calls := parsed(turn.get("tool_calls")):
         if not isinstance(calls, list):
             raise InputError("`tool_calls` is not a list")

@@ -9,7 +9,7 @@ from quant.config.settings import DatasetStart
 from quant.data import audio, hub, tables
 from quant.data.columns import CHAT_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
 from quant.data.corpus import ChooseClips, Clip, Data, SpeechData, evenly_spaced
-from quant.data.csv_file import CsvFile
+from quant.data.csv_file import CsvFile, Names
 from quant.data.overlap import overlap
 from quant.data.pydoc import read_pydoc
 from quant.data.rows import Rows, choose_clips
@@ -129,7 +129,7 @@ def _file_rows(path: Path, column: str | None) -> Rows:
         case ".jsonl" | ".json":
             return Rows(tables.json_table(path), column)
         case ".csv" | ".tsv":
-            usual = [[TEXT_COLUMNS + CHAT_COLUMNS], [[name] for name in PAIR_COLUMNS]]
+            usual: list[Names] = [[TEXT_COLUMNS + CHAT_COLUMNS], [[name] for name in PAIR_COLUMNS]]
             return Rows(CsvFile(path, [[column]]) if column else CsvFile(path, *usual), column)
         case ".parquet":
             return Rows(tables.ParquetFile(path), column)

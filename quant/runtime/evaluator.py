@@ -89,7 +89,7 @@ class TextEvaluator(Evaluator):
         if calibration is not None:
             other = self._other(calibration)
             if self.trial.calibration:
-                used = [batch["input_ids"] for batch in self.calibration_batches(calibration)]
+                used: Sequence[Any] = [batch["input_ids"] for batch in self.calibration_batches(calibration)]
             else:
                 used = _ids(other.everything())
             self._check_tokens(skeleton, self.preprocessor, used, other.label)
