@@ -131,7 +131,6 @@ def test_the_template_is_in_the_ids_of_trials_on_chats_and_of_no_others(
     assert changed(text_file) == set()
 
 
-@pytest.mark.xfail(reason="the key of cached statistics does not hold the template yet")
 def test_statistics_of_one_template_are_not_used_for_another(model_dir, chats_file, text_file, tmp_path):
     other = shutil.copytree(model_dir, tmp_path / "chat")
     (other / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("su", "bu"))
