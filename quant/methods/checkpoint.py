@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from quant.config import LayerSelection
 from quant.config.measurement import Measurement
+from quant.config.schemes import ServedModel
 from quant.errors import InputError
 from quant.methods.contract import Job, Method
 from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model
@@ -102,14 +103,16 @@ class Checkpoint(Method):
         self._checkpoint.finish(model)
         return model
 
-    def describe(self, row: Measurement) -> None:
-        """Gives the row the checkpoint's own sizes, in place of those of its decoded weights."""
+    def describe(self, row: Measurement, architecture: ServedModel) -> None:
+        """Gives the row the checkpoint's own sizes and runtimes, in place of those of its decoded weights."""
         checkpoint, model = self._checkpoint, self._model
         widths: Counter[int] = Counter()
         for name, encoding in checkpoint.encodings.items():
             widths[encoding.bits] += 1 if name.endswith(".weight") else len(model.get_parameter(name))
         row.file_size_mb, row.model_size_mb = checkpoint.file_bytes / 1e6, checkpoint.tensor_bytes / 1e6
-        row.runs_on = checkpoint.runs_on
+        row.runs_on, notes = checkpoint.verdict(architecture)
+        for sentence in notes:
+            row.note(sentence)
         total = sum(parameter.numel() for parameter in model.parameters())
         row.quantized_fraction = min(1.0, checkpoint.quantized_count / total)
         if checkpoint.quantized_count:

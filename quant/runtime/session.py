@@ -16,6 +16,7 @@ import transformers
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Measurement, Progress
+from quant.config.schemes import ServedModel
 from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
@@ -28,6 +29,7 @@ from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
 from quant.runtime import racing
 from quant.runtime.evaluator import make_evaluator
+from quant.runtime.layouts.compressed import served_model
 from quant.runtime.loaded_model import LoadedModel, model_key
 from quant.runtime.quantizer import method_of, quantize_trial
 from quant.runtime.storage import describe_storage
@@ -43,7 +45,7 @@ log.addHandler(logging.NullHandler())
 class _DescribesItself(Protocol):
     """A method whose weights are not held here as they are shipped, and which so knows their sizes better."""
 
-    def describe(self, row: Measurement) -> None: ...
+    def describe(self, row: Measurement, architecture: ServedModel) -> None: ...
 
 
 class Session:
@@ -191,7 +193,7 @@ class Session:
         row.eval_s = seconds["eval"] + (0 if trial.method.quantizes else seconds["reference"])
         describe_storage(row, trial, model, quantized, original)
         if isinstance(quantized.method, _DescribesItself):
-            quantized.method.describe(row)
+            quantized.method.describe(row, served_model(original.model, original.held_dtype, []))
         with_local_inputs(planned, download=False)  # a file that was written meanwhile would show
         if Path(trial.model.path).is_absolute():
             fetch_model(trial.model)  # a folder's weights are mapped, so a file written meanwhile would show

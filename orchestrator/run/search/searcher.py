@@ -41,13 +41,14 @@ class Bracket:
 
 
 def group_candidates(trials: list[Trial]) -> list[list[Trial]]:
-    """The trials that race each other. Those of another size never do, and nor do `base` and speech models."""
+    """The trials that race each other have one size and scheme. `base` and speech models do not race."""
     groups: dict[Hashable, dict[str, Trial]] = defaultdict(dict)
     for trial in {trial.trial_id: trial for trial in reversed(trials)}.values():
         if trial.method.quantizes and trial.model.kind == "text":
             method = trial.method
             width = method.bits, method.target_bits, method.type, method.target_mb, method.path
-            groups[trial.model.name, trial.dataset.name, width][trial.trial_id] = trial
+            served = method.activations, method.kv_cache  # the plain trial would always win
+            groups[trial.model.name, trial.dataset.name, width, served][trial.trial_id] = trial
     return [list(reversed(group.values())) for group in reversed(groups.values())]
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from quant.config.runtimes import Verdict
+from quant.config.schemes import ServedModel
 from quant.errors import InputError
 
 
@@ -32,7 +34,8 @@ class ForeignCheckpoint:
     tensor_bytes: int
     quantized_bytes: int
     quantized_count: int
-    runs_on: list[str]
+    verdict: Callable[[ServedModel], Verdict]
+    """From what a runtime sees of the original, the runtimes that load this checkpoint."""
     group_size: int | None = None
     around: Callable[[str, int | None], tuple[nn.Module | None, nn.Module | None]] = lambda *_: (None, None)
     """From a layer's path and expert, what quantizes its inputs and its outputs."""

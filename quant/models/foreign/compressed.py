@@ -19,12 +19,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from quant.errors import InputError, UnsupportedError
+from quant.models.checkpoint import config_dtype, read_config
 from quant.models.foreign.activations import Activations
 from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model
+from quant.models.foreign.runtimes import Served
 from quant.models.foreign.source import quantization_config
 
 _PARTS = re.compile(r"weight_(packed|scale|zero_point|shape|g_idx|global_scale)|\w+_(scale|zero_point)")
 _ACTIVATION_PARTS = re.compile(r"(input|output|k|v|q)_(global_scale|scale|zero_point)")
+_TABLE = re.compile(r"(embed|wte|wpe)[^.]*$")
 _FLOAT_NOISE = {4: 0.11, 8: 0.03}
 _SETTINGS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
@@ -59,7 +62,8 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     encodings: dict[str, Encoding] = {}
     schemes: dict[str, Any] = {}
     quantized_bytes = quantized_count = 0
-    reordered = any("weight_g_idx" in parts for parts in modules.values())
+    served = Served(config_dtype(read_config(folder)), config.kv_cache_scheme)
+    served.reordered = any("weight_g_idx" in parts for parts in modules.values())
     for name, parts in modules.items():
         own = {key: parts.pop(key) for key in list(parts) if _ACTIVATION_PARTS.fullmatch(key)}
         scheme = _scheme(config, name, "weight_scale" in parts)
@@ -75,13 +79,14 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
             encodings[name], schemes[name] = _encoding(weight, stored, scheme.weights), scheme
             parts["weight"] = weight.to(dtype)
             quantized_count += weight.numel()
+        if "weight" in parts and parts["weight"].ndim == 2 and not _TABLE.search(name):
+            served.add(name, parts["weight"], scheme)
         dense |= {f"{name}.{key}".lstrip("."): part for key, part in parts.items()}
     if not encodings and config.kv_cache_scheme is None:
         raise InputError(f"the checkpoint {folder} holds no quantized weights")
 
     loaded, tied = _as_the_model(folder, model, dense, dtype)
     groups = Counter(scheme.weights.group_size for scheme in schemes.values())
-    experts = any(".experts." in name for name in encodings)
     return ForeignCheckpoint(
         loaded.__getitem__,
         {name: found for name, value in loaded.items() if (found := _encoding_of(name, value, encodings))},
@@ -90,7 +95,7 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
         tensor_bytes=tensor_bytes,
         quantized_bytes=quantized_bytes,
         quantized_count=quantized_count,
-        runs_on=[] if experts or reordered else ["transformers"],
+        verdict=served.verdict,
         group_size=groups.most_common(1)[0][0] if groups else None,
         around=activations.around,
         finish=activations.quantize_cache,
@@ -134,7 +139,7 @@ def _scheme(config: Any, name: str, quantized: bool) -> Any:
         return None
     targets = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
     named = sorted((t for t in targets if match_name(name, t)), key=lambda t: (t.startswith("re:"), t))
-    classes = ["Embedding", "Linear"] if re.search(r"embed|wte", name.rpartition(".")[2]) else ["Linear"]
+    classes = ["Embedding", "Linear"] if _TABLE.search(name) else ["Linear"]
     return next((targets[target] for target in [*named, *classes] if target in targets), None)
 
 

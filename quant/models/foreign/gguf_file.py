@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quant.config.runtimes import Verdict
 from quant.errors import InputError, UnsupportedError
 from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model, check_shapes
 from quant.models.gguf.architectures import Architecture, Config, find_architecture, with_common_keys
@@ -67,7 +68,7 @@ def read_gguf(files: list[Path], model: Any) -> ForeignCheckpoint:
         tensor_bytes=sum(int(tensor.n_bytes) for tensor in held.values()),
         quantized_bytes=sum(int(tensor.n_bytes) for tensor in matrices),
         quantized_count=sum(int(tensor.n_elements) for tensor in matrices),
-        runs_on=["llama.cpp"],
+        verdict=lambda _: Verdict(["llama.cpp"], []),
     )
 
 

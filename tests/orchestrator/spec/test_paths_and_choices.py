@@ -69,3 +69,17 @@ def test_selectors(read, only, expected):
     key, value = only.split("=")
     left = [each for *_, each in read(METHODS + f"exclude: {{{key}: {value}}}").combinations()]
     assert len(left) == 6 and method not in left
+
+
+@pytest.mark.parametrize(
+    ("only", "left"),
+    [
+        ("activations=None", {"none"}),
+        ("activations=INT8", {"int8"}),
+        ("kv_cache=none,activations=fp8", {"fp8"}),
+    ],
+)
+def test_none_is_a_choice_and_not_null(read, only, left):
+    spec = read("methods: {method: woq, bits: 8, activations: [none, Int8, FP8], kv_cache: [None, fp8]}")
+    assert len(list(spec.combinations())) == 7
+    assert {method.activations for *_, method in spec.combinations(only)} == left
