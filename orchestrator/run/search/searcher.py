@@ -18,6 +18,7 @@ from orchestrator.tasks import Hardware, Outcome, Task, WorkerInfo
 from orchestrator.text import count, describe
 from quant.config.catalog import method_info
 from quant.config.trial import Trial, digest
+from quant.data import ChatData
 
 # Raise it when `Session.screen` or `Session.race` changes what it returns.
 SCORES_VERSION = 2
@@ -194,6 +195,8 @@ class Searcher:
         corpus = self._coordinator.plan.corpora[trial.dataset.name]
         assert corpus.calibration is not None
         question = [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
+        if isinstance(corpus.calibration, ChatData):  # a trial that is scored on text may race on chats
+            question.append(trial.model.chat_template)
         # A plug-in may compute in 16 bits without its id showing it, and older scores had rounded logits then.
         return digest([*question, "float32 logits"] if method_info(trial.method.method).plugin else question)
 
