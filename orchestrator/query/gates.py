@@ -91,7 +91,7 @@ def _readings(row: Row, base: Row | None, limit: str, bound: Any) -> Iterator[_R
                 error = f"standard error {number(score['stderr'], 2)}" if score["stderr"] else ""
                 yield _Reading(task_name(score), score["value"], value, error)
     elif limit == "max_perplexity_increase":
-        yield _Reading(name, base and row[column] / base[column] - 1, bound)
+        yield _Reading(name, row[column] / base[column] - 1 if base else None, bound)
     elif limit == "max_kl" and bound < (row["kl_noise"] or 0):
         yield _Reading(name, row[column], bound, f"the limit is below kl_noise {number(row['kl_noise'], 2)}")
     else:
