@@ -44,7 +44,7 @@ def compare(options: argparse.Namespace, model: str) -> bool:
     calibration, scored = llama_cpp.calibration_windows(model, other), llama_cpp.scored_windows(model, test)
     pydoc = load_data(DatasetConfig(name="pydoc", path="pydoc")).text  # type: ignore[union-attr]
     second = llama_cpp.scored_windows(model, pydoc)[: options.second_windows]
-    session, original, table, met = Session(case.device), llama_cpp.load_float32(model), [], True
+    session, original, table, met = Session(case.device), llama_cpp.original_model(model), [], True
     for name in options.type:
         peer = llama_cpp.measure_peer(model, name, calibration, scored, options.cache)
         trial, data, text = case.trial(method="gguf", target_mb=peer.size_mb, tune=options.tune)

@@ -6,6 +6,7 @@ in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH.
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import math
@@ -83,6 +84,12 @@ def model_folder(model: str) -> Path:
 
 def load_float32(model: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=torch.float32).eval()
+
+
+@functools.lru_cache(maxsize=1)
+def original_model(model: str) -> Any:
+    """One copy for all comparisons, so that its predictions are worked out once. It must not be changed."""
+    return load_float32(model)
 
 
 def texts(options: argparse.Namespace) -> tuple[str, str]:
@@ -215,13 +222,20 @@ def read_back(gguf_path: Path, model_name: str) -> Any:
 
 
 @torch.inference_mode()
+def _log_probabilities(model: Any, window: Tensor) -> Tensor:
+    return model(window[None]).logits[0, :-1].log_softmax(-1)
+
+
+@functools.lru_cache(maxsize=16)
+def _expected(original: Any, window: tuple[int, ...]) -> Tensor:
+    return _log_probabilities(original, torch.tensor(window))
+
+
 def score(original: Any, quantized: Any, windows: Tensor) -> Score:
     """The KL from the original and the perplexity, over every token of each window but the first."""
     kl = loss = 0.0
     for window in windows:
-        expected, found = (
-            model(window[None]).logits[0, :-1].log_softmax(-1) for model in (original, quantized)
-        )
+        expected, found = _expected(original, tuple(window.tolist())), _log_probabilities(quantized, window)
         kl += (expected.exp() * (expected - found)).sum(-1).double().sum().item()
         loss -= found.gather(1, window[1:, None]).double().sum().item()
     count = windows[:, 1:].numel()
@@ -230,7 +244,7 @@ def score(original: Any, quantized: Any, windows: Tensor) -> Score:
 
 def score_file(gguf_path: Path, model: str, windows: Tensor) -> Score:
     """Scores a file, ours or llama.cpp's, against the model that it was made from."""
-    return score(load_float32(model), read_back(gguf_path, model), windows)
+    return score(original_model(model), read_back(gguf_path, model), windows)
 
 
 def measure_peer(model: str, type_name: str, calibration: Tensor, scored: Tensor, cache: Path) -> PeerResult:
