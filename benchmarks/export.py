@@ -73,8 +73,8 @@ def measure(case: Case, work: Path) -> list[list[Any]]:
                 results,
             )
             change = float(python("-c", SCORE, out, format, text)) / row.perplexity - 1
-            size = sum(path.stat().st_size for path in out.iterdir()) / 1e6
-            table.append([row.method, format, row.perplexity, change, row.model_size_mb, size])
+            size = sum(path.stat().st_size for path in out.glob("*.safetensors")) / 1e6
+            table.append([row.method, format, row.perplexity, change, row.file_size_mb, size])
             print(*table[-1], file=sys.stderr, flush=True)
     return table
 
@@ -83,10 +83,10 @@ def main() -> None:
     case = Case(parser(__doc__).parse_args(), TOKENS)
     with tempfile.TemporaryDirectory() as name:
         table = measure(case, Path(name))
-    headers = ["method", "format", "row's perplexity", "export's", "model_size_mb", "folder, MB"]
+    headers = ["method", "format", "row's perplexity", "export's", "file_size_mb", "weights, MB"]
     print(tabulate(table, headers, floatfmt=["", "", ".4f", "+.4%", ".1f", ".1f"]))
     for method, format, _, change, held, size in table:
-        if abs(change) > 1e-3 or (format == "packed" and abs(size / held - 1) > 0.02):
+        if abs(change) > 1e-3 or (format == ("compressed-tensors" if method == "gptq" else "packed") and abs(size / held - 1) > 0.02):
             sys.exit(f"{method} as {format} misses its target")
 
 

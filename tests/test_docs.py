@@ -51,6 +51,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_a_spec_or_a_part_of_one_is_valid(block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("other.txt").write_text("calibration text")
+    Path("chats.jsonl").touch()
+    Path("my-lora").mkdir()
     given = yaml.safe_load(block)
     least = {"models": ["phi"], "datasets": ["pydoc"], "methods": [{"method": "woq", "bits": 4}]}
     spec = SweepSpec.from_dict(least | (given if isinstance(given, dict) else {"methods": given}))
