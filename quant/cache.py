@@ -8,10 +8,10 @@ T = TypeVar("T")
 
 
 class Cache:
-    """Holds what every trial needs, such as the reference, and in the room that is left, optional entries.
+    """Holds the entries that every trial needs, such as the reference, and optional ones in the room that is left.
 
-    Optional entries are dropped first, and then whatever was used longest ago. What the current job has asked
-    for stays whatever its size, since the next trial will ask for the same.
+    Optional entries are dropped first, and then the least recently used. An entry that the session's current call
+    has asked for is kept whatever its size, since the next trial will ask for it too.
     """
 
     def __init__(self, budget_bytes: float) -> None:
@@ -34,11 +34,11 @@ class Cache:
         return self.room - sum(size for _, size in self._optional.values())
 
     def begin_job(self) -> None:
-        """Lets go of what earlier jobs asked for, should the room be needed."""
+        """Starts a new call of the session. What earlier calls asked for may now be dropped if the room is needed."""
         self._in_use.clear()
 
     def get(self, key: Hashable, make: Callable[[], T], size: Callable[[T], int]) -> T:
-        """The entry of that key, which is made if it is missing."""
+        """Returns the needed entry with this key, and makes it first if it is missing."""
         self._in_use.add(key)
         if key not in self._needed:
             value = make()
@@ -48,14 +48,14 @@ class Cache:
         return self._needed[key][0]
 
     def offer(self, key: Hashable, value: object, size: int) -> None:
-        """Keeps an optional entry if there is room for it, at the cost of older optional ones."""
+        """Keeps an optional entry if there is room for it, and drops older optional ones as needed."""
         if size <= self.room:
             self._optional[key] = (value, size)
             self._optional.move_to_end(key)
             self._evict()
 
     def pop(self, key: Hashable) -> Any:
-        """Takes an optional entry out, or returns None."""
+        """Removes and returns an optional entry, or returns None if it is missing."""
         return self._optional.pop(key, (None, 0))[0]
 
     def make_room(self, size: int) -> None:

@@ -1,4 +1,4 @@
-"""The phases of a running trial: which one it is in, how far, and the seconds of each. Imports no torch."""
+"""Tracks a running trial's phase, its progress and the seconds of each phase. This module does not import torch."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Timeline:
-    """Follows one job. A phase's seconds leave out those of the phases inside it."""
+    """Follows one call of the session. A phase's seconds leave out those of the phases inside it."""
 
     def __init__(self, synchronize: Callable[[], object] = lambda: None) -> None:
         self.seconds: dict[Phase, float] = defaultdict(float)
@@ -55,13 +55,13 @@ def phase(name: Phase, done: int = 0, total: int = 0) -> Iterator[None]:
 
 
 def advance(done: int, total: int) -> None:
-    """Says how far the current phase is."""
+    """Reports how much of the current phase is done."""
     if (timeline := _current.get()) is not None and timeline.progress is not None:
         timeline.progress = Progress(timeline.progress.phase, done, total)
 
 
 def in_phase(name: Phase, items: Iterable[T]) -> Iterator[T]:
-    """Counts the making of each item as this phase's, and its use as the caller's."""
+    """Counts the time to produce each item toward this phase, and the time to use it toward the caller's phase."""
     remaining = iter(items)
 
     def following() -> T | None:

@@ -1,4 +1,4 @@
-"""Spending a budget of bytes on the layers where it removes the most harm."""
+"""Spends a budget of bytes on the layers where it removes the most harm."""
 
 import heapq
 from collections.abc import Hashable, Mapping, Sequence
@@ -26,10 +26,10 @@ class Option(NamedTuple):
 def expected_harms(
     formats: Sequence[Format], weight: Tensor, hessian: Tensor, factor: HessianFactor, fisher: Tensor
 ) -> list[float]:
-    """What each format would add to the loss under weighted fitting and GPTQ rounding, from a sample of the rows.
+    """Estimates from a sample of rows what each format would add to the loss, with weighted fitting and GPTQ.
 
-    GPTQ leaves about the errors of plain rounding, each at its column's `factor.cost`, so it need not be run. Rows
-    are drawn by their share of the harm, which in a head falls mostly to the few common tokens.
+    GPTQ need not be run, since it leaves about the errors of plain rounding, each at its column's `factor.cost`.
+    Rows are drawn by their share of the harm, which in a head falls mostly on the few common tokens.
     """
     if not formats:
         return []
@@ -49,9 +49,9 @@ def expected_harms(
 
 
 def allocate(options: Mapping[Key, Sequence[Option]], budget: float) -> dict[Key, int]:
-    """For each layer, the index of the option that it gets. Options ascend in size, and the first ones must fit.
+    """Returns the index of each layer's chosen option. Options must ascend in size, and the first ones must fit.
 
-    Each next step goes where it removes the most harm for its size, and may pass over an option that removes less.
+    Each step takes the upgrade that removes the most harm per byte, which may skip an option that removes less.
     """
     chosen = dict.fromkeys(options, 0)
     spare = budget - sum(each[0].size for each in options.values())

@@ -1,4 +1,4 @@
-"""GPTQ rounding, which spreads each column's error over the columns still to come, onto any levels."""
+"""Rounds weights to any levels by GPTQ, which spreads each column's error over the columns still to come."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ BLOCK = 64
 
 
 def damped_diagonal(hessian: Tensor) -> Tensor:
-    """The diagonal that makes a Hessian positive definite. A layer that saw no input gets ones."""
+    """Returns the damped diagonal that makes a Hessian positive definite. A layer that saw no input gets ones."""
     mean = hessian.diagonal().mean()
     return hessian.diagonal() + torch.where(mean > 0, DAMPING * mean, 1.0)
 
 
 def output_error(difference: Tensor, hessian: Tensor) -> Tensor:
-    """For each row of a change in the weights, the mean squared change in that output."""
+    """Returns the mean squared change in each output that a change in the weights causes."""
     return torch.linalg.vecdot(difference @ hessian, difference)
 
 
@@ -30,19 +30,19 @@ class Columns(NamedTuple):
     """A matrix that is being rounded. Its columns lie along the first axis, in the order of rounding."""
 
     weight: Tensor
-    """[columns, rows], like `errors` and `codes`, which are filled in."""
+    """The weights [columns, rows]. `errors` and `codes` have the same shape, and the rounding fills them in."""
     errors: Tensor
     codes: Tensor
     carry: Tensor
     groups: Tensor
-    """[columns]: the group of each."""
+    """The index of each column's group."""
     codebook: Tensor
-    """[codes] or [groups, rows, codes], ascending."""
+    """The entries in ascending order, as [codes] or [groups, rows, codes]."""
     scale: Tensor
-    """[groups, rows], like `offset`."""
+    """The scales [groups, rows]. `offset` has the same shape."""
     offset: Tensor
     column_scale: Tensor | None
-    """[columns, rows or 1]."""
+    """The column scales, as [columns, rows] or [columns, 1]."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class HessianFactor:
         return cls(order, upper.div_(diagonal).T.contiguous(), diagonal.square()[order.argsort()])
 
     def solve(self, matrix: Tensor) -> Tensor:
-        """matrix · H⁻¹, for the damped H."""
+        """Returns matrix · H⁻¹, where H is the damped Hessian."""
         options = {"left": False, "unitriangular": True}
         half = torch.linalg.solve_triangular(self.carry, matrix[:, self.order], upper=False, **options)
         whole = torch.linalg.solve_triangular(
@@ -89,7 +89,7 @@ class HessianFactor:
     def round(
         self, weight: Tensor, levels: Levels, group_size: int, column_scale: Tensor | None = None
     ) -> Tensor:
-        """The uint8 codes of `weight` on these levels, each multiplied by `column_scale` [rows or 1, columns]."""
+        """Returns the uint8 codes of `weight`. The levels are multiplied by `column_scale` [rows or 1, columns]."""
         shared = levels.codebook.ndim == 1
         codebook, names = levels.codebook.sort() if shared else (levels.codebook.transpose(0, 1), None)
         original = weight.T[self.order].contiguous()
@@ -123,7 +123,7 @@ def _block_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
 
 
 def _plain_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
-    """Rounds a block with torch's own operations. The Triton kernel is checked against it."""
+    """Returns a function that rounds a block with torch's operations. The Triton kernel is checked against it."""
     weight, errors, codes, carry, _, codebook, scale, offset, column_scale = columns
     groups = columns.groups.tolist()
     # In float64 a weight just past the midpoint of two levels is never taken for a tie.

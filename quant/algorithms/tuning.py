@@ -1,4 +1,4 @@
-"""Training a quantized model's scales, with its codes fixed, so that its predictions match the original's."""
+"""Trains a quantized model's scales, with its codes fixed, so that its predictions match the original's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _HELD_OUT = 8  # one calibration window in so many is kept out of the training
 
 
 class Tuned(NamedTuple):
-    """The weights to go on with, and the KL on the held-out windows before and after the training."""
+    """The weights to use from now on, and the KL on the held-out windows before and after the training."""
 
     weights: dict[Layer, StoredWeight]
     before: float
@@ -38,7 +38,7 @@ class _Trainable(StoredWeight):
         super().__init__(coded.rows, coded.columns, coded.bits)
         self.coded = coded
         shapes = {name: part.shape[1:] for name, part in coded.decoded(slice(0, 1))[1].items()}
-        # They are no parameters of the module, so that they stay where they are when it is streamed.
+        # The changes are not parameters of the module, so that they stay in place when it is streamed.
         self.changes = {
             name: torch.zeros(coded.rows, *shape, device=changes_on, requires_grad=True)
             for name, shape in shapes.items()
@@ -61,7 +61,7 @@ class _Trainable(StoredWeight):
         return self.restore_rows(slice(None))
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The backward pass restores the matrix again, or the whole model would be held in full precision."""
+        """Has the backward pass restore the matrix again, so that the model is never all held in full precision."""
         return checkpoint(super().forward, x, bias, use_reentrant=False, preserve_rng_state=False)
 
     def result(self) -> CodedWeight:
@@ -127,7 +127,7 @@ def tune(
         for step, place in enumerate(drawn):
             advance(step, steps)
             loss = divergence(training[place], targets[place])
-            if loss.requires_grad:  # an idle expert is all that some selections hold
+            if loss.requires_grad:  # it does not if only experts were selected and none of them ran
                 loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Names, ids and formulas of the functions. Their tensor side is in `curves`."""
+"""Lists the functions' names, ids and formulas. `quant.formats.curves` evaluates them on tensors."""
 
 import re
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Function(NamedTuple):
     formula: str
 
 
-# The ids appear in stored results: they never change.
+# The ids appear in stored results, so they must never change.
 POOL = (
     Function(0, "identity", "x"),
     Function(1, "square", "x²"),
@@ -44,7 +44,7 @@ _BY_ID = {f"comb_{function.id}": function for function in POOL}
 
 
 def parts(function: str) -> tuple[str, ...]:
-    """The pool names in a function or composition, outermost first.
+    """Returns the names of the pool's functions that make up a function or composition, outermost first.
 
     >>> parts("log(sin)")
     ('log', 'sin')
@@ -69,7 +69,7 @@ def parts(function: str) -> tuple[str, ...]:
 
 
 def canonical(function: str) -> str:
-    """The one spelling of a function, so that two spellings are one trial."""
+    """Returns the standard spelling of a function, so that different spellings make the same trial."""
     if function.strip().lower() in (AUTO, f"comb_{AUTO}"):
         return AUTO
     names = [name for name in parts(function) if name != "identity"] or ["identity"]
@@ -77,5 +77,5 @@ def canonical(function: str) -> str:
 
 
 def method_label(function: str) -> str:
-    """The `method` column of a canonical function: `comb_15`, `comb_log(sin)` or `comb_auto`."""
+    """Returns the `method` column for a canonical function, such as `comb_15`, `comb_log(sin)` or `comb_auto`."""
     return f"comb_{BY_NAME[function].id if function in BY_NAME else function}"

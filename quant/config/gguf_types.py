@@ -12,7 +12,7 @@ _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
 def canonical_mix(name: str) -> str:
-    """The mix that `llama-quantize` means by a name: Q4_K, for example, stands for Q4_K_M."""
+    """Returns the mix that `llama-quantize` means by a name. For example, Q4_K stands for Q4_K_M."""
     if name not in MIX_NAMES:
         raise InputError(f"{name!r} is not a GGUF type or mix; choose from {', '.join(MIX_NAMES)}")
     return _ALIASES.get(name, name)

@@ -1,4 +1,4 @@
-"""The grammar of a recipe: a start, a refinement and a training."""
+"""Parses the name of a recipe, which is made of a start, a refinement and a training."""
 
 from itertools import product
 from typing import NamedTuple
@@ -7,14 +7,14 @@ from quant.errors import InputError, suggest
 
 
 class Recipe(NamedTuple):
-    """How the four numbers of each row are fitted."""
+    """How the four numbers of each row's curve are fitted."""
 
     start: str
-    """`search`, `ones`, `rnd` or `norm`."""
+    """How the first reach is chosen: `search`, `ones`, `rnd` or `norm`."""
     refine: bool
     """Whether non-linear least squares follows the start."""
     decay: str | None
-    """The learning rate of the training: `constant`, `lin`, `cos`, or None for no training."""
+    """The training's learning rate schedule: `constant`, `lin` or `cos`. None means that there is no training."""
 
     @property
     def random(self) -> bool:
@@ -33,7 +33,7 @@ RECIPES = {
 
 
 def parse_recipe(label: str) -> Recipe:
-    """The recipe that a `params` label names.
+    """Returns the recipe that a `params` label names.
 
     >>> parse_recipe("rnd_naive_t")
     Recipe(start='rnd', refine=False, decay='constant')

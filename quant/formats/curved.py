@@ -18,7 +18,7 @@ class CurvedFormat(PackedFormat):
     function: str = "identity"
 
     def covering(self, low: Tensor, high: Tensor) -> Parameters:
-        """The curve reaches from −1 to 1 over each range, or as far as it can."""
+        """Maps each range onto the curve from −1 to 1, or onto the nearest reach that the curve allows."""
         shape = curve(self.function)
         reach = min(max(1.0, shape.min_reach), shape.max_reach)
         scale, end = (
@@ -29,7 +29,7 @@ class CurvedFormat(PackedFormat):
         return self.rounded({"scale": scale, "form": form})
 
     def table(self, parameters: Parameters) -> Tensor:
-        """The ascending values of all the codes: [rows, groups, 2^bits]."""
+        """Returns the values of all the codes in ascending order, as [rows, groups, 2^bits]."""
         return self._computed(torch.arange(2**self.bits, device=parameters["scale"].device), parameters)
 
     def levels(self, parameters: Parameters) -> Levels:
@@ -37,7 +37,7 @@ class CurvedFormat(PackedFormat):
         return Levels(self.table(parameters), torch.ones_like(scale), torch.zeros_like(scale))
 
     def nearest(self, groups: Tensor, parameters: Parameters) -> Tensor:
-        """f gives the two levels on either side of a weight, many times sooner than a search would."""
+        """Finds the nearest codes. Applying f gives the two levels around a weight many times faster than a search."""
         table, top = self.table(parameters), 2**self.bits - 1
         offset, lo, hi = parameters["form"].split(1, dim=-1)
         inside = (

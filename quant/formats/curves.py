@@ -1,4 +1,4 @@
-"""The functions of the pool, and their compositions, on tensors."""
+"""Evaluates the functions of the pool, and their compositions, on tensors."""
 
 import functools
 from collections.abc import Callable
@@ -14,12 +14,12 @@ Map = Callable[[Tensor], Tensor]
 
 
 class _Half(NamedTuple):
-    """A function for x ≥ 0."""
+    """One function and its inverse, for x ≥ 0."""
 
     forward: Map
     inverse: Map
     limit: float
-    """The largest x in use: inside the domain, and short of where float16 cannot tell values of f apart."""
+    """The largest x in use. It is inside the domain, and small enough that float16 can tell values of f apart."""
 
 
 def _cbrt(x: Tensor) -> Tensor:
@@ -70,14 +70,14 @@ class Curve:
 
     name: str
     halves: tuple[_Half, ...]
-    """Outermost first."""
+    """The functions that f is composed of, outermost first."""
     min_reach: float
     max_reach: float
-    """The range of a: how far into the curve a normalized row may reach."""
+    """The bounds of the reach a, which is how far into the curve a normalized row extends."""
     top: float
     """The largest |lo| and |hi|, a float16 value."""
     scale_free: bool
-    """Whether f is a pure power, for which a changes nothing."""
+    """Whether f is a pure power, in which case the reach changes nothing."""
 
     def forward(self, x: Tensor) -> Tensor:
         """f(x)."""
@@ -96,7 +96,7 @@ class Curve:
 
 @functools.cache
 def curve(function: str) -> Curve:
-    """The curve of a pool name or a composition."""
+    """Returns the curve for a function of the pool or a composition."""
     names = parts(function)
     halves = tuple(_HALVES[name] for name in names)
 
@@ -104,7 +104,7 @@ def curve(function: str) -> Curve:
         return apply(torch.tensor(value, dtype=torch.float64, device="cpu")).item()
 
     def reach(value: float) -> float:
-        """The x at which f is `value`, or at which one of its parts meets its limit before that."""
+        """Returns the x at which f is `value`, or at which one of its parts meets its limit if that comes first."""
         for half in halves:
             value = scalar(half.inverse, min(value, scalar(half.forward, half.limit)))
         return value

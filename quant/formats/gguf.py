@@ -1,4 +1,4 @@
-"""llama.cpp's block types. A row is held as the very bytes that a GGUF file holds for it."""
+"""Implements llama.cpp's block types. A row is held as exactly the bytes that a GGUF file holds for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class GgufFormat(Format):
         return parameters.pop("codes"), parameters
 
     def _count(self, name: str) -> int:
-        """How many values of this name a block has."""
+        """Returns how many values of this name a block has."""
         return self.block if name == "codes" else 1
 
     def _to_fields(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -79,7 +79,8 @@ class GgufFormat(Format):
 class SuperBlockFormat(GgufFormat):
     """A type with blocks of 256 weights, whose groups' scales are small integers times the block's float16 `d`.
 
-    Those integers are signed. With `has_offset` they are unsigned, and an offset is −`dmin` times another.
+    Those integers are signed, unless the type `has_offset`. Then they are unsigned, and a group's offset is
+    −`dmin` times a second such integer.
     """
 
     block: int = 256
@@ -134,12 +135,12 @@ class SuperBlockFormat(GgufFormat):
         return 12 if self.has_offset and self.scale_bits == 6 else self._groups * (1 + self.has_offset)
 
     def _to_fields(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self.has_offset:  # signed bytes, or six bits that count from −32
+        if not self.has_offset:  # the scales are signed bytes, or six bits that count from −32
             return values | {"scales": (values["scales"].int() + 32 * (self.scale_bits == 6)).to(torch.uint8)}
         both = torch.stack([values["scales"], values["mins"]], dim=1).to(torch.uint8)
         if self.scale_bits == 4:
             return values | {"scales": both.flatten(1)}
-        # Sixteen 6-bit numbers in 12 bytes: the last four of each kind are cut up to fill the gaps.
+        # Sixteen 6-bit numbers fit in 12 bytes, because the last four scales and mins are cut up to fill the gaps.
         first, last = both[..., :4], both[..., 4:]
         nibbles = (last[:, 0] & 15) | (last[:, 1] << 4)
         return values | {"scales": torch.cat([(first | (last >> 4 << 6)).flatten(1), nibbles], dim=1)}
@@ -158,7 +159,7 @@ class SuperBlockFormat(GgufFormat):
 
 
 def _packed(values: Tensor, field: _Field) -> Tensor:
-    """[blocks, values] as the field's bytes."""
+    """Packs [blocks, values] into the field's bytes."""
     if field.bits == 16:
         return values.half().contiguous().view(torch.uint8)
     lanes = ((values >> field.first) & (2**field.bits - 1)).unflatten(1, (-1, 8 // field.bits, field.run))

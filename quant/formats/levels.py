@@ -1,4 +1,4 @@
-"""The values that a layer's codes can take, as the rounding algorithms see any format."""
+"""Describes the values that a layer's codes can take, in one form that serves rounding in any format."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,15 +24,15 @@ class Levels(NamedTuple):
     """Code q of a group stands for scale · codebook[q] + offset."""
 
     codebook: Tensor
-    """[codes] for all groups, in any order; or [rows, groups, codes], ascending, where each has its own."""
+    """Either [codes] in any order, which all groups share, or [rows, groups, codes] in ascending order."""
     scale: Tensor
-    """[rows, groups], of either sign, or zero."""
+    """The scales [rows, groups], which may be negative or zero."""
     offset: Tensor
-    """[rows, groups]."""
+    """The offsets [rows, groups]."""
 
     @staticmethod
     def stacked(parts: Sequence["Levels"]) -> "Levels":
-        """The levels of several matrices of one format, one under the other."""
+        """Joins the levels of several matrices of one format, as if the matrices were stacked by rows."""
         codebooks, scales, offsets = zip(*parts, strict=True)
         if len(parts) == 1:
             return parts[0]

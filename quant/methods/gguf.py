@@ -1,4 +1,4 @@
-"""`gguf`: llama.cpp's types and mixes, with scales and codes from the shared algorithms."""
+"""The `gguf` method quantizes to llama.cpp's types and mixes, with scales and codes from the shared algorithms."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -110,7 +110,7 @@ class Gguf(CodebookMethod):
         return self._size({layer: str(stored.format_name) for layer, stored in weights.items()})
 
     def _with_lookups(self, job: Job) -> Job:
-        """An error in a row of the embeddings also harms every token that looks it up."""
+        """Adds lookups to the embeddings' Hessian, since an error in a row harms every token that looks it up."""
         if not job.layer.looked_up:
             return job
         hessian: Tensor = self._lookup_cost.diag()
@@ -123,7 +123,7 @@ class Gguf(CodebookMethod):
         return round((self.config.target_mb or 0) * 1e6)
 
     def _candidates(self, layer: Layer) -> list[str]:
-        """The types that this width allows, from the smallest up."""
+        """Returns the types that the layer's width allows, from the smallest up."""
         fitting = [name for name, format in GGUF_FORMATS.items() if layer.columns % format.block == 0]
         return [*sorted(fitting, key=self._tensors[layer].nbytes), _HALF]
 

@@ -1,4 +1,4 @@
-"""The probe: a prompt and cached decoding steps at batch 1, timed, with the memory that they take."""
+"""Times a prompt and cached decoding steps at batch size 1, and measures the memory that they take."""
 
 import inspect
 import time
@@ -16,11 +16,11 @@ from quant.models.streaming import device_of
 
 PROMPT_TOKENS, STEPS = 128, 32
 _WARM_UP_STEPS = 3
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # a model takes it back by that name
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # also the names of its argument
 
 
 def probe_lengths(limit: int | None) -> tuple[int, int]:
-    """The prompt's tokens and the steps, shortened in proportion to fit a model's positions."""
+    """Returns the numbers of prompt tokens and of steps, both reduced in proportion to fit a model's positions."""
     total = min(PROMPT_TOKENS + STEPS, limit or PROMPT_TOKENS + STEPS)
     steps = max(1, total * STEPS // (PROMPT_TOKENS + STEPS))
     return total - steps, steps
@@ -44,7 +44,7 @@ class Decoder:
         self.step()
 
     def prepare_steps(self) -> None:
-        """Work between the prompt and the steps that belongs to neither's time."""
+        """Does the work between the prompt and the steps that is timed as part of neither."""
 
     def step(self) -> None:
         name = "input_ids" if self.audio is None else "decoder_input_ids"
@@ -56,7 +56,7 @@ class Decoder:
 
 
 class GraphDecoder(Decoder):
-    """The same decoding on a cache of fixed size, each step replayed from a CUDA graph."""
+    """Greedy decoding with a cache of fixed size, where each step is replayed from a CUDA graph."""
 
     def __init__(self, model: Any, prompt: Tensor, steps: int) -> None:
         from transformers import StaticCache
@@ -79,11 +79,11 @@ class GraphDecoder(Decoder):
         self.position.fill_(self.prompt.shape[1])
 
     def prepare_steps(self) -> None:
-        """The warm-up's steps run eagerly, since nothing may compile or load during a capture."""
+        """Captures the graph after the warm-up, which runs eagerly since nothing may compile or load in a capture."""
         if self.warm and self.graph is None:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                # This stops a wait for the GPU before it is made. Made, it would spoil the CUDA context.
+                # This raises an error in place of any wait for the GPU, which would spoil the CUDA context.
                 torch.cuda.set_sync_debug_mode("error")
                 try:
                     self.step()
@@ -112,7 +112,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def timed(action: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds until the device has finished the action."""
+    """Runs the action, and returns the milliseconds until the device has finished it."""
     synchronize(device)
     start = time.perf_counter()
     action()
@@ -121,7 +121,7 @@ def timed(action: Callable[[], object], device: torch.device) -> float:
 
 
 def _yardstick() -> None:
-    """A fixed piece of Python, whose time tells how fast the host is just now."""
+    """Runs a fixed piece of Python, whose time shows how fast the host is at the moment."""
     for _ in range(4):
         sorted({str(number): number for number in range(200)})
 

@@ -1,1 +1,1 @@
-"""Choosing the scale and the other parameters of each group."""
+"""Chooses the scale and the other parameters of each group."""

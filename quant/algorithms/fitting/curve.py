@@ -1,4 +1,4 @@
-"""Fitting a row's four numbers by a recipe: a start, a refinement and a training."""
+"""Fits each row's curve (c, m, lo and hi) by a recipe, which is a start, a refinement and a training."""
 
 import math
 
@@ -14,7 +14,7 @@ TRAINING_STEPS, LEARNING_RATE = 24, 0.1
 
 
 def fit(problem: Problem, recipe: Recipe, generator: torch.Generator) -> Fit:
-    """The best fit that the recipe meets on its way."""
+    """Follows the recipe, and returns the best fit that it finds for each row at any step."""
     current = start(problem, recipe.start, generator)
     if recipe.refine:
         current = least_squares(problem, current)
@@ -24,21 +24,21 @@ def fit(problem: Problem, recipe: Recipe, generator: torch.Generator) -> Fit:
 
 
 def start(problem: Problem, kind: str, generator: torch.Generator) -> Fit:
-    """Covers each row, with a = 1, a drawn at random, or the best a of a search."""
+    """Returns a first fit that spans each row. Its reach a is 1, drawn at random, or found by a search."""
     ones = torch.ones_like(problem.middle)
     if kind == "search":
         return _search(problem, ones)
     if kind == "ones" or problem.curve.scale_free:
         return problem.covering(ones)
-    # Drawn on the CPU, so that a seed means the same on every device.
+    # The numbers are drawn on the CPU, so that a seed gives the same ones on every device.
     draw = torch.rand if kind == "rnd" else torch.randn
     return problem.covering(draw(len(ones), generator=generator).abs().to(ones.device))
 
 
 def _search(problem: Problem, ones: Tensor) -> Fit:
-    """Tries reaches evenly spaced in log a, then on both sides of the best, ever nearer.
+    """Tries reaches that are evenly spaced in log a, and then ever closer ones on both sides of the best.
 
-    The curve's knee goes on the row's mean, where its weights crowd; an outlier would drag the middle away.
+    The curve's knee goes on the row's mean, where its weights crowd, since an outlier would shift the midpoint.
     """
     curve, knee = problem.curve, problem.sums.mean
     if curve.scale_free:
@@ -58,9 +58,9 @@ def _search(problem: Problem, ones: Tensor) -> Fit:
 
 
 def _jacobian(problem: Problem, current: Fit) -> Tensor:
-    """[rows, 4, levels]: how the levels move with c, m, lo and hi."""
+    """Returns the derivatives [rows, 4, levels] of the levels with respect to c, m, lo and hi."""
     _, m, lo, hi = current.numbers
-    # A secant towards the inside of the range: the slope itself is infinite at some functions' knees and ends.
+    # The slope is infinite at some functions' knees and ends, so a secant into the range stands in for it.
     nudge = (hi - lo) * 2.0**-7
     inward = 1 - 2 * problem.steps  # never 0, since the count of levels is even
     slope = (problem.shape(lo + nudge, hi - nudge) - current.shape).div_(inward).mul_((m / nudge)[:, None])
@@ -69,7 +69,7 @@ def _jacobian(problem: Problem, current: Fit) -> Tensor:
 
 
 def least_squares(problem: Problem, current: Fit) -> Fit:
-    """Levenberg-Marquardt on all four numbers, with the weights assigned to levels afresh after each step."""
+    """Runs Levenberg-Marquardt on all four numbers, and reassigns the weights to levels after each step."""
     damping = torch.full_like(problem.middle, 1e-3)
     for _ in range(NLR_STEPS):
         jacobian = _jacobian(problem, current)
@@ -83,7 +83,10 @@ def least_squares(problem: Problem, current: Fit) -> Fit:
 
 
 def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
-    """Gauss-Jordan on positive definite [n, n, rows] and [n, rows]: far quicker than LAPACK, row by row."""
+    """Solves positive definite systems [n, n, rows] for [n, rows] by Gauss-Jordan elimination.
+
+    This is far quicker than calling LAPACK for each row.
+    """
     system = torch.cat([matrix, vector[:, None]], dim=1).contiguous()
     for pivot in range(len(system)):
         row = system[pivot] / system[pivot, pivot]
@@ -93,13 +96,13 @@ def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 def learning_rate(decay: str, progress: float) -> float:
-    """The rate when a share `progress` of the training is done."""
+    """Returns the learning rate when a share `progress` of the training is done."""
     shares = {"constant": 1.0, "lin": 1 - progress, "cos": (1 + math.cos(math.pi * progress)) / 2}
     return LEARNING_RATE * shares[decay]
 
 
 def train(problem: Problem, current: Fit, decay: str) -> Fit:
-    """Gradient descent (Adam) on the reconstruction error. A rate of 1 moves the levels by about one step."""
+    """Minimizes the reconstruction error with Adam. A learning rate of 1 moves the levels by about one step."""
     _, m, lo, hi = current.numbers
     units = torch.stack([2 * problem.radius, 2 * m, hi - lo, hi - lo]) / 2**problem.bits
     numbers, best = current.numbers.clone(), current

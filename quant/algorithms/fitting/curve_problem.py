@@ -1,4 +1,4 @@
-"""One try at the four numbers of each row, with the error that it has as stored."""
+"""Measures the error that a choice of each row's four numbers would have once it is stored."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from quant.formats.base import Parameters
 from quant.formats.curves import Curve
 from quant.packing import decode_scale, encode_scale
 
-_OFFSET_LIMIT = 2.0**14  # of c / m, which is kept in float16
+_OFFSET_LIMIT = 2.0**14  # the limit on c / m, which is stored in float16
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,17 @@ class Fit:
     """A table of levels for each row, in the units of the rows' sums."""
 
     numbers: Tensor
-    """[4, rows]: c, m, lo and hi, rounded as they will be stored."""
+    """The numbers c, m, lo and hi as [4, rows], rounded as they will be stored."""
     shape: Tensor
-    """[rows, levels]: f⁻¹ at each code, so that the levels are c + m · shape."""
+    """The value of f⁻¹ at each code, as [rows, levels]. The levels are c + m · shape."""
     mass: Tensor
     pull: Tensor
     error: Tensor
 
     def where_better(self, other: "Fit") -> "Fit":
-        """Row by row, the fit with the lower error. So no step of a fit can make it worse."""
+        """Keeps the fit with the lower error for each row, so that no step can make a row worse."""
         better = other.error < self.error
-        wide = better[:, None].float()  # much quicker than `where`, and exact for 0 and 1
+        wide = better[:, None].float()  # `lerp` is much quicker than `where`, and exact for 0 and 1
         return Fit(
             torch.where(better, other.numbers, self.numbers),
             self.shape.lerp(other.shape, wide),
@@ -39,7 +39,7 @@ class Fit:
 
 
 class Problem:
-    """Some rows, a function and a width."""
+    """The problem of fitting one curve to some rows at one bit width."""
 
     def __init__(self, sums: RowSums, curve: Curve, bits: int) -> None:
         self.sums, self.curve, self.bits = sums, curve, bits
@@ -52,7 +52,7 @@ class Problem:
         return self.curve.inverse(torch.addcmul(lo[:, None], (hi - lo)[:, None], self.steps))
 
     def evaluate(self, numbers: Tensor) -> Fit:
-        """Rounds numbers to what can be stored, inside the function's domain, and measures them."""
+        """Rounds the numbers to storable values inside the function's domain, and measures their error."""
         c, m, lo, hi = numbers.nan_to_num(0, 0, 0).clamp(-(2.0**20), 2.0**20)
         top, unit = self.curve.top, self.sums.unit
         lo, hi = (end.clamp(-top, top).half().float() for end in (lo, hi))
@@ -64,7 +64,10 @@ class Problem:
         return Fit(torch.stack([c, m, lo, hi]), shape, cells.mass, cells.pull, error)
 
     def covering(self, reach: Tensor, knee: Tensor | None = None) -> Fit:
-        """Spans the row, whose farther end reaches `reach` into the curve. c is `knee`, or the row's middle."""
+        """Returns a fit that spans each row, with the row's farther end at `reach` on the curve.
+
+        The centre c is `knee` if that is given, and otherwise the row's midpoint.
+        """
         reach = reach.clamp(self.curve.min_reach, self.curve.max_reach)
         c = self.middle if knee is None else knee
         ends = torch.stack([self.middle - self.radius, self.middle + self.radius]) - c
@@ -74,7 +77,7 @@ class Problem:
         return self.evaluate(torch.stack([c, far / reach, lo, hi]))
 
     def parameters(self, fit: Fit) -> Parameters:
-        """The fit as the curved format holds it, with one entry for each row."""
+        """Returns the fit as the parameters of the curved format, with one entry for each row."""
         c, m, lo, hi = fit.numbers
         form = torch.stack([(c / m).nan_to_num(0), lo, hi], dim=-1).half().float()
         return {"scale": decode_scale(encode_scale(m * self.sums.unit)), "form": form}

@@ -1,4 +1,4 @@
-"""Weighted fitting for any format: try several ranges, round to each, and solve for the best scale and offset."""
+"""Fits any format by weighted least squares: it rounds to several ranges, and solves each for a scale and offset."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,11 +11,11 @@ from torch.linalg import vecdot
 from quant.formats.base import Format, Parameters, looked_up
 
 _REACHES = (0.82, 0.88, 0.94, 1.0, 1.06)  # the shares of a group's range that the levels are tried over
-_CELLS = 2048  # of the table by which weights are rounded to an uneven codebook while it is fitted
+_CELLS = 2048  # the size of the table that rounds weights to an uneven codebook during a fit
 
 
 def least_squares(format: Format, groups: Tensor, importance: Tensor) -> Parameters:
-    """The parameters for [rows, groups, size] whose error, weighted by `importance` [1, groups, size], is least."""
+    """Fits [rows, groups, size] for the least squared error, weighted by `importance` [1, groups, size]."""
     step = max(1, (1 << (18 if groups.is_cpu else 26)) // groups[0].numel())
     scales, offsets = zip(*(_fit(format, rows, importance) for rows in groups.split(step)), strict=True)
     return format.parameters(torch.cat(scales), torch.cat(offsets))
@@ -41,7 +41,7 @@ def _fit(format: Format, groups: Tensor, importance: Tensor) -> tuple[Tensor, Te
         scale, offset = format.constrained(
             torch.where(square > 0, (cross - shift * entry_sum) / square, start), shift
         )
-        # The weighted squared error, less that of storing zeros, which is the same for every try.
+        # This is the weighted squared error minus that of storing zeros, which is the same for every try.
         error = scale * (scale * square - 2 * cross) + offset * (
             offset * mass + 2 * (scale * entry_sum - total)
         )
@@ -52,7 +52,7 @@ def _fit(format: Format, groups: Tensor, importance: Tensor) -> tuple[Tensor, Te
 
 
 def _starts(format: Format, low: Tensor, high: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The scales and offsets to round with. An uneven codebook is tried with either end on the largest weight."""
+    """Yields the scales and offsets to try. Each end of an asymmetric codebook is tried on the largest weight."""
     least, most = min(format.codebook()), max(format.codebook())
     largest, none = torch.where(high >= -low, high, low), torch.zeros_like(low)
     low = format.constrained(high - low, low)[1] if format.has_offset else low
@@ -71,7 +71,7 @@ def _starts(format: Format, low: Tensor, high: Tensor) -> Iterator[tuple[Tensor,
 
 @functools.cache
 def _rounding(format: Format, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """A function that replaces numbers, in place if it can, by the codebook's nearest entries."""
+    """Returns a function that rounds numbers to the codebook's nearest entries, in place if it can."""
     entries = sorted(set(format.codebook()))
     least, most = entries[0], entries[-1]
     if least == int(least) and all(b - a == 1 for a, b in pairwise(entries)):

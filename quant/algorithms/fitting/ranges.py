@@ -1,4 +1,4 @@
-"""Narrowing each group's range for as long as that lowers its weighted error, on rows that are sorted once."""
+"""Narrows each group's range to the one with the least weighted error. The weights are sorted only once."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5, 0.4, 0.3
 
 
 def narrowed_range(format: Format, groups: Tensor, importance: Tensor) -> Parameters:
-    """For a format whose levels ascend. With an offset, the two ends are narrowed one after the other."""
+    """Fits a format whose levels ascend. If it has an offset, the two ends are narrowed one after the other."""
     ranges = []
     for sums in summed_batches(groups, importance):
         full = torch.stack([sums.low, sums.high]) * sums.unit

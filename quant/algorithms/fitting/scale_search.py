@@ -1,4 +1,4 @@
-"""Weighted fitting for scales so coarse that each one that could serve a group can be tried."""
+"""Fits scales that are so coarse that every plausible one can be tried for its weighted error."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from quant.formats.floats import to_e2m1
 def search_fp4_scales(
     format: Format, groups: Tensor, importance: Tensor, ratios: Sequence[float]
 ) -> Parameters:
-    """Among the scales that bring each group's largest weight near one of `ratios`, that with the least error."""
+    """Tries the scales that bring a group's largest weight near each of `ratios`, and keeps that of least error."""
 
     def search(rows: Tensor) -> Tensor:
         largest = rows.abs().amax(dim=-1)

@@ -1,4 +1,4 @@
-"""Rows sorted once, with prefix sums, so that the error of any table of levels costs O(levels · log width)."""
+"""Sorts rows and keeps their prefix sums, so that the error of any table of levels costs O(levels · log width)."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,24 +12,24 @@ from quant.formats.kernels.cpu.split import compiled_split
 
 
 class Cells(NamedTuple):
-    """What falls to each level of a table when every weight goes to the nearest."""
+    """The totals for each level of a table, when every weight is rounded to its nearest level."""
 
     mass: Tensor
-    """[rows, levels]: how many weights, each counted by its importance."""
+    """The number of weights at each level, as [rows, levels]. Each weight counts by its importance."""
     pull: Tensor
-    """[rows, levels]: the sum of (weight − level) over them."""
+    """The sum of (weight − level) over those weights, as [rows, levels]."""
     error: Tensor
-    """[rows]: the squared error, in float64."""
+    """The squared error of each row, in float64."""
 
 
 class RowSums:
-    """Rows [n, width], each divided by a power of two, `unit`, that brings it within ±1."""
+    """The prefix sums of rows [n, width]. Each row is divided by `unit`, a power of two that brings it within ±1."""
 
     def __init__(self, rows: Tensor, importance: Tensor | None = None) -> None:
         self.unit = torch.exp2(torch.frexp(rows.abs().amax(dim=1)).exponent.clamp(min=-100).float())
         self.sorted, order = _sort(rows / self.unit[:, None], with_order=importance is not None)
         self.low, self.high = self.sorted[:, 0].clone(), self.sorted[:, -1].clone()
-        # float64: at 8 bits an error is a hundred-thousandth of the sums whose difference it is.
+        # This needs float64, since at 8 bits an error is a difference of sums that are 100,000 times as large.
         values = moments = self.sorted.double()
         self._mass = None
         if importance is not None:
@@ -40,7 +40,7 @@ class RowSums:
         self.mean = self.sorted.mean(dim=1)
 
     def cells(self, levels: Tensor) -> Cells:
-        """For increasing levels [n, count], in the rows' own units."""
+        """Returns the totals for increasing levels [n, count], which are given in the rows' own units."""
         split = compiled_split if levels.is_cpu else plain_split
         mass, moment = split(self.sorted, levels, self._mass, self._moment)
         exact = levels.double()
@@ -52,7 +52,10 @@ class RowSums:
 def plain_split(
     rows: Tensor, levels: Tensor, masses: Tensor | None, moments: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each level's share of two prefix sums over sorted rows, in float64. Without `masses`, a weight counts 1."""
+    """Returns each level's share of two prefix sums over sorted rows, in float64.
+
+    Without `masses`, every weight counts as 1.
+    """
     edges = pad((levels[:, 1:] + levels[:, :-1]).mul_(0.5), (1, 1), value=torch.inf)
     ranks = torch.searchsorted(rows, edges)
     ranks[:, 0] = 0
@@ -79,12 +82,12 @@ def _prefix(values: Tensor) -> Tensor:
 
 
 def batch_rows(width: int, device: torch.device) -> int:
-    """How many rows are fitted at once. It depends on no setting, so a fit is the same alone or with others."""
+    """Returns how many rows to fit at once. No setting affects it, so a fit is the same alone or with others."""
     return max(1, (1 << (21 if device.type == "cpu" else 25)) // max(width, 512))
 
 
 def summed_batches(groups: Tensor, importance: Tensor | None) -> Iterator[RowSums]:
-    """The sums of [rows, groups, size], a batch at a time. `importance` is [1, groups, size]."""
+    """Yields the sums of [rows, groups, size], one batch at a time. `importance` is [1, groups, size]."""
     rows = groups.flatten(0, 1)
     step = batch_rows(rows.shape[1], rows.device)
     for start in range(0, len(rows), step):

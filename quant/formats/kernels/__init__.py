@@ -1,4 +1,4 @@
-"""Products with a packed weight, and the choice of what runs them."""
+"""Multiplies by packed weights, and chooses the kernel that does it."""
 
 import functools
 import importlib
@@ -15,13 +15,13 @@ from quant.stored import narrowed
 
 FUSED_TOKENS = 4
 """A fused product decodes the weights again for each token. Past this many, restoring them once is faster."""
-# Restored this many weights at a time, a large layer stays in the cache and needs no fresh pages.
+# A large layer is restored this many weights at a time, so that it stays in the cache and needs no fresh pages.
 _CPU_BLOCK = 1 << 22
-_OLDEST_GPU = (8, 0)  # that Triton supports
+_OLDEST_GPU = (8, 0)  # the oldest compute capability that Triton supports
 
 
 def linear(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
-    """x · Wᵀ + bias, in x's type. Sets `weight.kernel` to what ran."""
+    """Returns x · Wᵀ + bias in x's type, and sets `weight.kernel` to the name of the kernel that ran."""
     backend = _backend(weight, x.device, x.dtype)
     if backend is None:
         ran, out = "plain", functional.linear(x, narrowed(weight.restore_plain(), x.dtype), bias)
@@ -35,7 +35,7 @@ def linear(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def restore(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
-    """What `weight.restore_plain()` gives, to float32's rounding, by the fastest path that is allowed."""
+    """Restores the matrix by the fastest allowed path. It equals `weight.restore_plain()` up to float32 rounding."""
     backend = _backend(weight, weight.codes.device, dtype)
     if backend is None:
         return narrowed(weight.restore_plain(), dtype)
@@ -44,7 +44,7 @@ def restore(weight: Packed, dtype: torch.dtype = torch.float32) -> Tensor:
 
 @functools.cache
 def triton_obstacle(device: torch.device) -> str | None:
-    """Why Triton cannot be used on this device, or None if it can. `meta` stands in for a GPU."""
+    """Returns why Triton cannot be used on this device, or None if it can. `meta` stands in for a GPU."""
     try:
         triton = importlib.import_module("triton")
     except ImportError:
@@ -65,7 +65,7 @@ def triton_obstacle(device: torch.device) -> str | None:
 
 
 def _backend(weight: Packed, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
-    """The compiled path, or None for the plain one, which `torch.compile` can trace."""
+    """Returns the compiled back end, or None for the plain path, which `torch.compile` can trace."""
     if weight.kernel_choice == "plain" or dtype is torch.float64 or torch.compiler.is_compiling():
         return None
     if weight.kernel_choice == "auto" and device.type == "cpu":

@@ -1,4 +1,4 @@
-"""The tensors of a packed weight, checked before a kernel is given their bare addresses."""
+"""Checks the tensors of a packed weight before a kernel is given their bare addresses."""
 
 from typing import Protocol
 
@@ -28,7 +28,7 @@ class Packed(Protocol):
 def operands(
     weight: Packed, device: torch.device, x: Tensor | None = None, bias: Tensor | None = None
 ) -> list[Tensor | None]:
-    """The codes, the scales, the zero points or forms, and the column scales, each contiguous."""
+    """Returns the codes, the scales, the zero points or forms, and the column scales as contiguous tensors."""
     rows, columns, size = weight.rows, weight.columns, weight.group_size
     if size % 8 and size != columns:
         raise InputError(f"a packed weight's group size is a multiple of 8 or its whole width, not {size}")
@@ -49,7 +49,7 @@ def operands(
         else ("zero", torch.uint8, (rows, groups), False),
         ("column_scale", torch.int16, (columns,), False),
     ):
-        tensor = weight._buffers[name]  # an attribute would cost as much as a small layer's product
+        tensor = weight._buffers[name]  # an attribute lookup costs as much as a small layer's product
         if tensor is None and not needed:
             found.append(tensor)
         elif (

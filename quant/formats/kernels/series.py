@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
-# π/2 as a float32 and what that leaves over, so that π/2 − y keeps its precision near the pole of tan.
+# π/2 is split into a float32 and a remainder, so that π/2 − y keeps its precision near the pole of tan.
 HALF_PI = float(np.float32(math.pi / 2))
 HALF_PI_REST = math.pi / 2 - HALF_PI
 ERFINV_CENTRE = 3.0

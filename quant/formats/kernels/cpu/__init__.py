@@ -1,4 +1,4 @@
-"""Compiled products and restoring on the CPU, in float32, on torch's own threads."""
+"""Multiplies by packed weights and restores them on the CPU, with compiled float32 kernels on torch's threads."""
 
 import functools
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def name() -> str:
 
 
 def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
-    """x · Wᵀ + bias, without restoring the matrix."""
+    """Returns x · Wᵀ + bias without restoring the matrix."""
     wide = x.float().contiguous()
     out = wide.new_empty((*x.shape[:-1], weight.rows))
     _run(weight, 0, weight.rows, wide, bias if bias is None else bias.float().contiguous(), out)
@@ -32,7 +32,7 @@ def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def restore(weight: Packed, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-    """Rows start to stop of the matrix."""
+    """Restores the matrix's rows from `start` up to `stop`."""
     out = torch.empty(stop - start, weight.columns + -weight.columns % 8, dtype=torch.float32, device="cpu")
     _run(weight, start, stop, None, None, out)
     return narrowed(out[:, : weight.columns], dtype)

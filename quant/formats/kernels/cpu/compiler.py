@@ -28,9 +28,9 @@ def has_avx2() -> bool:
 
 
 def compiled(module: ir.Module, avx2: bool) -> Callable[..., None]:
-    """The module's `ENTRY`, which releases the GIL while it runs. Its code stays for the life of the process."""
+    """Returns the module's `ENTRY` function, which releases the GIL and stays loaded until the process ends."""
     triple = llvm.get_process_triple()
-    # Without AVX2 the code is for the architecture's reference, so that every processor of it runs the same.
+    # Without AVX2, the code targets the architecture's baseline, so that all its processors run the same code.
     cpu, features = (llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()) if avx2 else ("", "")
     source = str(module)
     digest = hashlib.sha256(repr([source, triple, cpu, features, llvmlite.__version__]).encode()).hexdigest()
@@ -53,7 +53,10 @@ def _machine(cpu: str = "", features: str = "") -> llvm.TargetMachine:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    """Links the kernels and owns their memory. It compiles nothing, since its machine would keep a megabyte."""
+    """Returns the engine that links the kernels and owns their memory.
+
+    It compiles nothing itself, since its target machine would then hold on to a megabyte.
+    """
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
 
 
@@ -74,7 +77,10 @@ def _compile(source: str, symbol: str, machine: llvm.TargetMachine) -> bytes:
 
 
 def _cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """A damaged file is made again, since running it would crash. Without a cache each process compiles."""
+    """Returns machine code from the disk cache, or makes and saves it.
+
+    A damaged file is made again, since running it would crash. If the cache is unusable, every process compiles.
+    """
     with contextlib.suppress(OSError):
         saved = (cache_dir() / "kernels" / name).read_bytes()
         if hashlib.sha256(saved[_CHECKSUM_BYTES:]).digest() == saved[:_CHECKSUM_BYTES]:

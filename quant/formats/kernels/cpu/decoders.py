@@ -1,4 +1,4 @@
-"""From the codes of one group to vectors of weights. A decoder is set up once for each group."""
+"""Decodes the codes of one group into vectors of weights. A decoder is set up once for each group."""
 
 from typing import NamedTuple
 
@@ -37,23 +37,23 @@ class Format(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a group's numbers are."""
+    """Where to find a group's scale and other parameters."""
 
     scale: Value
     parameters: Value
     """The addresses of the layer's scales, and of its zero points or forms."""
     group: Value
-    """Its index among the groups of all rows."""
+    """The group's index among the groups of all rows."""
     last_group: Value
 
 
 def decode_scales(stored: Value) -> Value:
-    """`quant.packing.decode_scale`."""
+    """Decodes stored scales as `quant.packing.decode_scale` does."""
     return (stored.to(I32) << 14).view(F32) * 2.0**63
 
 
 def _from_float16(stored: Value) -> Value:
-    """Without F16C, LLVM's own conversion calls a library that may be missing."""
+    """Widens float16 bits to float32. Without F16C, LLVM's own conversion calls a library that may be missing."""
     bits = stored.to(I32)
     magnitude = bits & 0x7FFF
     normal = ((magnitude << 13) + (112 << 23)).view(F32)
@@ -62,7 +62,7 @@ def _from_float16(stored: Value) -> Value:
 
 
 class _Curves:
-    """The curves of one or more groups, with as many lanes for each."""
+    """The curves of one or more groups, each of which takes the same number of lanes."""
 
     def __init__(self, format: Format, place: Place, groups: list[Value], lanes: int) -> None:
         self.top, self.function = 2**format.bits - 1, format.function or "identity"
@@ -76,13 +76,13 @@ class _Curves:
         self.offset, self.lo, self.span = (number.shuffle(spread) for number in (offset, lo, hi - lo))
 
     def values(self, codes: Value) -> Value:
-        # Unfused and in the plain path's order: near 0 a root would magnify a last-place difference.
+        # This is unfused and in the plain path's order, since near 0 a root magnifies a last-place difference.
         position = self.lo + self.span * (codes.to(F32) / float(self.top))
         return self.scale * (self.offset + inverse(self.function, position))
 
 
 class Decoder:
-    """8 codes fill exactly `bits` bytes, and nothing past those is read."""
+    """Turns codes into weights. Eight codes fill exactly `bits` bytes, and nothing past those is read."""
 
     def __init__(self, format: Format, place: Place) -> None:
         self.bits = format.bits
@@ -91,7 +91,7 @@ class Decoder:
         raise NotImplementedError
 
     def eight(self, address: Value) -> Value:
-        """The weights of the 8 codes at an address."""
+        """Returns the weights of the 8 codes at an address."""
         if self.bits == 8:
             return self.values(address.load(ir.VectorType(I8, LANES)).to(INTS))
         # The first four codes lie in the word that starts the bytes, the others in the word that ends them.
@@ -103,12 +103,12 @@ class Decoder:
         return self.values(words >> shifts & 2**self.bits - 1)
 
     def block(self, address: Value) -> list[Value]:
-        """The weights of the 32 codes at an address."""
+        """Returns the weights of the 32 codes at an address."""
         return [self.eight(address + part * self.bits) for part in range(BLOCK // LANES)]
 
 
 class Uniform(Decoder):
-    """scale · (code − zero). Both products are exact, so one fused operation gives the same weights."""
+    """Computes scale · (code − zero). Both products are exact, so one fused operation gives the same weights."""
 
     def __init__(self, format: Format, place: Place) -> None:
         super().__init__(format, place)
@@ -134,7 +134,7 @@ class Curved(Decoder):
 
 
 class Fit(Decoder):
-    """Writes the levels to the stack, and loads one for each weight. Any processor can.
+    """Writes the levels to the stack, and loads one for each weight. This works on any processor.
 
     A curve is a long chain of dependent instructions. So that several chains are always in flight, the few
     levels of narrow codes are worked out for several groups at a time.
@@ -164,7 +164,7 @@ class Fit(Decoder):
 
 
 class Permuted(Fit):
-    """Up to 8 levels fit one AVX2 register, and one instruction looks 8 codes up in it."""
+    """Holds up to 8 levels in one AVX2 register, where one instruction looks up 8 codes."""
 
     def __init__(self, format: Format, place: Place) -> None:
         super().__init__(format, place)
@@ -178,7 +178,7 @@ class Permuted(Fit):
 
 
 class Shuffled(Permuted):
-    """16 levels as four tables of one byte of each. AVX2's byte shuffle looks 32 codes up at once."""
+    """Holds 16 levels as four tables, one for each byte of a float, so that AVX2 shuffles look up 32 codes at once."""
 
     def __init__(self, format: Format, place: Place) -> None:
         super().__init__(format, place)
@@ -207,7 +207,7 @@ class Shuffled(Permuted):
 
 
 def _interleaved(a: Value, b: Value) -> list[Value]:
-    """The lanes of two vectors in turn, within each half of the register: the early ones, then the late."""
+    """Interleaves two vectors within each half of the register. Returns the early lanes, and then the late ones."""
     count = a.type.count
     quarters = [range(start, start + count // 4) for start in range(0, count, count // 4)]
     return [

@@ -1,4 +1,4 @@
-"""f⁻¹ for every function of the pool, on vectors, without branches or calls into a maths library."""
+"""Computes f⁻¹ on vectors for every function of the pool, without branches or calls into a maths library."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ def _polynomial(x: Value, powers: Sequence[float]) -> Value:
 
 
 def _exponential(y: Value) -> tuple[Value, Value]:
-    """2ⁿ and p such that eʸ = 2ⁿ · (1 + p)."""
+    """Returns 2ⁿ and p such that eʸ = 2ⁿ · (1 + p)."""
     biased = y.fma(1 / math.log(2), 127.5).to(I32)
     n = biased.to(F32) - 127.0
     rest = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, y))
@@ -33,7 +33,7 @@ def _expm1(y: Value) -> Value:
 
 
 def _log(y: Value) -> Value:
-    """y = 2ⁿ · m with m in [√½, √2), and ln m = 2 atanh((m − 1) / (m + 1))."""
+    """Returns ln y by writing y = 2ⁿ · m with m in [√½, √2), where ln m = 2 atanh((m − 1) / (m + 1))."""
     shifted = y.view(I32) + (_ONE_BITS - _SQRT_HALF_BITS)
     n = (shifted >> 23).to(F32) - 127.0
     m = ((shifted & 0x7FFFFF) + _SQRT_HALF_BITS).view(F32)
@@ -71,7 +71,7 @@ def _erfinv(y: Value) -> Value:
     return y * _polynomial(-series.ERFINV_CENTRE - _log((1.0 - y) * (1.0 + y)), series.ERFINV)
 
 
-# By the name of f, for y ≥ 0, as in `quant.formats.curves`.
+# Each inverse is listed under the name of f and holds for y ≥ 0, as in `quant.formats.curves`.
 _INVERSES: dict[str, Callable[[Value], Value]] = {
     "identity": lambda y: y,
     "square": Value.sqrt,
@@ -96,7 +96,7 @@ _INVERSES: dict[str, Callable[[Value], Value]] = {
 
 
 def inverse(function: str, y: Value) -> Value:
-    """f⁻¹(y) for a pool name or a composition, mirrored to be odd."""
+    """Returns f⁻¹(y) for a function of the pool or a composition, mirrored to be odd."""
     bits = y.view(I32)
     magnitude = (bits & 0x7FFFFFFF).view(F32)
     for name in parts(function):

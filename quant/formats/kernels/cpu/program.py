@@ -1,4 +1,4 @@
-"""The kernels of a packed weight as LLVM modules: the fused product, and the restoring of rows."""
+"""Builds a packed weight's two kernels as LLVM modules: the fused product, and one that restores rows."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,19 +18,19 @@ class Arguments(NamedTuple):
     codes: Value
     scale: Value
     parameters: Value
-    """The zero points, or with a function the forms."""
+    """The zero points, or the forms if the format is curved."""
     column_scale: Value
     columns: Value
     group_size: Value
     start: Value
     stop: Value
-    """The rows to do."""
+    """The range of rows to process."""
     x: Value
-    """float32 [tokens, columns]. Restoring has none, and one token."""
+    """The inputs, float32 [tokens, columns]. When restoring, it is 0 and `tokens` is 1."""
     tokens: Value
     bias: Value
     out: Value
-    """float32 [tokens, stop], or for restoring [stop − start, padded columns]."""
+    """The result, float32 [tokens, stop]. When restoring, it is [stop − start, padded columns]."""
     scratch: Value
     """float32 [tokens, padded columns]."""
     parallel: Value
@@ -42,12 +42,12 @@ class Arguments(NamedTuple):
 
 
 def build(format: Format, fused: bool) -> ir.Module:
-    """A kernel that takes `Arguments`."""
+    """Builds a kernel that takes `Arguments`."""
     return over_rows(Arguments, partial(_multiply_row if fused else _restore_row, format), _fill_scratch)
 
 
 def _fill_scratch(args: Arguments) -> None:
-    """x, or else ones, times the column scales, and padded with zeros as the codes are."""
+    """Fills the scratch with x (or ones, without x) times the column scales, padded with zeros as the codes are."""
     with loop(0, args.tokens) as token:
         target = args.scratch + token * args.padded * 4
         (target + (args.padded - LANES) * 4).store(token.constant(FLOATS, 0.0))

@@ -1,4 +1,4 @@
-"""The frame of every CPU kernel: a function that shares some rows out among torch's own threads."""
+"""Builds the outer loop of every CPU kernel, which shares rows out among torch's own threads."""
 
 import ctypes
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from llvmlite import ir
 from quant.formats.kernels.cpu.vector import I32, I64, Value, loop
 
 ENTRY = "run"
-_THREADED_WORK = 1 << 16  # weights; below this, waking the other threads costs more than they save
+_THREADED_WORK = 1 << 16  # with fewer weights, waking the other threads costs more than they save
 
 
 def _find_openmp() -> int:
-    """The address of `GOMP_parallel` in the OpenMP library that torch uses, or 0 if it has none.
+    """Returns the address of `GOMP_parallel` in the OpenMP library that torch uses, or 0 if it has none.
 
     A second pool of threads would compete for the cores with torch's, which spin between operations.
     """
@@ -26,8 +26,8 @@ OPENMP = _find_openmp()
 
 
 def team(work: int) -> tuple[int, int]:
-    """A kernel's arguments `parallel` and `threads`, for a job as large as a product with `work` weights."""
-    # The whole team or none of it: OpenMP ends the threads that a smaller team leaves idle.
+    """Returns a kernel's `parallel` and `threads`, for as much work as a product with `work` weights."""
+    # A kernel uses all the threads or just one, since OpenMP ends those that a smaller team leaves idle.
     threads = torch.get_num_threads() if OPENMP and work >= _THREADED_WORK else 1
     return OPENMP if threads > 1 else 0, threads
 
@@ -35,7 +35,7 @@ def team(work: int) -> tuple[int, int]:
 def over_rows(
     arguments: Any, do_row: Callable[[Any, Value], None], prepare: Callable[[Any], None] | None = None
 ) -> ir.Module:
-    """A module whose function `ENTRY` calls `prepare` once, and then `do_row` for each row.
+    """Builds a module whose function `ENTRY` calls `prepare` once, and then `do_row` for each row.
 
     `arguments` is a named tuple of the function's arguments, all 64-bit integers. Among them are the rows,
     `start` and `stop`, and `parallel` and `threads` from `team`.
@@ -62,7 +62,7 @@ def over_rows(
 
 
 def _builder(function: ir.Function) -> ir.IRBuilder:
-    """Leaves the entry block to the stack's slots."""
+    """Returns a builder that starts after the entry block, which is kept for stack allocations."""
     builder = ir.IRBuilder(function.append_basic_block())
     builder.branch(body := function.append_basic_block())
     builder.position_at_end(body)
@@ -70,7 +70,7 @@ def _builder(function: ir.Function) -> ir.IRBuilder:
 
 
 def _worker(module: ir.Module, arguments: Any, do_row: Callable[[Any, Value], None]) -> ir.Function:
-    """What each thread runs. Threads take rows as they come free, so a descheduled one delays little."""
+    """Builds each thread's function. Threads take rows as they come free, so a descheduled one delays little."""
     worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "worker")
     worker.linkage = "internal"
     worker.attributes.add("noinline")
@@ -79,7 +79,7 @@ def _worker(module: ir.Module, arguments: Any, do_row: Callable[[Any, Value], No
     args = arguments(*((shared + 8 * index).load(I64) for index in range(len(arguments._fields))))
     next_row = (shared + 8 * len(args)).pointer(I64)
     share = ((args.stop - args.start) // (args.threads * 128) + 1) * 16  # whole cache lines of outputs
-    with loop(args.start, args.stop, share):  # as often as it could get a share
+    with loop(args.start, args.stop, share):  # enough turns for one thread to take every share
         first = Value(builder, builder.atomic_rmw("add", next_row, share.raw, "monotonic"))
         with builder.if_then((first + 1 > args.stop).raw):
             builder.ret_void()

@@ -1,4 +1,4 @@
-"""Where a table's levels fall in sorted rows, which is the inner loop of every fit.
+"""Finds where a table's levels fall in sorted rows, which is the inner loop of every fit.
 
 `torch.searchsorted` does one search after another and mispredicts half its branches. Here the searches of
 a row advance together, without a branch, so their loads overlap.
@@ -17,8 +17,8 @@ from quant.formats.kernels.cpu.rows import over_rows, team
 from quant.formats.kernels.cpu.vector import F32, F64, I32, I64, Value, Variable, if_given, loop, vector
 
 _TOGETHER = 16
-_PREFETCHED = 1024  # weights; the searches of a much wider row touch little of it
-_SEARCH_COST = 64  # in weights of a product
+_PREFETCHED = 1024  # the most weights to prefetch, since searches touch little of a much wider row
+_SEARCH_COST = 64  # one search costs as much as this many weights of a product
 
 
 class _Arguments(NamedTuple):
@@ -45,7 +45,7 @@ class _Arguments(NamedTuple):
 def compiled_split(
     rows: Tensor, levels: Tensor, masses: Tensor | None, moments: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`quant.algorithms.fitting.sums.plain_split`, bit for bit, for finite float32 rows on the CPU."""
+    """Matches `quant.algorithms.fitting.sums.plain_split` bit for bit, for finite float32 rows on the CPU."""
     (height, width), count, levels = rows.shape, levels.shape[1], levels.contiguous()
     for tensor, dtype, columns in (
         (rows, torch.float32, width),
@@ -91,7 +91,7 @@ def _split_row(args: _Arguments, row: Value) -> None:
     # A search would wait for memory at every step, so the next row is fetched meanwhile.
     with loop(0, args.width.minimum(_PREFETCHED) * 4, 64) as at:
         (args.rows + (row + 1) * args.width * 4 + at).prefetch()
-    # The ranks wait in the place of the masses, so that the sums are read in a loop without any search.
+    # The ranks are kept in `mass` for now, so that the sums can be read in a later loop that does no search.
     with loop(0, last, _TOGETHER) as first:
         ranks = _ranks(args, args.rows + row * args.width * 4, (levels(first + 1) + levels(first)) * 0.5)
         for lane in range(_TOGETHER):
@@ -114,7 +114,7 @@ def _split_row(args: _Arguments, row: Value) -> None:
 
 
 def _ranks(args: _Arguments, row: Value, edges: Value) -> Value:
-    """How many of the row's weights are below each edge. All are below NaN, as in torch."""
+    """Counts the row's weights that are below each edge. All of them count as below NaN, as in torch."""
 
     def below(places: Value) -> Value:
         weights = vector([(row + places.lane(lane).to(I64) * 4).load(F32) for lane in range(_TOGETHER)])

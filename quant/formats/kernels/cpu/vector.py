@@ -61,7 +61,7 @@ class Value:
         return self.new(ir.Constant(type, number))
 
     def like(self, other: Operand) -> "Value":
-        """An operand as a value of this one's type."""
+        """Returns an operand as a value of this one's type."""
         return other if isinstance(other, Value) else self.constant(self.type, other)
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
@@ -71,7 +71,7 @@ class Value:
         return self.where(self < other, other)
 
     def view(self, type: ir.Type) -> "Value":
-        """The same bits as another type."""
+        """Reinterprets the same bits as another type."""
         return self.new(self.builder.bitcast(self.raw, self._by_lane(type)))
 
     def to(self, type: ir.Type) -> "Value":
@@ -81,7 +81,7 @@ class Value:
         return self.new(getattr(self.builder, instruction)(self.raw, self._by_lane(type)))
 
     def _by_lane(self, type: ir.Type) -> ir.Type:
-        """For a vector, a scalar type stands for a vector of as many lanes."""
+        """If this value is a vector, turns a scalar type into a vector type with as many lanes."""
         by_lane = isinstance(self.type, ir.VectorType) and not isinstance(type, ir.VectorType)
         return ir.VectorType(type, self.type.count) if by_lane else type
 
@@ -98,13 +98,13 @@ class Value:
         return self.new(self.builder.extract_element(self.raw, I32(index)))
 
     def call(self, name: str, *others: Operand) -> "Value":
-        """An intrinsic whose first argument and result have this value's type."""
+        """Calls an intrinsic whose first argument and result have this value's type."""
         arguments = [self.raw, *(self.like(other).raw for other in others)]
         signature = ir.FunctionType(self.type, [argument.type for argument in arguments])
         return self.new(self.builder.call(self._intrinsic(name, signature), arguments))
 
     def fma(self, factor: Operand, term: Operand) -> "Value":
-        """self · factor + term, fused where the processor can."""
+        """Returns self · factor + term, as one fused operation if the processor has it."""
         return self.call(f"llvm.fmuladd.v{self.type.count}f32", factor, term)
 
     def sqrt(self) -> "Value":
@@ -131,7 +131,7 @@ class Value:
         return module.globals.get(name) or ir.Function(module, signature, name)
 
     def reserve(self, type: ir.Type, count: int = 1) -> "Value":
-        """The address of room on the stack."""
+        """Reserves room on the stack, and returns its address."""
         with self.builder.goto_entry_block():
             room = self.builder.alloca(type, count)
         return self.new(self.builder.ptrtoint(room, I64))
@@ -149,7 +149,7 @@ class Variable:
     """A value that changes from one pass of a loop to the next. LLVM keeps it in a register."""
 
     def __init__(self, initial: Value, once: bool = False) -> None:
-        """With `once`, it is set to a constant when the function starts, instead of here."""
+        """With `once`, the initial value must be a constant, and is set when the function starts instead of here."""
         self.builder = initial.builder
         with self.builder.goto_entry_block():
             self.slot = self.builder.alloca(initial.type)
@@ -167,7 +167,7 @@ class Variable:
 
 @contextmanager
 def loop(start: Operand, stop: Value, step: Operand = 1) -> Iterator[Value]:
-    """`for index in range(start, stop, step)`."""
+    """Builds the loop `for index in range(start, stop, step)`."""
     builder = stop.builder
     counter = Variable(stop.like(start))
     test, body, after = (builder.append_basic_block() for _ in range(3))
@@ -183,5 +183,5 @@ def loop(start: Operand, stop: Value, step: Operand = 1) -> Iterator[Value]:
 
 
 def if_given(address: Value) -> Any:
-    """A `with` block that runs unless the address is null."""
+    """Opens a `with` block whose code runs unless the address is null."""
     return address.builder.if_then((address > 0).raw)

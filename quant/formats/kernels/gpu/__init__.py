@@ -1,4 +1,4 @@
-"""Products and restoring on CUDA with Triton. No launch waits for the GPU, so CUDA graphs can hold it."""
+"""Multiplies by packed weights and restores them with Triton. No launch waits, so a CUDA graph can hold any of them."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from quant.formats.kernels.gpu.four_bit import four_bit_kernel
 from quant.formats.kernels.gpu.program import packed_kernel
 from quant.formats.kernels.operands import Packed, operands
 
-# Few rows to a block, so that even a layer of 1024 outputs has blocks for every multiprocessor.
+# A block has few rows, so that even a layer of 1024 outputs has blocks for every multiprocessor.
 _BLOCK_ROWS, _BLOCK_WORDS = 4, 128
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 _WARP = 32
@@ -21,7 +21,7 @@ _ENOUGH_BLOCKS = 512  # about four for each multiprocessor of an A100 or H100
 
 
 class Call(NamedTuple):
-    """One launch. Its shape follows from the layer's alone, so that the same input always gives the same bits."""
+    """One kernel launch. Its shape depends only on the layer's, so the same input always gives the same bits."""
 
     kernel: Any
     grid: tuple[int, ...]
@@ -39,7 +39,7 @@ def name() -> str:
 
 
 def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
-    """x · Wᵀ + bias, without restoring the matrix."""
+    """Returns x · Wᵀ + bias without restoring the matrix."""
     out = x.new_empty((*x.shape[:-1], weight.rows))
     tensors = x.contiguous(), bias if bias is None else bias.contiguous(), out
     call = four_bit_call(weight, *tensors) or general_call(weight, 0, weight.rows, *tensors)
@@ -48,7 +48,7 @@ def multiply(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def restore(weight: Packed, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-    """Rows start to stop of the matrix."""
+    """Restores the matrix's rows from `start` up to `stop`."""
     out = weight.codes.new_empty((stop - start, weight.columns), dtype=dtype)
     general_call(weight, start, stop, None, None, out).run(out.device)
     return out
@@ -57,7 +57,7 @@ def restore(weight: Packed, start: int, stop: int, dtype: torch.dtype) -> Tensor
 def general_call(
     weight: Packed, start: int, stop: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> Call:
-    """The product at any width, or, without x, the restoring of some rows."""
+    """Returns the launch that multiplies at any bit width. Without x, the launch restores the rows instead."""
     piece = math.gcd(weight.bits, 8)  # bytes
     words = min(_BLOCK_WORDS, triton.next_power_of_2(triton.cdiv(weight.columns, 8)))
     arguments = [
@@ -71,7 +71,7 @@ def general_call(
 
 
 def four_bit_call(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -> Call | None:
-    """The product by the 4-bit kernel, or None where the general one serves better."""
+    """Returns the launch of the 4-bit product, or None where the general kernel serves better."""
     if weight.bits != 4:
         return None
     words, grouped = triton.cdiv(weight.columns, 8), weight.group_size < weight.columns
@@ -81,7 +81,7 @@ def four_bit_call(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -
     run = math.gcd(longest, words, weight.group_size // 8 if grouped else 0)
     if tables_in_loop and 8 * run <= 16:  # there would be as many levels to work out as weights
         return None
-    # Two warps at least: within a single one, Triton would look a level up by as many as 16 shuffles.
+    # There are at least two warps, since with only one, Triton would take up to 16 shuffles to look up a level.
     warps = 4 if words // run > 2 * _WARP else 2
     rows = min(4 if tables_in_loop else 8, 2 * warps, 1 << weight.rows.bit_length() - 1)
     while rows > 2 and weight.rows < rows * _ENOUGH_BLOCKS:
@@ -100,7 +100,7 @@ def four_bit_call(weight: Packed, x: Tensor, bias: Tensor | None, out: Tensor) -
 def _tensors(
     weight: Packed, piece: int, x: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> list[Tensor | None]:
-    """Both kernels' first arguments, with the codes as unsigned integers of `piece` bytes."""
+    """Returns the first arguments of both kernels, with the codes as unsigned integers of `piece` bytes."""
     codes, *parameters = operands(weight, out.device, x, bias)
     assert codes is not None
     return [codes.view(_UNSIGNED[piece]), *parameters, x, bias, out]

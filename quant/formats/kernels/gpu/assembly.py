@@ -21,12 +21,12 @@ class Assembly:
 
     instructions: list[str]
     loop: list[str]
-    """Those of its innermost loop, or all of them if it has none."""
+    """The instructions of its innermost loop, or all of them if it has no loop."""
     registers: int
     spilled_bytes: int
 
     def count(self, *prefixes: str) -> int:
-        """How many of the loop's instructions start with any of these."""
+        """Counts the loop's instructions that start with any of these prefixes."""
         return sum(name.startswith(prefixes) for name in self.loop)
 
 
@@ -45,7 +45,7 @@ class _Driver:
 
 
 def assemble(call: Call, capability: int) -> Assembly:
-    """The call's code for a compute capability such as 90. Its tensors may be on any device."""
+    """Compiles the launch for a compute capability such as 90. Its tensors may be on any device."""
     with mock.patch.object(triton.runtime.driver, "_active", _Driver(capability)):
         compiled = call.kernel.warmup(*call.arguments, grid=call.grid, num_warps=call.warps)
     with tempfile.TemporaryDirectory() as folder:

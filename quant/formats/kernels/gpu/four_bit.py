@@ -1,4 +1,4 @@
-"""The decoding product for 4-bit codes.
+"""Multiplies by 4-bit codes, one token at a time, as in decoding.
 
 A thread takes a run of RUN words, of 8 codes each, from each of BLOCK_ROWS rows. A run lies in one group, so
 its parameters are loaded and applied once, and its inputs are converted once for all the rows. Every value is
@@ -19,7 +19,7 @@ _RAISE, _REST = tl.constexpr(2.0**127), tl.constexpr(2.0**22)
 
 @triton.jit
 def _loads_started(rows: tl.tensor) -> tl.tensor:
-    """True, as the compiler cannot tell. A branch on it starts all the loads above before any work below.
+    """Returns true, but the compiler cannot know that. A branch on it starts all earlier loads before later work.
 
     Otherwise the assembler saves registers by moving each load down to its first use, and a thread waits for
     memory once for each load instead of once for them all.
@@ -37,7 +37,7 @@ def _inputs(
     RUN: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tuple:
-    """The 8 · RUN inputs of each run in float32, times their columns' scales, and 0 past the last column."""
+    """Loads each run's 8 · RUN inputs in float32, times their column scales. Those past the last column are 0."""
     inputs: tl.tuple = ()
     for word in tl.static_range(RUN):
         column = (run[:, None] * RUN + word) * 8 + tl.arange(0, 8)[None, :]
@@ -55,7 +55,7 @@ def _within(vector: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr, RAGGED:
 
 @triton.jit
 def _words(row: tl.tensor, run: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
-    """The words of each run, in loads of up to 128 bits."""
+    """Loads the words of each run, up to 128 bits at a time."""
     width: tl.constexpr = min(RUN, 4)
     words: tl.tuple = ()
     for first in tl.static_range(0, RUN, width):
@@ -65,7 +65,7 @@ def _words(row: tl.tensor, run: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _uniform_sum(words: tl.tuple, inputs: tl.tuple, zero: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + Σ (code − zero) · input · 2⁻²².
+    """Returns total + Σ (code − zero) · input · 2⁻²².
 
     The multiply-add that raises a code also subtracts the zero point, exactly. Subtracting zero · Σ input
     afterwards would lose the other terms whenever a huge input meets a weight of 0.
@@ -78,7 +78,7 @@ def _uniform_sum(words: tl.tuple, inputs: tl.tuple, zero: tl.tensor, total: tl.t
 
 @triton.jit
 def _steps(word: tl.tensor, PLACE: tl.constexpr, lowered: tl.tensor) -> tl.tensor:
-    """(code − zero) · 2⁻²² for one code of a word. The six codes in its low 24 bits need no shift."""
+    """Returns (code − zero) · 2⁻²² for one code of a word. The six codes in its low 24 bits need no shift."""
     kept: tl.constexpr = PLACE if PLACE < 6 else 5 if PLACE == 6 else 0
     masked = (word >> 4 * (PLACE - kept)) & (15 << 4 * kept)
     return tl.fma(masked.to(tl.float32, bitcast=True), _RAISE / 16**kept, lowered)
@@ -86,7 +86,7 @@ def _steps(word: tl.tensor, PLACE: tl.constexpr, lowered: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _places(words: tl.tuple, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tuple:
-    """first + code · STRIDE for each code, where the two terms have no bit in common."""
+    """Returns first + code · STRIDE for each code. The two terms must have no bit in common."""
     places: tl.tuple = ()
     for index in tl.static_range(8 * len(words)):
         places += ((((words[index // 8] >> index % 8 * 4) & 15).to(tl.int32) * STRIDE) | first,)
@@ -95,14 +95,14 @@ def _places(words: tl.tuple, first: tl.tensor, STRIDE: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def _looked_up(table: tl.tensor, places: tl.tuple) -> tl.tuple:
-    """Triton reads a flat table from shared memory, at the cost of two barriers for each call."""
+    """Looks the places up in a flat table. Triton reads it from shared memory, which costs two barriers a call."""
     tile = stack(places)
     return unstack(tl.reshape(tl.gather(table, tl.ravel(tile), 0), tile.shape))
 
 
 @triton.jit
 def _curve_sum(levels: tl.tuple, FIRST: tl.constexpr, inputs: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """total + Σ level · input, for the levels from FIRST on."""
+    """Returns total + Σ level · input, for the levels from FIRST on."""
     for index in tl.static_range(len(inputs)):
         total = tl.fma(levels[FIRST + index], inputs[index], total)
     return total
@@ -110,7 +110,7 @@ def _curve_sum(levels: tl.tuple, FIRST: tl.constexpr, inputs: tl.tuple, total: t
 
 @triton.jit
 def _form(pointers: tl.tensor) -> tl.tuple:
-    """The offset, lo and hi of a curved format's `form`."""
+    """Loads the offset, lo and hi of a curved format's `form`."""
     numbers: tl.tuple = ()
     for index in tl.static_range(3):
         numbers += (tl.load(pointers + index).to(tl.float16, bitcast=True).to(tl.float32),)
@@ -121,7 +121,7 @@ def _form(pointers: tl.tensor) -> tl.tuple:
 def _row_levels(
     forms: tl.tensor, BLOCK_ROWS: tl.constexpr, THREADS: tl.constexpr, FUNCTIONS: tl.constexpr
 ) -> tl.tensor:
-    """[row, code], flat and without the scales. Each thread works out one level."""
+    """Returns the unscaled levels as a flattened table [row, code]. Each thread works out one level."""
     tl.static_assert(16 * BLOCK_ROWS <= THREADS)
     entry = tl.arange(0, THREADS)
     offset, lo, hi = _form(forms + entry // 16 % BLOCK_ROWS * 3)
@@ -130,7 +130,7 @@ def _row_levels(
 
 @triton.jit
 def _group_levels(form: tl.tuple, FUNCTIONS: tl.constexpr) -> tl.tensor:
-    """[code, thread], flat and without the scales. Each thread's levels lie in one bank of shared memory."""
+    """Returns the unscaled levels as a flattened [code, thread], so a thread's lie in one bank of shared memory."""
     offset, lo, hi = form
     positions: tl.tuple = ()
     for code in tl.static_range(16):
@@ -170,7 +170,7 @@ def four_bit_kernel(
         parameters += top * groups * (1 if FUNCTIONS is None else 3)
     if FUNCTIONS is not None and groups == 1:
         table = _row_levels(parameters, BLOCK_ROWS, THREADS, FUNCTIONS)
-    # Loaded first, so that the end of the block does not wait for them.
+    # The scales and the bias are loaded first, so that the end of the block does not wait for them.
     block = tl.arange(0, BLOCK_ROWS)
     factor = decode_scales(tl.load(scale + block)) * rest if groups == 1 else 1.0
     added = 0.0 if bias is None else tl.load(bias + top + block).to(tl.float32)

@@ -1,4 +1,4 @@
-"""f⁻¹ for every function of the pool, in Triton. Without libdevice, which the interpreter lacks."""
+"""Computes f⁻¹ in Triton for every function of the pool. It avoids libdevice, which Triton's interpreter lacks."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def _asinh(y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _half(y: tl.tensor, name: tl.constexpr) -> tl.tensor:
-    """By the name of f, for y ≥ 0, as in `quant.formats.curves`."""
+    """Returns f⁻¹(y) for y ≥ 0, where `name` names f as in `quant.formats.curves`."""
     if name == "square":
         y = tl.sqrt(y)
     elif name == "cube":
@@ -109,7 +109,7 @@ def _half(y: tl.tensor, name: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def inverse(y: tl.tensor, names: tl.constexpr) -> tl.tensor:
-    """f⁻¹(y) for the functions of a composition, outermost first, mirrored to be odd."""
+    """Returns f⁻¹(y), mirrored to be odd. `names` lists the functions of a composition, outermost first."""
     magnitude = tl.abs(y)
     for index in tl.static_range(_length(names)):
         magnitude = _half(magnitude, _item(names, index))

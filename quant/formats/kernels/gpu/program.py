@@ -1,4 +1,4 @@
-"""The kernel for every width. A tile is [rows, words, 8]: a word is 8 codes, which always lie in one group."""
+"""The kernel for every bit width. A tile is [rows, words, 8], and a word's 8 codes always lie in one group."""
 
 import triton
 import triton.language as tl
@@ -6,13 +6,13 @@ import triton.language as tl
 from quant.formats.kernels.gpu.inverses import inverse
 
 _SCALE_BIAS = tl.constexpr(2.0**63)
-# A small integer in the fraction of 2²³ is that float plus the integer. It spares a slow conversion.
+# Writing a small integer n into the fraction bits of 2²³ gives the float 2²³ + n, which spares a slow conversion.
 _MAGIC, _MAGIC_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
 
 
 @triton.jit
 def decode_scales(stored: tl.tensor) -> tl.tensor:
-    """`quant.packing.decode_scale`."""
+    """Decodes stored scales as `quant.packing.decode_scale` does."""
     return ((stored.to(tl.int32) & 0xFFFF) << 14).to(tl.float32, bitcast=True) * _SCALE_BIAS
 
 
@@ -28,7 +28,7 @@ def _float16(pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _codes(codes: tl.tensor, word: tl.tensor, BITS: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
-    """The codes of words [rows, words]. `codes` points to the widest integers that make up a word."""
+    """Loads the codes of words [rows, words]. `codes` points to the widest integers that make up a word."""
     wide: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
     packed = tl.load(codes + word * PIECES).to(wide)
     for piece in tl.static_range(1, PIECES):
@@ -46,7 +46,7 @@ def _values(
     BITS: tl.constexpr,
     FUNCTIONS: tl.constexpr,
 ) -> tl.tensor:
-    """`Format.values`. `group` indexes the parameters, and broadcasts against `code`."""
+    """Decodes as `Format.values` does. `group` indexes the parameters, and broadcasts against `code`."""
     raised = (code | _MAGIC_BITS).to(tl.float32, bitcast=True)
     if FUNCTIONS is not None:
         form = parameters + group * 3
@@ -89,7 +89,7 @@ def packed_kernel(
     # Past the edges the last row and word are read again, so that no load of a weight needs a mask.
     row = tl.minimum(wanted, stop - 1)[:, None]
     if tabulated:
-        # Looked up by warp shuffles. Triton's compiler fails on a table that is narrower than a warp.
+        # Warp shuffles look the levels up. Triton's compiler fails on a table that is narrower than a warp.
         entry = tl.arange(0, 32 if BITS < 5 else 2**BITS) & (2**BITS - 1)
         levels = _values(entry[None, :], scale, parameters, row, BITS, FUNCTIONS)
     sums = tl.zeros((BLOCK_ROWS, BLOCK_WORDS, 8), tl.float32)

@@ -1,4 +1,4 @@
-"""GPTQ rounding of a block of columns in one launch. Rows are independent, so each program takes a few."""
+"""Rounds a block of columns by GPTQ in one launch. Rows are independent, so each program takes a few."""
 
 from typing import Any
 

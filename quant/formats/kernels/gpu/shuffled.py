@@ -30,7 +30,7 @@ def shuffled_kernel(
     place = tl.load(places + row % BAND_ROWS * PADDED_COLUMNS + column, mask=inside, other=0)
     band = data + row // BAND_ROWS * (BAND_ROWS * PADDED_COLUMNS // 2)
     code = (tl.load(band + (place >> 1)).to(tl.int32) >> (place & 1) * 4) & 15
-    # Two bfloat16 numbers, each of which is the upper half of its float32.
+    # A pair holds two bfloat16 numbers, each of which is the upper half of its float32.
     pair = tl.load(numbers + column // GROUP_SIZE * padded_rows + row, mask=inside, other=0)
     scale, zero = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
     weight = (code - 8).to(tl.float32) * scale + zero
@@ -38,7 +38,7 @@ def shuffled_kernel(
 
 
 def shuffled_call(data: Tensor, places: Tensor, numbers: Tensor, group_size: int, out: Tensor) -> Call:
-    """Fills `out` [rows, columns] from contiguous tensors, which may be padded in both directions.
+    """Returns the launch that fills `out` [rows, columns] from contiguous tensors, which may be padded both ways.
 
     `data` holds whole bands of rows, one after the other. `places` [rows of a band, columns] says which half
     of which byte of a band holds each code. `numbers` [groups, rows, 2] holds the scales and zeros in bfloat16.

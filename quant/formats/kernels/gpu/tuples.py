@@ -1,4 +1,4 @@
-"""Between tuples of vectors and tiles. A tile's new axis lies in one thread's registers, so no data moves."""
+"""Converts between tuples of vectors and tiles. A tile's new axis lies in one thread's registers, so no data moves."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def stack(vectors: tl.tuple) -> tl.tensor:
-    """n vectors [threads] as a tile [threads, n], where n is a power of 2."""
+    """Stacks n vectors [threads] into a tile [threads, n], where n is a power of 2."""
     half: tl.constexpr = len(vectors) // 2
     if half == 0:
         tile = tl.reshape(vectors[0], (vectors[0].shape[0], vectors[0].numel // vectors[0].shape[0]))
@@ -20,7 +20,7 @@ def stack(vectors: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def unstack(tile: tl.tensor) -> tl.tuple:
-    """The columns of a tile [threads, n]."""
+    """Returns the columns of a tile [threads, n]."""
     threads: tl.constexpr = tile.shape[0]
     half: tl.constexpr = tile.shape[1] // 2
     if half == 0:
