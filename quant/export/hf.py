@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from quant.export.packed import require_weights_only
-from quant.export.parts import fill, quantized_modules, stored_in, unquantized, without_weights
-from quant.models.modules import QuantizedExperts
+from quant.export.parts import fill, without_weights
+from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
 
 
 def write_hf(model: Any, folder: Path) -> None:

@@ -15,9 +15,10 @@ from quant.config import Kernel
 from quant.errors import DeviceError, InputError, suggest
 from quant.export.manifest import TENSORS, Manifest, read_manifest
 from quant.export.packed import prepare_unquantized, put_together
-from quant.export.parts import fill, quantized_modules, unquantized, without_weights
+from quant.export.parts import fill, without_weights
 from quant.models.layers import Layer
 from quant.models.loading import auto_class, loading_errors
+from quant.models.modules import quantized_modules, unquantized
 from quant.models.swap import install
 from quant.stored import StoredWeight
 

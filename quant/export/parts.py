@@ -1,4 +1,4 @@
-"""Takes a quantized model apart, and puts one together around given tensors."""
+"""Puts a model together around given tensors."""
 
 import contextlib
 import threading
@@ -8,30 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
-from quant.stored import StoredWeight
-
-QuantizedModule = QuantizedLinear | QuantizedEmbedding | QuantizedExperts
-
-
-def quantized_modules(model: nn.Module) -> dict[str, QuantizedModule]:
-    """Returns the quantized layers by path. A shared layer appears under each of its paths."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {path: module for path, module in modules if isinstance(module, QuantizedModule)}
-
-
-def stored_in(layer: QuantizedModule) -> list[StoredWeight]:
-    return list(layer.stored) if isinstance(layer, QuantizedExperts) else [layer.stored]  # type: ignore[arg-type]
-
-
-def unquantized(model: nn.Module) -> dict[str, Tensor]:
-    """Returns the model's state without its stored weights. Tensors that are tied are the same object."""
-    stored = tuple(f"{path}.stored." for path in quantized_modules(model))
-    return {
-        name: tensor
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if not name.startswith(stored)
-    }
+from quant.models.modules import quantized_modules as quantized_modules
 
 
 @contextlib.contextmanager

@@ -16,9 +16,9 @@ from quant.export.folder import staged
 from quant.export.gguf import write_model
 from quant.export.hf import write_hf
 from quant.export.packed import write_packed
-from quant.export.parts import quantized_modules
 from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
+from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
 
 Format = Literal["packed", "hf", "compressed-tensors", "gguf"]

@@ -123,3 +123,9 @@ def test_a_model_that_reads_its_prompt_in_both_directions_is_refused(tmp_path):
     folder = save_model(tmp_path / "model", "paligemma")
     with pytest.raises(InputError, match="sees later tokens"):
         load_weights(resolve_model(ModelConfig(name="m", path=str(folder))), folder, torch.float32)
+
+
+def test_a_rows_file_size_counts_the_towers_that_were_not_loaded(tmp_path):
+    folder = save_model(tmp_path / "model", "qwen3_5")
+    _, row = sweep(tmp_path, folder, {"method": "woq", "bits": 5, "column_scales": True})
+    assert row.file_size_mb == (export(tmp_path, row, "packed") / "packed.safetensors").stat().st_size / 1e6
