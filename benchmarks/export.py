@@ -86,7 +86,9 @@ def main() -> None:
     headers = ["method", "format", "row's perplexity", "export's", "file_size_mb", "weights, MB"]
     print(tabulate(table, headers, floatfmt=["", "", ".4f", "+.4%", ".1f", ".1f"]))
     for method, format, _, change, held, size in table:
-        if abs(change) > 1e-3 or (format == ("compressed-tensors" if method == "gptq" else "packed") and abs(size / held - 1) > 0.02):
+        if abs(change) > 1e-3 or (
+            format == ("compressed-tensors" if method == "gptq" else "packed") and abs(size / held - 1) > 0.02
+        ):
             sys.exit(f"{method} as {format} misses its target")
 
 

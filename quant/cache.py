@@ -33,7 +33,7 @@ class Cache:
         """The bytes that an entry can take without any other being dropped."""
         return self.room - sum(size for _, size in self._optional.values())
 
-    def begin_job(self) -> None:
+    def begin_call(self) -> None:
         """Starts a new call of the session. What earlier calls asked for may now be dropped if the room is needed."""
         self._in_use.clear()
 

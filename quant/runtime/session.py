@@ -76,14 +76,14 @@ class Session:
 
     @property
     def progress(self) -> Progress | None:
-        """How far the current job is. Any thread may read it."""
+        """How far the current call is. Any thread may read it."""
         return self._timeline.progress
 
     @contextlib.contextmanager
-    def _job(self, trial: Trial) -> Iterator[LoadedModel]:
+    def _call(self, trial: Trial) -> Iterator[LoadedModel]:
         loaded = self.load(trial)
-        self._cache.begin_job()
-        loaded.on_device.begin_job()
+        self._cache.begin_call()
+        loaded.on_device.begin_call()
         self._timeline = Timeline(partial(synchronize, self.device))
         torch.manual_seed(trial.seed)
         try:
@@ -132,7 +132,7 @@ class Session:
     ) -> Measurement:
         """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
         try:
-            with self._job(trial) as loaded:
+            with self._call(trial) as loaded:
                 return self._measure(loaded, trial, data, calibration, siblings)
         except UnsupportedError as error:
             row = Measurement("skipped", str(error), bits=trial.nominal_bits)
@@ -205,7 +205,7 @@ class Session:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""
         if not trials:
             return []
-        with self._job(trials[0]) as loaded:
+        with self._call(trials[0]) as loaded:
             return racing.screen(loaded, trials, validation, reserved)
 
     def race(
@@ -222,7 +222,7 @@ class Session:
 
         They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
         """
-        with self._job(trial) as loaded:
+        with self._call(trial) as loaded:
             windows = racing.race_windows(loaded, trial, validation, reserved)[start:stop]
             return racing.race(loaded, trial, windows, calibration, siblings)
 
