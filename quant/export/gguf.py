@@ -14,10 +14,10 @@ from torch import Tensor
 
 from quant.config.gguf_types import canonical_mix
 from quant.errors import InputError
-from quant.export.parts import quantized_modules
 from quant.formats.gguf import GgufFormat
 from quant.models.gguf.description import GgufModel, description_of
 from quant.models.gguf.tensors import GgufTensor
+from quant.models.modules import quantized_modules
 from quant.stored import DenseWeight
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

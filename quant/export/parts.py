@@ -8,8 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from quant.models.modules import quantized_modules as quantized_modules
-
 
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
