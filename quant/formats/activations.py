@@ -42,7 +42,7 @@ def rounded(x: Tensor, number: str, scale: Tensor | None = None) -> Tensor:
 
 
 def _largest(x: Tensor) -> Tensor:
-    return torch.maximum(x.amax(dim=-1, keepdim=True), -x.amin(dim=-1, keepdim=True)).float()
+    return torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True).float()
 
 
 class WithRoundedInputs(StoredWeight):

@@ -44,7 +44,7 @@ def quantize_cache(attention: nn.Module) -> None:
 
 def intercept(attention: nn.Module, transform: Transform) -> RemovableHandle:
     """Passes new keys and values through `transform` before attention reads them, with a cache or without one."""
-    hook = partial(_replace_cache, transform, _cache_argument(attention))
+    hook = partial(_replace_cache, transform, str(_cache_argument(attention)))
     return attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 

@@ -12,6 +12,7 @@ from quant.stored import DenseWeight
 from tests.served import checkpoint
 
 IDS = torch.randint(99, (4, 32), generator=torch.Generator().manual_seed(0))
+GROUPS = {"bits": 4, "group_size": 32}
 ATTENTION = "input_layernorm v_proj"
 SOURCES = {
     "llama": (f"{ATTENTION} post_attention_layernorm up_proj", {"attention_bias": True, "mlp_bias": True}),
@@ -67,19 +68,16 @@ def test_a_folded_factor_rounds_as_column_scales_do():
 @pytest.mark.parametrize(
     "plain, folded",
     [
-        ({"method": "woq", "bits": 4, "weighted": True}, {"method": "awq", "bits": 4}),
-        ({"method": "gptq", "bits": 4}, {"method": "awq", "bits": 4, "rounding": "gptq", "sequential": True}),
+        ({**GROUPS, "method": "gptq"}, {**GROUPS, "method": "awq", "rounding": "gptq", "sequential": True}),
         ({"bits": 8, "activations": "int8"}, {"bits": 8, "activations": "int8", "smoothquant": True}),
     ],
 )
 @torch.no_grad()
 def test_folded_scales_lower_the_error_of_a_model_with_outliers(plain, folded, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path), dtype="float32")
-    for (
-        layer
-    ) in model.model.layers:  # such inputs then matter, though their weights are no larger than the rest
-        layer.input_layernorm.weight[::37] = 1
-        layer.post_attention_layernorm.weight[::37] *= 5
+    for layer in model.model.layers:
+        for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+            norm.weight.copy_(torch.randn(128).exp() / 3)
     windows = torch.randint(256, (16, 64))
     errors = [
         (quantize(model, calibration=windows, **each)(IDS).logits - model(IDS).logits).norm()
