@@ -25,7 +25,7 @@ from quant.runtime.session import Session
 
 CALIBRATED = {"rounding": "gptq", "sequential": True}
 SMOOTHED = {"rounding": "gptq", "smoothquant": 0.5}
-# Each scheme's settings, fixed before any was scored, and the most KL that it may have for each unit of llm-compressor's best.
+# Each scheme's settings, and the most KL that it may have for each unit of llm-compressor's best.
 ROWS: dict[str, tuple[dict[str, Any], float | None]] = {
     "w4a16": ({"method": "awq", "bits": 4, "group_size": 64, "symmetric": False, **CALIBRATED}, 0.8),
     "nvfp4": ({"method": "nvfp4", "weighted": True, "rounding": "gptq"}, 0.8),
