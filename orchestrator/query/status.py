@@ -3,16 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 
 from orchestrator.query.runs import find_run, rows_of
 from orchestrator.store import StoreError, read_manifests
-from orchestrator.store.manifest import Manifest
+from orchestrator.store.files import RUN_ID, list_files
+from orchestrator.store.manifest import Manifest, newest_manifests
 from orchestrator.store.reader import Row
 from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
 _PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "tune_s", "eval_s", "probe_s"]
+_SUGGESTED = 5  # the newest runs, which an error about a name lists
 _NAMING = ["model", "dataset", "method", "params", "bits", "clip"]
 
 
@@ -38,15 +41,30 @@ class RunStatus:
 
 
 def run_statuses(results: Path, run: str | None = None, last: int = 10) -> list[RunStatus]:
-    """The runs that are running and the last ones, or the one that `run` names."""
-    manifests = read_manifests(results)
-    if not manifests:
+    """The runs that are running and the last ones, or the one that `run` names. No other run's files are read."""
+    history = newest_manifests(results)
+    newest = list(islice(history, last if run is None else _SUGGESTED))
+    if not newest:
         raise StoreError(f"there are no runs in {results}; start one, or name their folder with --results")
     if run is None:
-        manifests = [m for m in manifests[:-last] if _heartbeat(results, m)] + manifests[-last:]
+        beating = {path.stem for path in list_files(results / "logs", ".json")}
+        running = [m for m in read_manifests(results, beating.__contains__) if _heartbeat(results, m)]
+        manifests = _in_order(running + newest)
+    elif run == "last":
+        manifests = newest[:1]
     else:
-        manifests = [manifests[-1] if run == "last" else find_run(manifests, run)]
+        if run == "latest":
+            named = list(islice((m for m in history if m.state == "done" and m.kind != "recheck"), 1))
+        else:
+            named = read_manifests(
+                results, lambda name: name.startswith(run) or name.endswith(run) or not RUN_ID.fullmatch(name)
+            )
+        manifests = [find_run(_in_order(named + newest), run)]
     return [_status(results, manifest) for manifest in manifests]
+
+
+def _in_order(manifests: list[Manifest]) -> list[Manifest]:
+    return sorted({m.run_id: m for m in manifests}.values(), key=lambda m: (m.started_at, m.run_id))
 
 
 def _heartbeat(results: Path, manifest: Manifest) -> Heartbeat | None:

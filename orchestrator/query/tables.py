@@ -84,7 +84,8 @@ def load_tables(results: Path, models: Collection[str] | None = None) -> list[Ta
     shown = [newest_per_key(index.filter(is_measured)), newest_per_key(index.filter(~is_measured))]
     # Only the runs that hold a current row are read in full, however long the history is.
     in_runs = pc.field("run_id").isin(pa.concat_tables(shown)["run_id"].unique())
-    full = read_rows(results, _COLUMNS, in_runs if wanted is None else in_runs & wanted)
+    full = read_rows(results, _COLUMNS, in_runs)
+    full = full if wanted is None else full.filter(wanted)
     measured = {row["trial_key"]: row for row in newest_per_key(full.filter(is_measured)).to_pylist()}
 
     tables: dict[tuple[object, bool], Table] = defaultdict(lambda: Table([]))

@@ -17,6 +17,9 @@ from quant.errors import QuantsweepError
 
 logger = logging.getLogger("orchestrator.store")
 
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-z]+")
+"""A run's id starts with its second in UTC, so the names of its files tell the run and its age."""
+
 _ADVICE = {
     errno.ENOSPC: "the disk is full; free some space",
     errno.EDQUOT: "the disk quota is used up; free some space",

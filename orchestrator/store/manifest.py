@@ -1,13 +1,15 @@
 """The record of one run: `runs/<run_id>.json`."""
 
 import json
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from orchestrator.store.files import check_format, list_files, replace_file, report_damage, safe_name
+from orchestrator.store.files import RUN_ID, check_format, list_files, replace_file, report_damage, safe_name
 
 
 class RowRef(BaseModel):
@@ -44,10 +46,22 @@ def write_manifest(results: Path, manifest: Manifest) -> None:
     replace_file(path, manifest.model_dump_json(indent=1).encode())
 
 
-def read_manifests(results: Path) -> list[Manifest]:
-    """Every run's record, oldest first. A damaged one is left out with a warning."""
+def read_manifests(results: Path, wanted: Callable[[str], bool] = lambda name: True) -> list[Manifest]:
+    """The record of every run whose file has a `wanted` name, oldest first. A damaged one is left out with a warning."""
+    return _read([path for path in list_files(Path(results) / "runs", ".json") if wanted(path.stem)])
+
+
+def newest_manifests(results: Path) -> Iterator[Manifest]:
+    """The runs' records, newest first. Each is read only when it is reached."""
+    paths = list_files(Path(results) / "runs", ".json")
+    dated = all(RUN_ID.fullmatch(path.stem) for path in paths)
+    for _, same_second in groupby(reversed(paths), lambda path: dated and path.stem.rpartition("-")[0]):
+        yield from reversed(_read(same_second))
+
+
+def _read(paths: Iterable[Path]) -> list[Manifest]:
     manifests = []
-    for path in list_files(Path(results) / "runs", ".json"):
+    for path in paths:
         try:
             record = json.loads(path.read_bytes())
             if isinstance(record, dict) and isinstance(record.get("format_version"), int):

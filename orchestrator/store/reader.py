@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.store.files import StoreError, check_format, list_files, report_damage
 from orchestrator.store.schema import FORMAT_KEY, SCHEMA
+from orchestrator.store.writer import run_of_file
 
 Row = dict[str, Any]
 
@@ -28,6 +29,7 @@ def read_rows(
     """The stored rows that pass `filter`, such as `pc.field("model") == "phi"`, in no particular order.
 
     A damaged file is left out with a warning that names it. A file in a newer format is an error.
+    A filter on `run_id` alone opens only the files of those runs, however long the history is.
     """
     names = list(SCHEMA.names if columns is None else columns)
     # A mistake in the query raises here, and is not taken for damage below.
@@ -43,8 +45,22 @@ def read_rows(
             return empty
 
     with ThreadPoolExecutor(min(8, pa.cpu_count())) as pool:
-        tables = list(pool.map(read, list_files(Path(results) / "trials", ".parquet")))
+        tables = list(pool.map(read, _files_for(Path(results), filter)))
     return pa.concat_tables([table for table in tables if table.num_rows] or [empty])
+
+
+def _files_for(results: Path, filter: pc.Expression | None) -> list[Path]:
+    """Leaves out the files whose names show that none of their rows pass the filter."""
+    paths = list_files(results / "trials", ".parquet")
+    if filter is None:
+        return paths
+    runs = [run_of_file(path.name) for path in paths]
+    try:
+        passing = ds.dataset(pa.table({"run_id": pa.array(runs, pa.string())})).to_table(filter=filter)
+    except pa.ArrowInvalid:  # it asks about other columns
+        return paths
+    wanted = {None, *passing["run_id"].to_pylist()}
+    return [path for path, run in zip(paths, runs, strict=True) if run in wanted]
 
 
 def _read_file(path: Path, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:

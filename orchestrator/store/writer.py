@@ -1,5 +1,6 @@
 """Adds rows. Each writer owns its files, so runs that share a folder need no lock."""
 
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.store.files import check_format, list_files, replace_file, safe_name, writing
+from orchestrator.store.files import RUN_ID, check_format, list_files, replace_file, safe_name, writing
 from orchestrator.store.schema import FORMAT_VERSION, SCHEMA
 
 # The current file is rewritten for each row: these bound that cost, and keep the files few.
@@ -18,8 +19,27 @@ BYTES_PER_FILE = 4_000_000
 
 # pandas takes its columns from the first file by name, so names count down as formats go up.
 _COUNTDOWN = 1000
+_RUN_FILE = re.compile(rf"f(\d{{3}})-({RUN_ID.pattern})-[0-9a-f]{{8}}\.parquet")
 _FILTERED = ["run_id", "sweep", "model", "dataset", "method", "params", "bits", "status", "created_at"]
 _COLUMNS = frozenset(SCHEMA.names)
+
+
+def new_file_name(run_id: str) -> str:
+    """A name for a file that holds only this run's rows."""
+    return f"f{_COUNTDOWN - FORMAT_VERSION:03}-{safe_name(run_id)}-{secrets.token_hex(4)}.parquet"
+
+
+def run_of_file(name: str) -> str | None:
+    """The one run whose rows a file holds. It is None for imported tables, later formats and files from elsewhere."""
+    match = _RUN_FILE.fullmatch(name)
+    return match[2] if match and _COUNTDOWN - int(match[1]) <= FORMAT_VERSION else None
+
+
+def as_parquet(table: pa.Table) -> bytes:
+    """The content of a file of rows."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, write_statistics=_FILTERED, write_page_checksum=True)
+    return sink.getvalue().to_pybytes()
 
 
 class RunWriter:
@@ -64,16 +84,13 @@ class RunWriter:
         if not complete:
             return
         table = pa.concat_tables([self._rows, pa.Table.from_pylist(complete, SCHEMA)]).combine_chunks()
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, write_statistics=_FILTERED, write_page_checksum=True)
-        replace_file(self._path, sink.getvalue().to_pybytes())
+        replace_file(self._path, as_parquet(table))
         self._rows = table
         if table.num_rows >= ROWS_PER_FILE or table.nbytes >= BYTES_PER_FILE:
             self._start_file()
 
     def _start_file(self) -> None:
-        name = f"f{_COUNTDOWN - FORMAT_VERSION:03}-{safe_name(self._run_id)}-{secrets.token_hex(4)}.parquet"
-        self._path = self._folder / name
+        self._path = self._folder / new_file_name(self._run_id)
         self._rows = SCHEMA.empty_table()
 
     def _complete(self, row: Mapping[str, Any], now: datetime) -> dict[str, Any]:
