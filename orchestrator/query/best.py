@@ -13,9 +13,9 @@ from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_importe
 from orchestrator.query.reliability import within_noise
 from orchestrator.query.runtimes import loaded_by, too_old
 from orchestrator.query.sizes import has_file_size, older_sizes
-from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables
+from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables, read_index
 from orchestrator.store.files import safe_name
-from orchestrator.store.reader import Row, read_rows, require_results
+from orchestrator.store.reader import Row, require_results
 from orchestrator.text import count
 from quant.errors import InputError, suggest
 
@@ -76,13 +76,14 @@ def find_rankings(
     The default is its newest setting, or its imported files if it was never measured.
     """
     require_results(results)
-    models = sorted(filter(None, read_rows(results, ["model"])["model"].unique().to_pylist()))
+    index = read_index(results)
+    models = sorted(filter(None, index["model"].unique().to_pylist()))
     if model is None and len(models) != 1:
         raise InputError(f"name a model with --model: {', '.join(models)}")
     model = models[0] if model is None else model
     if model not in models:
         raise InputError(f"there are no rows of model {model!r} in {results}; {suggest(model, models)}")
-    tables = load_tables(results, [model])
+    tables = load_tables(results, [model], index)
     names = [table.setting for table in tables]
     if setting is None:
         tables = [table for table in tables if table.rows and not table.imported_from][:1] or tables

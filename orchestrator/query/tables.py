@@ -76,10 +76,19 @@ class Table:
         return remarks
 
 
-def load_tables(results: Path, models: Collection[str] | None = None) -> list[Table]:
+def read_index(results: Path, more: Collection[str] = ()) -> pa.Table:
+    """What says of every row whether it is current, and `more` columns. It opens every file, so read it once."""
+    columns = ["model", "trial_key", "run_id", "created_at", "status", *more]
+    return read_rows(results, list(dict.fromkeys(columns)))
+
+
+def load_tables(
+    results: Path, models: Collection[str] | None = None, index: pa.Table | None = None
+) -> list[Table]:
     """The tables of these models, newest first. A table without a measured row comes last."""
     wanted = None if models is None else pc.field("model").isin(pa.array(models, pa.string()))
-    index = read_rows(results, ["trial_key", "run_id", "created_at", "status"], wanted)
+    index = read_index(results) if index is None else index
+    index = index if wanted is None else index.filter(wanted)
     is_measured = pc.field("status").isin(MEASURED)
     shown = [newest_per_key(index.filter(is_measured)), newest_per_key(index.filter(~is_measured))]
     # Only the runs that hold a current row are read in full, however long the history is.

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,12 +14,12 @@ from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import WER, Ranking
 from orchestrator.query.reliability import timed_alike
 from orchestrator.report.svg import Plot, Scale, mark
-from orchestrator.store import read_rows
 from orchestrator.store.logits import LOGITS_COLUMNS, ROUNDED_LOGITS
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
 
 _FIGURES = ("perplexity", "wer", "peak_mem_alloc_mb", "time_ms")
+HISTORY_COLUMNS = ("imported_from", "dataset_fingerprint", "cuda_graphs", *LOGITS_COLUMNS, *_FIGURES)
 _MOST_LINES = 5
 _MOST_MARKS = 40  # a longer line is drawn without its points
 _HOUR, _DAY = 3600, 86400
@@ -33,12 +32,10 @@ class History:
     charts: list[tuple[str, Markup]]
 
 
-def read_history(results: Path, models: Collection[str]) -> pa.Table:
-    """Every measurement of these models, with only the columns that the charts need."""
-    columns = ["trial_key", "run_id", "created_at", "dataset_fingerprint", "cuda_graphs"]
-    columns += [*LOGITS_COLUMNS, *_FIGURES]
+def measurements_of(index: pa.Table, models: Collection[str]) -> pa.Table:
+    """Every measurement of these models, oldest first, from an index with the `HISTORY_COLUMNS`."""
     wanted = pc.field("model").isin(pa.array(models, pa.string())) & pc.field("imported_from").is_null()
-    return read_rows(results, columns, wanted & (pc.field("status") != "pruned")).sort_by("created_at")
+    return index.filter(wanted & (pc.field("status") != "pruned")).sort_by("created_at")
 
 
 def history(ranking: Ranking, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:

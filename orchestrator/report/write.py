@@ -15,13 +15,12 @@ from orchestrator.methods import BASE, UNIFORM
 from orchestrator.query.best import logits_warning, recommend
 from orchestrator.query.labels import trial_name
 from orchestrator.query.rankings import rankings_of
-from orchestrator.query.tables import Table, load_tables
+from orchestrator.query.tables import Table, load_tables, read_index
 from orchestrator.report import captions, markdown
 from orchestrator.report.cells import to_tsv
 from orchestrator.report.charts import size_chart
-from orchestrator.report.history import read_history
+from orchestrator.report.history import HISTORY_COLUMNS, measurements_of
 from orchestrator.report.page import PageContext, asset, index_page, model_page, status_counts
-from orchestrator.store import read_rows
 from orchestrator.store.files import locked, replace_file, safe_name
 from orchestrator.store.nightly_state import Alarm, read_states
 
@@ -37,9 +36,8 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
     folder = results / "reports"
     # Reading under the lock too means that whoever writes last has seen every row.
     with locked(folder / ".lock"):
-        present = (
-            read_rows(results, ["model", "imported_from"]).group_by(["model", "imported_from"]).aggregate([])
-        )
+        index = read_index(results, HISTORY_COLUMNS)
+        present = index.group_by(["model", "imported_from"]).aggregate([])
         pairs = [
             (row["model"], row["imported_from"]) for row in present.to_pylist() if row["model"] is not None
         ]
@@ -51,10 +49,10 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
         wanted = {pair[0] for pair in pairs if stems[pair] in asked}
 
         by_stem: dict[str, list[Table]] = defaultdict(list)
-        for table in load_tables(results, wanted):
+        for table in load_tables(results, wanted, index):
             if (stem := stems.get((table.model, table.imported_from))) in asked:
                 by_stem[stem].append(table)
-        past, states = read_history(results, wanted), read_states(results)
+        past, states = measurements_of(index, wanted), read_states(results)
         alarms = [alarm for state in states if state.verdict for alarm in state.verdict.alarms]
 
         files: dict[str, str] = {}

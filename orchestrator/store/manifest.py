@@ -47,7 +47,7 @@ def write_manifest(results: Path, manifest: Manifest) -> None:
 
 
 def read_manifests(results: Path, wanted: Callable[[str], bool] = lambda name: True) -> list[Manifest]:
-    """The record of every run whose file has a `wanted` name, oldest first. A damaged one is left out with a warning."""
+    """The runs' records whose files have a `wanted` name, oldest first. A damaged one is left out with a warning."""
     return _read([path for path in list_files(Path(results) / "runs", ".json") if wanted(path.stem)])
 
 
