@@ -30,7 +30,7 @@ ROWS: dict[str, tuple[dict[str, Any], float | None]] = {
     "w4a16": ({"method": "awq", "bits": 4, "group_size": 64, "symmetric": False, **CALIBRATED}, 0.8),
     "nvfp4": ({"method": "nvfp4", "weighted": True, "rounding": "gptq"}, 0.8),
     "w8a8": ({"method": "woq", "bits": 8, "activations": "int8", **SMOOTHED}, 1.0),
-    "fp8": ({"method": "fp8", "activations": "fp8", **SMOOTHED}, 1.0),
+    "fp8": ({"method": "fp8", "activations": "fp8", **CALIBRATED}, 1.0),
     "kv": ({"method": "woq", "bits": 8, "kv_cache": "fp8"}, None),
 }
 

@@ -15,7 +15,7 @@ def statistics_bytes(trial: Trial) -> int:
     """Returns the size of the float32 Hessians that a trial keeps on disk. Each shares a square with its factor."""
     shape, method = trial.model.shape, trial.method
     # Sequential statistics depend on the trial's own codes, so no other trial could use them.
-    if shape is None or not method.calibrated or method.sequential:
+    if shape is None or not method.needs_hessians or method.sequential:
         return 0
     # Attention has two distinct inputs, and so has the MLP or each of its experts.
     block = 2 * shape.hidden**2 + shape.experts * (shape.hidden**2 + shape.intermediate**2)
