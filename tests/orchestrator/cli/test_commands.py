@@ -95,7 +95,7 @@ def test_plan_gives_gpu_hours_on_the_hardware_of_the_last_run(sweep, cli, monkey
         ({"methods": [{"method": "woq", "bits": 9}]}, "did you mean 8"),
         ({"datasets": ["./gone.txt"]}, "gone.txt"),
         ({"eval": {"window": 256}}, "takes at most 128 tokens"),
-        ({"methods": [{"method": "gptq", "bits": 4}]}, "calibration"),
+        ({"methods": [{"method": "gptq", "bits": 4}], "calibration": {"path": "./lost.txt"}}, "lost.txt"),
         ({"resources": {"device": "cuda"}}, "nvidia-smi shows none"),
         ({"resources": {"cpus": 1000}}, "resources.cpus is 1000"),
         ({"exclude": [{"model": "model"}]}, "drops every trial"),
