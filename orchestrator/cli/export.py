@@ -49,20 +49,26 @@ def export(
         Device | None, typer.Option(help="Where to quantize. Default: the row's device.")
     ] = None,
     results: Results = DEFAULT_RESULTS,
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option(
+            "--trust-remote-code", help="Run the model's own code, even if it has not run here before."
+        ),
+    ] = False,
 ) -> None:
     """Save a row's quantized model, with its tokenizer and a card of its measurements."""
+    from orchestrator.cli.stored_trial import stored_trial, with_own_trust
     from orchestrator.store.logits import has_rounded_logits
     from quant.config.catalog import method_info
-    from quant.config.trial import Trial
 
     row = _measured_row(results, trial_id)
-    trial = Trial.model_validate_json(row["settings"])
+    trial = stored_trial(row)
     if trial.method.path:
         raise InputError(
             f"trial {row['trial_id']} scored a checkpoint that was quantized elsewhere, so there is nothing to "
             f"export; ship {trial.method.path} itself"
         )
-    trial = _unchanged(trial)
+    trial = with_own_trust(_unchanged(trial), trust_remote_code)
     chosen = format.value if format else method_info(trial.method.method).export_format
     if has_rounded_logits(row):
         print(
@@ -103,7 +109,7 @@ def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
         )
     rows = read_rows(results, filter=wanted).sort_by([("created_at", "descending")]).to_pylist()
     row = next((row for row in rows if row["status"] == "ok"), rows[0])
-    if row["settings"] is None:
+    if row["settings"] is None or row["imported_from"]:
         raise InputError(
             f"trial {found[0]} was imported from a table, which does not say how to make its model"
         )

@@ -34,6 +34,7 @@ from orchestrator.text import count
 from quant.config.hardware import library_versions
 from quant.config.trial import Trial
 from quant.errors import InputError
+from quant.models.own_code import remember_trust
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,6 +84,8 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
     with Interrupts() as interrupts, Display() as display:
         display.waiting("reading models and data")
         plan = make_plan(spec, options.only)
+        for model in plan.models:
+            remember_trust(model)
         monitor = Monitor(log, display)
         try:
             with contextlib.ExitStack() as stack:
