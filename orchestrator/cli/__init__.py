@@ -13,7 +13,7 @@ from quant.errors import QuantsweepError
 
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *(run.run, plan.plan, status.status, functions.functions, results.report, results.import_, results.best),
-    *(nightly.nightly, nightly.compare, nightly.accept, export.export),
+    *(nightly.nightly, nightly.compare, nightly.accept, export.export, results.merge),
 )
 
 

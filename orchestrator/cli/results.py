@@ -1,4 +1,4 @@
-"""`report`, `import` and `best`: the commands that work on stored rows alone."""
+"""`report`, `import`, `merge` and `best`: the commands that work on stored rows alone."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json
-from orchestrator.text import count
+from orchestrator.text import count, printable
 
 
 def report(results: Results = DEFAULT_RESULTS, as_json: Json = False) -> None:
@@ -49,6 +49,33 @@ def import_(
     added = [outcome for outcome in outcomes if outcome.added]
     rows, collapsed = sum(outcome.rows for outcome in added), sum(outcome.collapsed for outcome in added)
     print(f"Added {count(rows, 'row')}, {collapsed} of them collapsed. Reports start at {index}")
+
+
+def merge(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="DIR...", help="Other results folders, which are only read.")
+    ],
+    results: Results = DEFAULT_RESULTS,
+    as_json: Json = False,
+) -> None:
+    """Add the rows, runs, logs and baselines of other results folders to this one."""
+    from orchestrator.merge import merge_results
+    from orchestrator.report import write_reports
+    from orchestrator.store.location import results_folder
+
+    outcomes = merge_results([results_folder(source) for source in sources], results)
+    if any(each.rows or each.files for each in outcomes) or not (results / "reports").exists():
+        write_reports(results)
+    if as_json:
+        print_json([asdict(each) for each in outcomes])
+    else:
+        for each in outcomes:
+            added = f"added {count(each.rows, 'row')} and {count(each.files, 'other file')}"
+            print(f"{each.source}: {added}; {count(each.known_rows, 'row')} already here")
+            for line in [*each.notes, *(f"Not reconciled: {text}" for text in each.unreconciled)]:
+                print(f"  {printable(line)}")
+    if any(each.unreconciled for each in outcomes):
+        raise typer.Exit(1)
 
 
 def best(

@@ -43,7 +43,7 @@ def import_tables(paths: Sequence[Path], results: Path) -> list[Imported]:
             run_id = f"import-{digest(sorted(map(canonical_json, values)))}"
             added = run_id not in names
             if added:
-                names[run_id] = _free_name(path, {name.casefold() for name in names.values()})
+                names[run_id] = free_name(path, {name.casefold() for name in names.values()})
             rows = _rows(values, run_id, names[run_id])
             collapsed = sum(row["status"] == "collapsed" for row in rows)
             models = sorted({row["model"] for row in rows})
@@ -53,7 +53,8 @@ def import_tables(paths: Sequence[Path], results: Path) -> list[Imported]:
     return outcomes
 
 
-def _free_name(path: Path, taken: set[str]) -> str:
+def free_name(path: Path, taken: set[str]) -> str:
+    """The file's name, with a number if it is among the case-folded names that are taken."""
     path = Path(path.name.encode(errors="replace").decode())
     name, number = path.name, 1
     while name.casefold() in taken:

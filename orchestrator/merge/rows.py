@@ -1,0 +1,94 @@
+"""Adds the rows of another folder that the store lacks."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from orchestrator.importer.rows import free_name
+from orchestrator.merge.outcome import Merged
+from orchestrator.store.files import list_files, replace_file
+from orchestrator.store.reader import Row, read_rows
+from orchestrator.store.schema import FORMAT_KEY, SCHEMA
+from orchestrator.store.writer import as_parquet, new_file_name
+
+_IDENTITY = ("run_id", "trial_key", "trial_id", "created_at")
+
+
+def merge_rows(source: Path, results: Path, merged: Merged) -> None:
+    """A measured row is known by its run, trial and time, and an imported table by its content."""
+    index = read_rows(results, [*_IDENTITY, "imported_from"]).to_pylist()
+    known = set(map(_identity, index))
+    tables = {row["run_id"]: row["imported_from"] for row in index if row["imported_from"]}
+    earlier = set(tables)
+    for path in list_files(source / "trials", ".parquet"):
+        try:
+            content = path.read_bytes()  # once, since a running sweep may replace the file
+            table = _parse(content)
+        except (OSError, ValueError, pa.ArrowException) as error:
+            cause = str(error).partition("\n")[0][:160]
+            merged.unreconciled.append(
+                f"{path} is damaged or unreadable ({cause}), so its rows are left out."
+            )
+            continue
+        twin = results / "trials" / path.name
+        if twin.is_file() and twin.read_bytes() == content:
+            merged.known_rows += len(table)
+            continue
+        rows, new, repeated = table.to_pylist(), [], []
+        for row in rows:
+            if row["run_id"] in earlier:
+                merged.known_rows += 1
+            elif _identity(row) in known:
+                repeated.append(row)
+            else:
+                known.add(_identity(row))
+                new.append(_named(row, tables, merged) if row["imported_from"] else row)
+        if list(map(id, new)) == list(map(id, rows)) and not twin.exists():
+            replace_file(twin, content)
+        elif new:
+            runs = {row["run_id"] for row in new}
+            name = new_file_name(str(runs.pop()) if len(runs) == 1 else "merged")
+            replace_file(twin.with_name(name), as_parquet(pa.Table.from_pylist(new, SCHEMA)))
+        merged.rows += len(new)
+        if repeated:
+            _compare(path, repeated, results, merged)
+
+
+def _identity(row: Row) -> tuple[object, ...]:
+    return tuple(row[name] for name in _IDENTITY)
+
+
+def _parse(content: bytes) -> pa.Table:
+    table = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read()
+    if FORMAT_KEY.encode() not in (table.schema.metadata or {}) and "trial_key" not in table.column_names:
+        raise ValueError("it holds no quantsweep rows")
+    found = dict(zip(table.column_names, table.columns, strict=True))
+    return pa.table([found.get(name, pa.nulls(len(table))) for name in SCHEMA.names], schema=SCHEMA)
+
+
+def _named(row: Row, tables: dict[str, str], merged: Merged) -> Row:
+    """Gives an imported table another name if a different table has its own, as `import` does."""
+    old = row["imported_from"]
+    if row["run_id"] not in tables:
+        taken = {name.casefold() for name in tables.values()}
+        tables[row["run_id"]] = free_name(Path(old), taken) if old.casefold() in taken else old
+        if tables[row["run_id"]] != old:
+            merged.notes.append(f"Another table is called {old}, so this one is now {tables[row['run_id']]}.")
+    if (name := tables[row["run_id"]]) == old:
+        return row
+    return row | {"imported_from": name, "function": row["function"] and f"{name}:{row['method']}"}
+
+
+def _compare(path: Path, rows: list[Row], results: Path, merged: Merged) -> None:
+    runs = pa.array({row["run_id"] for row in rows}, pa.string())
+    # As text, NaN equals NaN.
+    stored = set(map(repr, read_rows(results, filter=pc.field("run_id").isin(runs)).to_pylist()))
+    differing = [row for row in rows if repr(row) not in stored]
+    merged.known_rows += len(rows) - len(differing)
+    if differing:
+        merged.unreconciled.append(
+            f"{len(differing)} of the rows in {path}, such as trial {differing[0]['trial_id']} of run "
+            f"{differing[0]['run_id']}, have other values in {results}, whose rows are kept."
+        )
