@@ -11,7 +11,16 @@ from orchestrator.text import printable
 
 DEFAULT_RESULTS = Path("results")
 
-Results = Annotated[Path, typer.Option("--results", metavar="DIR", help="The results folder.")]
+
+def _results_folder(given: str | Path) -> Path:
+    from orchestrator.store.location import results_folder
+
+    return results_folder(given)
+
+
+Results = Annotated[
+    Path, typer.Option("--results", metavar="DIR", parser=_results_folder, help="The results folder.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON.")]
 Only = Annotated[

@@ -7,7 +7,6 @@ import secrets
 import socket
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -28,6 +27,7 @@ from orchestrator.run.rows import own_version
 from orchestrator.run.search.searcher import Searcher
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
+from orchestrator.store.location import results_folder
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.run_log import Heartbeat, RunLog
 from orchestrator.text import count
@@ -56,9 +56,9 @@ def run_sweep(
     `spec` is a `SweepSpec`, a mapping or a file. A trial that fails is a row with the status `failed`; bad
     input raises `quant.errors.QuantsweepError`. If this process has called `ray.init`, that cluster is used.
     """
+    folder = results_folder(results)
     if not isinstance(spec, SweepSpec):
         spec = SweepSpec.from_dict(spec) if isinstance(spec, Mapping) else SweepSpec.from_file(spec)
-    folder = Path(results).expanduser()
     manifest = execute(spec, RunOptions(folder, address, workers, force, only, in_process, wait))
     ours = {(row.run_id, row.trial_key) for row in manifest.rows}
     frame = load_results(

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.store.location import results_folder
 from orchestrator.store.reader import newest_per_key, read_rows, require_results
 from orchestrator.store.schema import LIGHT_COLUMNS, SCHEMA
 from quant.errors import InputError, suggest
@@ -51,7 +51,7 @@ def load_results(
     for name, value in filters.items():
         condition = _matches(name, value) if condition is None else condition & _matches(name, value)
 
-    folder = Path(results).expanduser()
+    folder = results_folder(results)
     require_results(folder)
     needed = dict.fromkeys([*wanted, "trial_key", "created_at", "run_id", "status"])
     table = read_rows(folder, list(needed), condition)
