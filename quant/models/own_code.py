@@ -52,7 +52,8 @@ class OwnCode:
 def own_code(model: ResolvedModel) -> OwnCode:
     """Finds the code of a model, and of an adapter's base, without running any."""
     top = fetch_model(model, weights=False)
-    modules, configurations = [], []
+    modules: list[Module] = []
+    configurations: list[str] = []
     for folder in [top, (top / BASE).resolve()] if model.base else [top]:
         paths = sorted([*folder.glob("*config*.json"), *folder.glob("*/*config*.json")])
         configurations += map(file_hash, paths)
