@@ -18,7 +18,7 @@ from quant.packing import decode_scale
 from quant.progress import advance
 from quant.stored import StoredWeight
 
-LEARNING_RATE = 2e-3  # as a share of each scale, at 4 bits. It halves with each further bit.
+LEARNING_RATE = 1e-3  # as a share of each scale, at 4 bits. It halves with each further bit.
 _STEP_TOKENS = 512
 _HELD_OUT = 8  # one calibration window in so many is kept out of the training
 
