@@ -1,4 +1,4 @@
-"""Draws docs/levels.png: the 16 levels that each function gives one row of a real model."""
+"""Draws docs/reference/levels.png: the 16 levels that each function gives one row of a real model."""
 
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def main() -> None:
     bottom.set_yticks(range(len(POOL)), [f"comb_{function.id} {function.name}" for function in POOL])
     bottom.invert_yaxis()
     bottom.set_xlabel("levels at 4 bits, fitted by nlr")
-    figure.savefig(Path(__file__).parent.parent / "docs" / "levels.png", dpi=100)
+    figure.savefig(Path(__file__).parent.parent / "docs/reference/levels.png", dpi=100)
 
 
 if __name__ == "__main__":

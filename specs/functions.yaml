@@ -1,4 +1,4 @@
-# All 19 functions at 4 bits: the table of docs/nonlinear.md.
+# All 19 functions at 4 bits: the table of docs/reference/nonlinear.md.
 name: functions
 models: [distilbert/distilgpt2]
 datasets: [pydoc]

@@ -61,7 +61,7 @@ def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
 
 
 class SweepSpec(Frozen):
-    """Which models are quantized by which methods, and how they are scored. docs/spec.md has every field."""
+    """Which models are quantized by which methods, and how they are scored. See docs/reference/spec.md."""
 
     name: str = Field(default="sweep", min_length=1, max_length=MAX_LABEL)
     """A file's spec is named after the file unless it says otherwise."""

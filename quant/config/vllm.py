@@ -1,4 +1,4 @@
-"""What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it. docs/serving.md says where each rule is found."""
+"""What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
 
 from collections import Counter
 from typing import NamedTuple

@@ -223,7 +223,7 @@ def test_paths_start_at_the_spec_and_labels_are_their_last_part(load, tmp_path, 
 
 @pytest.mark.parametrize("page, trials", [("spec.md", 124), ("search.md", 39)])
 def test_the_example_of_a_page_is_a_valid_spec(load, page, trials):
-    text = (Path(__file__).parents[3] / "docs" / page).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[3] / "docs/reference" / page).read_text(encoding="utf-8")
     assert len(methods(load(re.search(r"```yaml\n(.*?)```", text, re.S)[1]))) == trials
 
 
