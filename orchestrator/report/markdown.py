@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 from urllib.parse import quote
 
 from orchestrator.query.best import Pick, spec_entry
@@ -15,7 +16,7 @@ from orchestrator.store.reader import Row
 from orchestrator.text import count
 
 
-def recommendation(pick: Pick, plot: str) -> str:
+def recommendation(pick: Pick, plot: str, results: Path) -> str:
     """Writes one ranking's pick. `plot` names the file of its chart, which lies beside the report."""
     ranking = pick.ranking
     facts = [f"{what}: {text}." for what, text in details(pick.row, ranking.base)]
@@ -24,10 +25,9 @@ def recommendation(pick: Pick, plot: str) -> str:
         _bullets([escape(line) for line in [f"{figures_line(ranking, pick.row)}.", *facts, *caveats(pick)]]),
     ]
     if entry := spec_entry(pick.row):
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", entry))])
-        blocks.append(f"{fence}yaml\n{entry}\n{fence}")
-    if command := export_command(pick.row, None):
-        blocks.append(f"Export it: `{command}`")
+        blocks.append(_fenced(entry, "yaml"))
+    if command := export_command(pick.row, None, results):
+        blocks += ["Export it:", _fenced(command, "sh")]
     blocks.append(f"![{ranking.metric.label} against {ranking.size_label}]({quote(plot)})")
     return "\n\n".join(blocks)
 
@@ -94,6 +94,11 @@ def _unmeasured(table: Table, status: str) -> list[str]:
 def _brief(row: Row) -> str:
     reason = " ".join((row["error"] or "no reason was recorded").split())
     return escape(reason if len(reason) <= 500 else f"{reason[:500]}…")
+
+
+def _fenced(code: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def _bullets(lines: list[str]) -> str:

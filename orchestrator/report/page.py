@@ -57,8 +57,9 @@ class PageContext:
     other_settings: list[tuple[str, str]]
     is_default: bool
     """Whether `quantsweep best` takes this table without being told to."""
-    alarms: list[Alarm]
+    states: list[SweepState]
     past: pa.Table
+    results: Path
 
 
 @functools.cache
@@ -70,9 +71,12 @@ def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: 
     """Renders a table's page, which shows the recommendation, then the charts, and then every trial."""
     rankings = [ranking for ranking, _ in picks]
     everything = table.rows + table.unmeasured
+    keys = {row["trial_key"] for row in everything}
+    alarms = [a for s in context.states if s.verdict for a in s.verdict.alarms if a.trial_key in keys]
     template = _environment().get_template("model.html.j2")
     return template.render(
         context=context,
+        alarms=alarms,
         table=table,
         statuses=status_counts(table),
         sections=[_section(ranking, pick, context, len(rankings) > 1) for ranking, pick in picks],
@@ -106,7 +110,7 @@ def count_alarms(alarms: list[Alarm]) -> str:
 
 
 def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several: bool) -> dict[str, Any]:
-    alarmed = [alarm.trial_key for alarm in context.alarms]
+    alarmed = [a.trial_key for state in context.states if state.verdict for a in state.verdict.alarms]
     section: dict[str, Any] = {
         "ranking": ranking,
         "pick": pick,
@@ -124,7 +128,7 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
         "figures": captions.figures(ranking, pick.row),
         "caveats": captions.caveats(pick),
         "details": details(pick.row, ranking.base),
-        "export": export_command(pick.row, None),
+        "export": export_command(pick.row, None, context.results),
         "position_chart": position_chart(ranking, pick.row),
         "by_runtime": _by_runtime(ranking),
         "mixes": any(row["layer_types"] for row in ranking.rows),

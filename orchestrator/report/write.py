@@ -22,7 +22,7 @@ from orchestrator.report.charts import size_chart
 from orchestrator.report.history import HISTORY_COLUMNS, measurements_of
 from orchestrator.report.page import PageContext, asset, index_page, model_page, status_counts
 from orchestrator.store.files import locked, replace_file, safe_name
-from orchestrator.store.nightly_state import Alarm, read_states
+from orchestrator.store.nightly_state import SweepState, read_states
 
 _INDEX = "index.html"
 # For each table: the files that were written, so that only ours are ever removed, and its line in the index.
@@ -53,12 +53,11 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
             if (stem := stems.get((table.model, table.imported_from))) in asked:
                 by_stem[stem].append(table)
         past, states = measurements_of(index, wanted), read_states(results)
-        alarms = [alarm for state in states if state.verdict for alarm in state.verdict.alarms]
 
         files: dict[str, str] = {}
         written = {stem: entry for stem, entry in before.items() if stem in stems.values()}
         for stem, tables in by_stem.items():
-            made, summary = _files_of(stem, tables, past, alarms)
+            made, summary = _files_of(stem, tables, past, states, results)
             files |= made
             written[stem] = {"files": list(made), **summary}
         files[_INDEX] = index_page([entry for _, entry in sorted(written.items())], states)
@@ -99,7 +98,7 @@ def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[
 
 
 def _files_of(
-    stem: str, tables: list[Table], past: pa.Table, alarms: list[Alarm]
+    stem: str, tables: list[Table], past: pa.Table, states: list[SweepState], results: Path
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Makes all the files of one model or imported file. The first table gets the names without a setting."""
     settings = _file_names({index: table.setting for index, table in enumerate(tables) if index})
@@ -128,22 +127,22 @@ def _files_of(
         for index, pick in enumerate(pick for _, pick in picks if pick):
             plot = f"{name}/plot-{index + 1}.svg" if index else f"{name}.svg"
             files[posixpath.join(here, plot)] = size_chart(pick.ranking, pick.row, str(asset("chart.css")))
-            recommendations.append(markdown.recommendation(pick, plot))
+            recommendations.append(markdown.recommendation(pick, plot, results))
         links = [("The interactive report", f"{name}.html")]
         links += [(f"Recipe {recipe}", f"{name}/{file}.md") for recipe, (file, _) in recipes.items()]
         links += [(f"Setting {setting}", f"{path}.md") for setting, path in others]
         files[f"{own}.md"] = markdown.report(title, table, recommendations, links)
         files[f"{own}.tsv"] = to_tsv(table.rows)
 
-        keys = {row["trial_key"] for row in table.rows + table.unmeasured}
         context = PageContext(
             title=title,
             index=posixpath.relpath(f"/{_INDEX}", f"/{here}"),
             links=[("Markdown", f"{name}.md"), ("TSV", f"{name}.tsv")],
             other_settings=[(setting, f"{path}.html") for setting, path in others],
             is_default=own == stem and not table.imported_from,
-            alarms=[alarm for alarm in alarms if alarm.trial_key in keys],
+            states=states,
             past=past,
+            results=results,
         )
         files[f"{own}.html"] = model_page(table, picks, context)
         summaries.append(
