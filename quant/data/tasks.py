@@ -2,15 +2,14 @@
 
 import glob
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from quant.errors import InputError
-
-INSTALL = "pip install 'quantsweep[tasks]'"
+from quant.extras import require_extra
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,8 @@ class LocalTask:
 
 def harness_version() -> str:
     """Returns the installed version of the harness, which decides what a named task is."""
-    try:
-        version("accelerate")
-        return version("lm_eval")
-    except PackageNotFoundError:
-        raise InputError(
-            f"eval.tasks needs lm-evaluation-harness, which is the extra `tasks`: {INSTALL}"
-        ) from None
+    require_extra("tasks", "eval.tasks")
+    return version("lm_eval")
 
 
 def read_task(path: Path) -> LocalTask:

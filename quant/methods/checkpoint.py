@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +13,7 @@ from quant.config import LayerSelection
 from quant.config.measurement import Measurement
 from quant.config.schemes import ServedModel
 from quant.errors import InputError
+from quant.extras import require_extra
 from quant.methods.contract import Job, Method
 from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model
 from quant.models.foreign.gguf_file import read_gguf
@@ -63,10 +63,7 @@ class Checkpoint(Method):
         if is_gguf(self._files):
             self._checkpoint: ForeignCheckpoint = read_gguf(self._files, self._model)
             return
-        if find_spec("compressed_tensors") is None:
-            raise InputError(
-                f"reading {self._path} needs compressed-tensors: pip install 'quantsweep[compressed-tensors]'"
-            )
+        require_extra("compressed-tensors", f"reading {self._path}")
         from quant.models.foreign.compressed import check_config
 
         check_config(self._path, self._model)

@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from importlib.metadata import PackageNotFoundError
+import sys
 
 import pytest
 import torch
@@ -99,10 +99,7 @@ def test_a_broken_task_is_named(tmp_path, examples):
 
 
 def test_the_missing_extra_is_named_before_any_trial(tmp_path, spec, monkeypatch):
-    def missing(name):
-        raise PackageNotFoundError(name)
-
-    monkeypatch.setattr("quant.data.tasks.version", missing)
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
     done = quantsweep("run", spec, "--in-process", "--results", tmp_path / "results")
     assert done.code == 2 and "quantsweep[tasks]" in done.err
     assert not list(tmp_path.glob("results/trials/*"))
