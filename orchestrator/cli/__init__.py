@@ -7,14 +7,25 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import export, functions, nightly, plan, results, run, schedule, status
+from orchestrator.cli import authoring, export, functions, nightly, plan, results, run, schedule, status
 from orchestrator.redact import redact
 from quant.errors import QuantsweepError
 
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    *(run.run, plan.plan, status.status, functions.functions, results.report, results.import_, results.best),
-    *(nightly.nightly, nightly.compare, nightly.accept, export.export, results.merge),
-)
+_NIGHTLY = "Guard it nightly"
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Pick a quantization": (results.best, export.export),
+    "Write and run a sweep": (
+        authoring.init,
+        plan.plan,
+        run.run,
+        status.status,
+        authoring.schema,
+        functions.functions,
+    ),
+    _NIGHTLY: (nightly.nightly, nightly.compare, nightly.accept),
+    "Keep results": (results.report, results.merge, results.import_),
+}
+"""The commands under their headings, in the order of the help."""
 
 
 def _print_version(asked: bool) -> None:
@@ -27,7 +38,11 @@ def _print_version(asked: bool) -> None:
 
 def build_app() -> typer.Typer:
     """The typer application with all of its commands."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
 
     @app.callback()
     def root(
@@ -37,9 +52,10 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Sweep quantization methods over models on Ray, and find out which one to ship."""
 
-    for command in _COMMANDS:
-        app.command(command.__name__.rstrip("_"))(command)
-    app.add_typer(schedule.app, name="schedule")
+    for heading, commands in _COMMANDS.items():
+        for command in commands:
+            app.command(command.__name__.rstrip("_"), rich_help_panel=heading)(command)
+    app.add_typer(schedule.app, name="schedule", rich_help_panel=_NIGHTLY)
     return app
 
 

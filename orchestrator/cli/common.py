@@ -1,6 +1,7 @@
 """Options and output that the commands share."""
 
 import json
+import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,8 @@ DEFAULT_RESULTS = Path("results")
 
 
 def _results_folder(given: str | Path) -> Path:
+    if "_QUANTSWEEP_COMPLETE" in os.environ:  # a shell asks at each Tab, and the store is slow to import
+        return Path(given)
     from orchestrator.store.location import results_folder
 
     return results_folder(given)

@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, Spec, print_json, print_table
+from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, print_json, print_table
+from orchestrator.cli.spec_flags import (
+    Bits,
+    Datasets,
+    MaxTokens,
+    Methods,
+    Models,
+    OptionalSpec,
+    Window,
+    read_sweep,
+)
 from orchestrator.text import count, duration, printable
 from quant.errors import DeviceError
 
@@ -14,16 +24,20 @@ if TYPE_CHECKING:
 
 
 def plan(
-    spec: Spec,
+    spec: OptionalSpec = None,
     results: Results = DEFAULT_RESULTS,
     device: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="Assume this device.")] = None,
     only: Only = None,
     json: Json = False,
+    model: Models = None,
+    method: Methods = None,
+    bits: Bits = None,
+    data: Datasets = None,
+    window: Window = None,
+    max_tokens: MaxTokens = None,
 ) -> None:
-    """Show what a spec would run, what is stored, and the likely time. Starts no Ray."""
-    from orchestrator.spec import SweepSpec
-
-    sweep = SweepSpec.from_file(spec)
+    """Show what a sweep would run, what is stored, and the likely time. Starts no Ray."""
+    sweep = read_sweep(spec, model, method, bits, data, window, max_tokens)
 
     from orchestrator.planning.dry_run import dry_run
 
@@ -56,7 +70,9 @@ def plan(
         rest = f", and {count(unknown, 'trial')} of models with no stored row" if unknown else ""
         print(f"Likely time: {duration(seconds)} on one worker{hours}{rest}.")
     elif to_run:
-        print("No stored row gives a time estimate yet; run `quantsweep run SPEC --only method=base` first.")
+        print(
+            "No stored row gives a time estimate yet; `quantsweep run` with `--only method=base` stores one."
+        )
     if to_run and sweep.search:
         print("The search scores only its finalists in full, so it should take a part of that time.")
     names = ", ".join(found.device_names) or "no such device is known"

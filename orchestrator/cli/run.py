@@ -12,11 +12,20 @@ from orchestrator.cli.common import (
     Json,
     Only,
     Results,
-    Spec,
     Wait,
     Workers,
     print_json,
     print_table,
+)
+from orchestrator.cli.spec_flags import (
+    Bits,
+    Datasets,
+    MaxTokens,
+    Methods,
+    Models,
+    OptionalSpec,
+    Window,
+    read_sweep,
 )
 from orchestrator.methods import BASE
 from orchestrator.text import count, describe_row, duration, json_safe, printable
@@ -40,7 +49,7 @@ _FIGURES = {
 
 
 def run(
-    spec: Spec,
+    spec: OptionalSpec = None,
     results: Results = DEFAULT_RESULTS,
     address: Address = None,
     workers: Workers = None,
@@ -51,11 +60,15 @@ def run(
     ] = False,
     wait: Wait = False,
     json: Json = False,
+    model: Models = None,
+    method: Methods = None,
+    bits: Bits = None,
+    data: Datasets = None,
+    window: Window = None,
+    max_tokens: MaxTokens = None,
 ) -> None:
-    """Run the trials of a spec that are not stored yet, and write the reports."""
-    from orchestrator.spec import SweepSpec
-
-    sweep = SweepSpec.from_file(spec)
+    """Run the trials of a sweep that are not stored yet, and write the reports."""
+    sweep = read_sweep(spec, model, method, bits, data, window, max_tokens)
 
     from orchestrator.query.runs import rows_of
     from orchestrator.run import RunOptions, execute

@@ -22,6 +22,11 @@ class Bare(str):
     """An unquoted YAML scalar. Its field decides its type, so the label `007` and the language `no` stay text."""
 
 
+def bare(text: str) -> Bare | None:
+    """The value of unquoted text."""
+    return None if text.lower() in _NULLS else Bare(text)
+
+
 @dataclass
 class Document:
     """A file's data. `lines` is empty for JSON."""
@@ -93,7 +98,7 @@ def _convert(node: yaml.Node, location: Location, document: Document) -> Any:
         return node.value
     if location == ("search",) and not node.value:
         return {}  # a bare `search:` asks for a search with the defaults
-    return None if node.value.lower() in _NULLS else Bare(node.value)
+    return bare(node.value)
 
 
 def _convert_mapping(node: yaml.MappingNode, location: Location, document: Document) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from importlib.metadata import entry_points
 from itertools import product
 from typing import Any, Literal, get_args, get_origin
 
@@ -14,11 +15,16 @@ from orchestrator.spec.document import Bare
 from orchestrator.spec.paths import locate_checkpoint, spec_folder
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
 from quant.config import MethodConfig
-from quant.config.catalog import BUILT_IN
+from quant.config.catalog import BUILT_IN, ENTRY_POINT_GROUP
 from quant.config.functions import POOL
 from quant.errors import InputError
 
 _ANY_CASE = ("function", "params")
+
+
+def method_names() -> list[str]:
+    """The built-in methods and the installed plug-ins, none of which it loads."""
+    return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN.keys())]
 
 
 def as_list(value: Any) -> list[Any]:

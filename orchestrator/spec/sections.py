@@ -3,13 +3,14 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from quant.config import Frozen
 from quant.errors import InputError
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_PART = r"(\d+(?:\.\d+)?)(min|s|m|h|d)"
+_PART = r"(\d+(?:\.\d+)?) *(min|s|m|h|d)"
+DURATION = f"^({_PART} *)+$"
 
 
 def parse_duration(value: Any) -> Any:
@@ -23,12 +24,17 @@ def parse_duration(value: Any) -> Any:
     text = "".join(value.lower().split())
     if re.fullmatch(r"\d+(\.\d+)?", text):
         return float(text)
-    if not re.fullmatch(f"({_PART})+", text):
+    if not re.match(DURATION, text):
         raise InputError("not a duration; write 90s, 15m, 2h, 1h30m or 1d")
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_PART, text))
 
 
-Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Seconds = Annotated[
+    float,
+    BeforeValidator(parse_duration),
+    Field(gt=0),
+    WithJsonSchema({"type": "number", "exclusiveMinimum": 0, "format": "duration"}),
+]
 
 
 class Resources(Frozen):

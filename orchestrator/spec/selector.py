@@ -36,14 +36,10 @@ class Selector:
     def parse(cls, text: str, labels: Labels) -> Self:
         """Reads `method=woq,bits=4`. A field takes several values as `bits=4,8` or `bits=4,bits=8`."""
         entry: dict[str, list[Any]] = {}
-        key = ""
-        for part in text.split(","):
-            value = part
-            if "=" in part:
-                key, _, value = part.partition("=")
-            elif not key:
-                raise InputError(f"--only {text[:80]!r}: write FIELD=VALUE, as in method=woq,bits=4")
-            entry.setdefault(key.strip().lower(), []).append(value.strip())
+        for key, values in split_fields(text).items():
+            entry.setdefault(key.lower(), []).extend(values)
+        if "" in entry:
+            raise InputError(f"--only {text[:80]!r}: write FIELD=VALUE, as in method=woq,bits=4")
         try:
             return cls(check_selector(entry, labels))
         except ValidationError as error:
@@ -71,6 +67,21 @@ class Selector:
             if not any(value in wanted for value in have):
                 return False
         return True
+
+
+def split_fields(text: str, first: str = "") -> dict[str, list[str]]:
+    """Splits text at its commas. A value belongs to the last key before it, or else to `first`.
+
+    >>> split_fields("woq,bits=4,8", first="method")
+    {'method': ['woq'], 'bits': ['4', '8']}
+    """
+    fields: dict[str, list[str]] = {}
+    key = first
+    for value in text.split(","):
+        if "=" in value:
+            key, _, value = value.partition("=")
+        fields.setdefault(key.strip(), []).append(value.strip())
+    return fields
 
 
 def check_selector(entry: Any, labels: Labels) -> dict[str, list[Any]]:

@@ -90,15 +90,16 @@ class SweepSpec(Frozen):
         document = read_document(path)
         if isinstance(document.data, dict) and document.data.get("name") is None:
             document.data["name"] = path.stem
-        return cls._checked(document, str(path), path.absolute().parent)
+        return cls.from_document(document, str(path), path.absolute().parent)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """Checks a spec that is built in Python. Its relative paths start at the current folder."""
-        return cls._checked(Document(dict(data)), "the spec", Path.cwd())
+        return cls.from_document(Document(dict(data)), "the spec", Path.cwd())
 
     @classmethod
-    def _checked(cls, document: Document, source: str, folder: Path) -> Self:
+    def from_document(cls, document: Document, source: str, folder: Path) -> Self:
+        """Checks a spec whose relative paths start at `folder`. Its errors call it `source`."""
         if not isinstance(document.data, dict):
             raise InputError(f"{source}: a spec is a mapping with `models`, `datasets` and `methods`")
         try:
@@ -114,6 +115,7 @@ class SweepSpec(Frozen):
         if not isinstance(data, dict):
             return data
         data = {key: as_list(v) if key in _LISTS else v for key, v in data.items() if v is not None}
+        data.pop("$schema", None)  # by which a JSON file names its schema to an editor
         # Counted before any list is multiplied out. One more for `base`.
         settings = 1 + sum(map(grid_size, data.get("methods", ())))
         trials = settings * max(1, len(data.get("models", ()))) * max(1, len(data.get("datasets", ())))

@@ -1,0 +1,96 @@
+"""The arguments by which `run` and `plan` take a sweep: a spec's file, or flags that stand for one."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quant.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.spec import SweepSpec
+
+DEFAULT_DATA = "pydoc"
+
+
+def _method_names() -> list[str]:
+    from orchestrator.spec.grid import method_names
+
+    return method_names()
+
+
+def _flag(*names: str, **details: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Instead of a spec", **details)
+
+
+OptionalSpec = Annotated[
+    Path | None, typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON, as `init` writes one.")
+]
+Models = Annotated[
+    list[str] | None,
+    _flag("--model", metavar="MODEL", help="A Hub id, a preset or a folder. May be repeated."),
+]
+Methods = Annotated[
+    list[str] | None,
+    _flag(
+        "--method",
+        metavar="NAME,KEY=VALUE,...",
+        autocompletion=_method_names,
+        help="A method with its settings, such as gptq,bits=3,4,group_size=128. May be repeated.",
+    ),
+]
+Bits = Annotated[
+    list[str] | None, _flag("--bits", metavar="N,...", help="The widths of each method that names none.")
+]
+Datasets = Annotated[
+    list[str] | None,
+    _flag(
+        "--data",
+        "--dataset",
+        metavar="DATA",
+        help=f"A file, a Hub id or a preset to score on. May be repeated. Default: {DEFAULT_DATA}.",
+    ),
+]
+Window = Annotated[
+    int | None,
+    _flag("--window", metavar="N", help="Tokens in a window. Default: 2048, or the model's limit."),
+]
+MaxTokens = Annotated[
+    int | None, _flag("--max-tokens", metavar="N", help="Score only the first N tokens. Default: all.")
+]
+
+
+def read_sweep(
+    spec: Path | None,
+    models: list[str] | None,
+    methods: list[str] | None,
+    bits: list[str] | None,
+    datasets: list[str] | None,
+    window: int | None,
+    max_tokens: int | None,
+) -> "SweepSpec":
+    """Returns the sweep of the file or of the flags. It refuses a mixture, so that no flag is ignored."""
+    from orchestrator.spec import SweepSpec
+    from orchestrator.spec.flags import spec_from_flags
+
+    if spec is None:
+        if not models or not methods:
+            raise InputError(
+                "name a spec, which `quantsweep init` writes, or give both --model and --method, as in "
+                "--model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
+            )
+        data = datasets or [DEFAULT_DATA]
+        return spec_from_flags(models, data, methods, bits or (), window=window, max_tokens=max_tokens)
+    flags = {"--model": models, "--method": methods, "--bits": bits, "--data": datasets}
+    given = [flag for flag, values in flags.items() if values]
+    given += [
+        flag for flag, value in [("--window", window), ("--max-tokens", max_tokens)] if value is not None
+    ]
+    if not given:
+        return SweepSpec.from_file(spec)
+    if spec.is_file():
+        hint = "edit the spec, or pick some of its trials with --only"
+    else:
+        hint = f"if it is a model, write --model {shlex.quote(str(spec))}"
+    raise InputError(f"{spec} is taken for a spec, and a spec does not go with {', '.join(given)}; {hint}")
