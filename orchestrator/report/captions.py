@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 
 from orchestrator.query.best import TIE, Pick, logits_warning
 from orchestrator.query.labels import number, protocol_words, trial_name
@@ -120,13 +121,13 @@ def names(rows: list[Row], most: int) -> str:
     return "; ".join(map(trial_name, rows[:most])) + more
 
 
-def best_command(pick: Pick, name_dataset: bool, name_setting: bool) -> str:
-    """The command that gives the same answer."""
-    ranking = pick.ranking
+def best_command(ranking: Ranking, name_dataset: bool, name_setting: bool, results: Path) -> str:
+    """The `best` command that chooses from this ranking, without a runtime or a limit."""
     words = ["quantsweep", "best", "--model", ranking.model]
     words += ["--dataset", ranking.dataset] if name_dataset else []
     words += ["--setting", ranking.tables[0].setting] if name_setting else []
-    return " ".join([shlex.join(words), *pick.limits.options])
+    words += ["--results", str(results)] if str(results) != "results" else []
+    return shlex.join(words)
 
 
 def provenance(table: Table) -> list[tuple[str, str]]:

@@ -1,6 +1,8 @@
 """Quality against size, quality against bits, and KL against position."""
 
 import math
+from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 from markupsafe import Markup
@@ -11,7 +13,7 @@ from orchestrator.query.paired import Difference, difference
 from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.details import context_range, positions_of
-from orchestrator.report.svg import COLOURS, Plot, Scale, mark, tag
+from orchestrator.report.svg import COLOURS, WIDE, Plot, Scale, fitted, mark, tag, text_width
 from orchestrator.store.reader import Row
 from quant.config.catalog import BUILT_IN
 
@@ -20,36 +22,29 @@ _SERIES = ("comb", "woq", "ao_woq", "comb, calibrated", "woq, calibrated", "gptq
 _MOST_LINES = 6
 
 
-def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
-    """Every ranked trial, the Pareto front and the pick. Collapsed trials lie in a band above them."""
+def size_chart(
+    ranking: Ranking, picked: Row, style: str = "", size: tuple[int, int] = WIDE, others: Iterable[Row] = ()
+) -> Markup:
+    """Every ranked trial, the Pareto front and the pick. Collapsed trials lie in a band past the worst of them.
+
+    The page can move the pick's ring to any of the `others`.
+    """
     rows = [row for row in ranking.rows if math.isfinite(ranking.size(row))]
-    collapsed = [
-        row
-        for row in ranking.tables[0].rows
-        if (row["status"], row["model"], row["dataset"]) == ("collapsed", ranking.model, ranking.dataset)
-        and math.isfinite(ranking.size(row))
-    ]
+    collapsed = [row for row in _collapsed(ranking) if math.isfinite(ranking.size(row))]
     series, column = _series(ranking), ranking.metric.column
     sizes = [ranking.size(row) for row in rows + collapsed] or [1.0]
     x = Scale.around(sizes, log=max(sizes) > 5 * min(sizes))
     x.label = "{:,.6g}".format
     legend: list[tuple[str, int | None]] = [*series.items(), *([("collapsed", None)] if collapsed else [])]
-    titles = (f"{ranking.size_label}, MB{' (log scale)' if x.log else ''}", _quality_title(ranking))
-    plot = Plot(
-        x,
-        _quality_scale(ranking, [row[column] for row in rows]),
-        titles,
-        legend=legend,
-        strip=bool(collapsed),
-    )
+    y = _quality_scale(ranking, [row[column] for row in rows])
+    titles = (f"{ranking.size_label}, MB{' (log scale)' if x.log else ''}", _quality_title(ranking, y))
+    bad_end: Literal["above", "below"] = "above" if ranking.metric.sign > 0 else "below"
+    plot = Plot(x, y, titles, size, legend, bad_end if collapsed else None)
     _base_line(plot, ranking)
-    if collapsed:
-        band = {"x": plot.left, "y": plot.top - 24, "width": plot.right - plot.left, "height": 18, "rx": 4}
-        plot.parts.append(tag("rect", "", class_="band", **band))
     for row in collapsed:
-        tip = f"{trial_name(row)}\ncollapsed: {row['error']}"
+        tip = f"{trial_name(row)}\ncollapsed: {row['error'] or f'its {ranking.metric.label} is not finite'}"
         plot.parts.append(
-            mark(plot.x(ranking.size(row)), plot.top - 15, None, data_tip=tip, data_key=row["trial_key"])
+            mark(plot.x(ranking.size(row)), plot.band, None, data_tip=tip, data_key=row["trial_key"])
         )
 
     front = pareto_front(ranking)
@@ -64,31 +59,39 @@ def size_chart(ranking: Ranking, picked: Row, style: str = "") -> Markup:
     for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, row["trial_key"] not in crowd)):
         kind = "" if row["trial_key"] in on_front else "faint"
         plot.parts.append(_point(ranking, row, plot.x(ranking.size(row)), plot.y(row[column]), series, kind))
-    if math.isfinite(ranking.size(picked)):
-        _call_out(
-            plot,
-            plot.x(ranking.size(picked)),
-            plot.y(picked[column]),
-            trial_name(picked),
-            ranking.metric.sign,
-        )
+    for key, row in {row["trial_key"]: row for row in [*others, picked]}.items():
+        if math.isfinite(ranking.size(row)):
+            kind = "call-out picked" if row is picked else "call-out"
+            plot.parts.append(tag("g", _call_out(plot, ranking, row), class_=kind, data_trial=key))
     return plot.svg(f"{ranking.metric.label} against {ranking.size_label}, with the Pareto front", style)
 
 
-def bits_chart(ranking: Ranking) -> Markup:
+def _collapsed(ranking: Ranking) -> list[Row]:
+    """The measured rows whose score means nothing, whatever number it is."""
+    return [
+        row
+        for row in ranking.tables[0].rows
+        if (row["model"], row["dataset"]) == (ranking.model, ranking.dataset)
+        and (row["status"] == "collapsed" or not math.isfinite(row[ranking.metric.column] or 0))
+    ]
+
+
+def bits_chart(ranking: Ranking, size: tuple[int, int] = WIDE) -> Markup:
     """Each kind of method's best trial at each code width, with its 95% interval."""
     series, column = _series(ranking), ranking.metric.column
     best: dict[tuple[str, object], Row] = {}
     for row in ranking.rows:
         if math.isfinite(stored_bits(row)):
-            best.setdefault((_series_name(row), _place(row)), row)
+            best.setdefault((series_name(row), _place(row)), row)
     intervals = {key: _interval(ranking, row) for key, row in best.items()}
     ends = [end for interval in intervals.values() for end in interval or () if end > 0]
+    y = _quality_scale(ranking, [row[column] for row in best.values()] + ends)
     plot = Plot(
         Scale.around(map(stored_bits, best.values()), least=1),
-        _quality_scale(ranking, [row[column] for row in best.values()] + ends),
-        ("code width, bits" if ranking.imported else "stored bits per weight", _quality_title(ranking)),
-        legend=list(series.items()),
+        y,
+        ("code width, bits" if ranking.imported else "stored bits per weight", _quality_title(ranking, y)),
+        size,
+        list(series.items()),
     )
     _base_line(plot, ranking)
     for label, index in series.items():
@@ -110,7 +113,7 @@ def _place(row: Row) -> object:
     return row["bits"] if has_one_width(row) else row["params"]
 
 
-def position_chart(ranking: Ranking, picked: Row) -> Markup | None:
+def position_chart(ranking: Ranking, picked: Row, size: tuple[int, int] = WIDE) -> Markup | None:
     """KL against the length of the context, for the pick, the trials whose KL grows most, and the Pareto front."""
     known = {row["trial_key"]: found for row in ranking.rows if (found := _finite_positions(row))}
     if not known:
@@ -127,12 +130,9 @@ def position_chart(ranking: Ranking, picked: Row) -> Markup | None:
     points = [point for row in rows for point in known[row["trial_key"]]]
     x = Scale.around((index for index, _ in points), least=1)
     x.label, x.unit, x.steps = lambda index: f"{2 ** round(index):,}", 1, (1, 2, 4)
-    plot = Plot(
-        x,
-        Scale.around((kl for _, kl in points), log=True),
-        ("tokens of context, from this many up to twice as many", _quality_title(ranking)),
-        legend=[(trial_name(row)[:44], series) for series, row in enumerate(rows)],
-    )
+    y = Scale.around((kl for _, kl in points), log=True)
+    titles = ("tokens of context, up to twice as many", _quality_title(ranking, y))
+    plot = Plot(x, y, titles, size, [(trial_name(row), series) for series, row in enumerate(rows)])
     for series, row in enumerate(rows):
         own = known[row["trial_key"]]
         plot.line([(plot.x(index), plot.y(kl)) for index, kl in own], f"trend s{series}")
@@ -152,7 +152,7 @@ def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:
     score = row[ranking.metric.column]
     if ranking.metric is KL:  # each window's KL is already a difference from base
         windows = row["window_kl"] or []
-        if len(windows) < 2:
+        if len(windows) < 2 or not np.isfinite(windows).all():
             return None
         return Difference(
             score, float(np.std(windows, ddof=1)) / math.sqrt(len(windows)), len(windows)
@@ -161,7 +161,7 @@ def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:
     return Difference(score, gap.stderr, gap.pairs).interval if gap else None
 
 
-def _series_name(row: Row) -> str:
+def series_name(row: Row) -> str:
     """Returns the row's method, marked as calibrated where the method also runs without calibration."""
     name = method_name(row)
     optional = name in BUILT_IN and not BUILT_IN[name].calibrated
@@ -169,7 +169,7 @@ def _series_name(row: Row) -> str:
 
 
 def _series(ranking: Ranking) -> dict[str, int]:
-    present = {_series_name(row) for row in ranking.rows}
+    present = {series_name(row) for row in ranking.rows}
     series = {label: index for index, label in enumerate(_SERIES) if label in present}
     for label in sorted(present - series.keys()):
         series[label] = next(index for index in range(len(present) + 1) if index not in series.values())
@@ -182,32 +182,33 @@ def _quality_scale(ranking: Ranking, values: list[float]) -> Scale:
     return Scale.around([*values, *([ranking.base[ranking.metric.column]] if ranking.base else [])])
 
 
-def _quality_title(ranking: Ranking) -> str:
-    if ranking.metric is KL:
-        return "KL from the original, log scale (lower is better)"
-    return f"{ranking.metric.label} ({'lower' if ranking.metric.sign > 0 else 'higher'} is better)"
+def _quality_title(ranking: Ranking, scale: Scale) -> str:
+    better = "lower" if ranking.metric.sign > 0 else "higher"
+    return f"{ranking.metric.label}{', log scale' if scale.log else ''} ({better} is better)"
 
 
 def _base_line(plot: Plot, ranking: Ranking) -> None:
     if ranking.base and ranking.metric is not KL:
         y = plot.y(ranking.base[ranking.metric.column])
         plot.line([(plot.left, y), (plot.right, y)], "base")
-        plot.text(plot.right, y - 5, "base", "tick halo", "end")
+        plot.text(plot.left + 4, y - 5, "base", "tick halo")
 
 
 def _point(ranking: Ranking, row: Row, x: float, y: float, series: dict[str, int], kind: str = "") -> Markup:
     score = f"{ranking.metric.label} {number(row[ranking.metric.column])}"
     tip = f"{trial_name(row)}\n{score} · {number(ranking.size(row))} MB · {stored_bits(row):.3g} bits"
-    return mark(x, y, series[_series_name(row)], kind, data_tip=tip, data_key=row["trial_key"])
+    return mark(x, y, series[series_name(row)], kind, data_tip=tip, data_key=row["trial_key"])
 
 
-def _call_out(plot: Plot, x: float, y: float, name: str, sign: int) -> None:
-    """Draws a ring around the pick. Its label goes on the empty side of the front if there is room."""
-    plot.parts.append(tag("circle", cx=x, cy=y, r=10, class_="ring"))
-    label = name if len(name) <= 44 else f"{name[:43]}…"
-    width = 6.6 * len(label)
+def _call_out(plot: Plot, ranking: Ranking, row: Row) -> Markup:
+    """A ring around a pick. Its label goes on the empty side of the front if there is room."""
+    x, y, sign = plot.x(ranking.size(row)), plot.y(row[ranking.metric.column]), ranking.metric.sign
+    label = fitted(trial_name(row), min(plot.right - plot.left, 290) - 10)
+    width = text_width(label)
     if x - 16 - width > plot.left:
-        plot.text(x - 16, y + 4 + 6 * sign, label, "pick halo", "end")
+        place: dict[str, object] = {"x": x - 16, "y": y + 4 + 6 * sign, "text_anchor": "end"}
     else:
         fits_below = y + 26 < plot.bottom if sign > 0 else y - 22 < plot.top
-        plot.text(max(x - width / 2, plot.left + 4), y + 25 if fits_below else y - 16, label, "pick halo")
+        start = max(min(x - width / 2, plot.right - width), plot.left + 4)
+        place = {"x": start, "y": y + 25 if fits_below else y - 16}
+    return tag("circle", cx=x, cy=y, r=10, class_="ring") + tag("text", label, class_="pick halo", **place)

@@ -19,9 +19,9 @@ from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
 
 _FIGURES = ("perplexity", "wer", "peak_mem_alloc_mb", "time_ms")
-HISTORY_COLUMNS = ("imported_from", "dataset_fingerprint", "cuda_graphs", *LOGITS_COLUMNS, *_FIGURES)
+HISTORY_COLUMNS = ("sweep", "imported_from", "dataset_fingerprint", "cuda_graphs", *LOGITS_COLUMNS, *_FIGURES)
 _MOST_LINES = 5
-_MOST_MARKS = 40  # a longer line is drawn without its points
+_MOST_MARKS = 40  # a longer line is drawn without marks, though its corners can still be identified
 _HOUR, _DAY = 3600, 86400
 
 
@@ -77,10 +77,14 @@ def history(ranking: Ranking, picked: Row | None, past: pa.Table, alarmed: Colle
     )
 
 
+def _broken(row: Row, column: str) -> bool:
+    return row["status"] != "ok" or not math.isfinite(row[column] or 0)
+
+
 def _chart(title: str, column: str, lines: list[tuple[str, list[Row]]]) -> Markup:
     points = []
     for _, rows in lines:
-        ok = [row for row in rows if row["status"] == "ok" and row[column] is not None]
+        ok = [row for row in rows if not _broken(row, column) and row[column] is not None]
         if column == "time_ms":
             ok = [row for row in ok if timed_alike(row, ok[-1])]
         first = ok[0][column] if ok else 0
@@ -101,15 +105,17 @@ def _chart(title: str, column: str, lines: list[tuple[str, list[Row]]]) -> Marku
     y.label = lambda change: (
         "0" if not change else f"{change:+.3g}" if column == "wer" else f"{100 * change:+.4g}%"
     )
-    broken = [(name, row) for name, rows in lines for row in rows if row["status"] != "ok"]
-    plot = Plot(x, y, ("", ""), (400, 220), strip=bool(broken))
-    for index, ((name, _), line) in enumerate(zip(lines, points, strict=True)):
+    broken = [(name, row) for name, rows in lines for row in rows if _broken(row, column)]
+    plot = Plot(x, y, ("", ""), (360, 210), band="above" if broken else None)
+    for index, ((name, rows), line) in enumerate(zip(lines, points, strict=True)):
         places = [(plot.x(row["created_at"].timestamp()), plot.y(change)) for row, change in line]
-        plot.line(places, f"trend s{index}")
-        for (row, _), place in list(zip(line, places, strict=True))[0 if len(line) <= _MOST_MARKS else -1 :]:
-            tip = f"{name}\n{row['created_at']:%Y-%m-%d %H:%M} UTC: {number(row[column], 6)}"
-            plot.parts.append(mark(*place, index, data_tip=tip))
-    for name, row in broken[-_MOST_MARKS:]:
-        tip = f"{name}\n{row['created_at']:%Y-%m-%d %H:%M} UTC: {row['status']}"
-        plot.parts.append(mark(plot.x(row["created_at"].timestamp()), plot.top - 15, None, data_tip=tip))
+        tips = [f"{row['created_at']:%Y-%m-%d %H:%M} UTC: {number(row[column], 6)}" for row, _ in line]
+        key = rows[0]["trial_key"]
+        plot.line(places, f"trend s{index}", data_name=name, data_tips="\n".join(tips), data_key=key)
+        plot.parts += [mark(*place, index) for place in places[0 if len(line) <= _MOST_MARKS else -1 :]]
+    for name, row in broken:
+        what = row["status"] if row["status"] != "ok" else "not finite"
+        tip = f"{name}\n{row['created_at']:%Y-%m-%d %H:%M} UTC: {what}"
+        place = plot.x(row["created_at"].timestamp()), plot.band
+        plot.parts.append(mark(*place, None, data_tip=tip, data_key=row["trial_key"]))
     return plot.svg(f"{title} over time, as the change since the first measurement")

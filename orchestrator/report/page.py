@@ -11,26 +11,29 @@ import jinja2
 import pyarrow as pa
 from markupsafe import Markup
 
-from orchestrator.query.best import Pick, recommend, spec_entry
-from orchestrator.query.labels import number, trial_name
+from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.labels import full_name, number, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, width_of
 from orchestrator.query.reliability import fell_back_to_eager, simulated
-from orchestrator.query.runtimes import export_command, loaded_by, runtimes_of
+from orchestrator.query.runtimes import export_command, made_elsewhere, runtimes_of
 from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report import captions
-from orchestrator.report.charts import bits_chart, position_chart, size_chart
+from orchestrator.report.charts import bits_chart, position_chart, series_name, size_chart
+from orchestrator.report.choices import choices_of
 from orchestrator.report.details import details, task_headings, task_scores, task_text
 from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
-from orchestrator.report.svg import mark
-from orchestrator.store.nightly_state import Alarm, SweepState
+from orchestrator.report.nights import all_notices, table_notices
+from orchestrator.report.svg import NARROW, WIDE, mark
+from orchestrator.store.nightly_state import SweepState
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 
 _ASSETS = Path(__file__).with_name("assets")
 _STATUSES = ("ok", "collapsed", "failed", "skipped", "pruned")
+_NAMING = ("model", "dataset", "trial_id", "function", "calibration", "kernel", "sweep", "run_id")
 # A column of figures: its heading, its name in the store, and its significant digits.
 _FIGURES = (
     ("KL", "kl_divergence", 3),
@@ -71,12 +74,10 @@ def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: 
     """Renders a table's page, which shows the recommendation, then the charts, and then every trial."""
     rankings = [ranking for ranking, _ in picks]
     everything = table.rows + table.unmeasured
-    keys = {row["trial_key"] for row in everything}
-    alarms = [a for s in context.states if s.verdict for a in s.verdict.alarms if a.trial_key in keys]
     template = _environment().get_template("model.html.j2")
     return template.render(
         context=context,
-        alarms=alarms,
+        nights=table_notices(table, context.states, context.past),
         table=table,
         statuses=status_counts(table),
         sections=[_section(ranking, pick, context, len(rankings) > 1) for ranking, pick in picks],
@@ -95,18 +96,12 @@ def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: 
 
 def index_page(entries: list[dict[str, Any]], states: list[SweepState]) -> str:
     """Every model's recommendation, and how each nightly sweep stands."""
-    return _environment().get_template("index.html.j2").render(entries=entries, states=states)
+    return _environment().get_template("index.html.j2").render(entries=entries, nights=all_notices(states))
 
 
 def status_counts(table: Table) -> list[tuple[str, int]]:
     counts = Counter(row["status"] for row in table.rows + table.unmeasured)
     return [(status, counts[status]) for status in _STATUSES if counts[status]]
-
-
-def count_alarms(alarms: list[Alarm]) -> str:
-    """Counts each kind of alarm: `1 regression, 2 broken gates`."""
-    kinds = Counter("broken gate" if alarm.gate else "regression" for alarm in alarms)
-    return ", ".join(count(number, kind) for kind, number in kinds.items())
 
 
 def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several: bool) -> dict[str, Any]:
@@ -124,28 +119,20 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
     by_width: dict[int, Row] = {}
     for row in ranking.rows:
         by_width.setdefault(width_of(row), row)
+    choices = choices_of(ranking, pick)
+    pickable = [each.row for choice in choices for each in choice.picks]
+    sizes = (WIDE, NARROW)
     return section | {
-        "figures": captions.figures(ranking, pick.row),
-        "caveats": captions.caveats(pick),
-        "details": details(pick.row, ranking.base),
-        "export": export_command(pick.row, None, context.results),
-        "position_chart": position_chart(ranking, pick.row),
-        "by_runtime": _by_runtime(ranking),
+        "choices": choices,
+        "command": captions.best_command(ranking, several, not context.is_default, context.results),
+        "by_runtime": [choice.recommended for choice in choices if choice.runtime and choice.recommended],
         "mixes": any(row["layer_types"] for row in ranking.rows),
-        "entry": spec_entry(pick.row),
-        "command": captions.best_command(pick, several, not context.is_default),
-        "size_chart": size_chart(ranking, pick.row),
-        "bits_chart": bits_chart(ranking),
+        "size_charts": [size_chart(ranking, pick.row, size=size, others=pickable) for size in sizes],
+        "bits_charts": [bits_chart(ranking, size) for size in sizes],
+        "position_charts": [chart for size in sizes if (chart := position_chart(ranking, pick.row, size))],
         "by_width": [by_width[width] for width in sorted(by_width)],
         "savings": savings(ranking),
     }
-
-
-def _by_runtime(ranking: Ranking) -> list[tuple[str, Row, str]]:
-    """The recommendation among the trials that each runtime loads, with that runtime's conditions."""
-    runtimes = sorted({name for row in ranking.rows for name in runtimes_of(row)})
-    picks = {name: recommend(loaded_by(ranking, name)) for name in runtimes}
-    return [(name, pick.row, runtimes_of(pick.row)[name]) for name, pick in picks.items() if pick]
 
 
 def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[str, Any]]:
@@ -161,6 +148,7 @@ def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
+        line["names"] = _names(row)
         line["file_size_mb"] = shipped_size(row) if has_file_size(row) else None
         line["remarks"] = " ".join(captions.row_notes(row)).replace(
             captions.SIMULATED_NOTE, ""
@@ -168,15 +156,26 @@ def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[
     return list(lines.values())
 
 
+def _names(row: Row) -> str:
+    """What the page calls a trial outside its row of the table, so that the filter finds those names too."""
+    names = [full_name(row), series_name(row), row["bits"] and f"{row['bits']} bits", *(row["runs_on"] or ())]
+    names += [row[column] for column in _NAMING]
+    return " ".join(filter(None, names))
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(number=number, trial_name=trial_name, count=count, count_alarms=count_alarms)
+    environment.filters.update(number=number, trial_name=trial_name, count=count)
     environment.filters.update(task_scores=task_scores, task_text=task_text, runtimes=runtimes_of)
     environment.tests["simulated"] = simulated
     environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
     environment.tests["eager"] = fell_back_to_eager
     environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)
+    environment.globals.update(figures=captions.figures, caveats=captions.caveats, details=details)
+    environment.globals.update(
+        export_command=export_command, made_elsewhere=made_elsewhere, spec_entry=spec_entry
+    )
     return environment

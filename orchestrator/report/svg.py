@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from markupsafe import Markup, escape
 
@@ -16,6 +17,10 @@ _SHAPES = (
 _CROSS = "M-3.5,-3.5L3.5,3.5M-3.5,3.5L3.5,-3.5"
 COLOURS = 10
 """How many series colours chart.css has."""
+WIDE, NARROW = (620, 380), (336, 340)
+"""The sizes of a chart. Shrinking the wide one to a phone would leave its text too small to read."""
+_LETTER = 6.6  # the mean width of one
+_BAND = 26
 
 
 @dataclass
@@ -74,6 +79,16 @@ def tag(name: str, content: str = "", /, **attributes: object) -> Markup:
     return Markup(f"<{name}{pairs}>{escape(content)}</{name}>")
 
 
+def fitted(label: str, room: float) -> str:
+    """Shortens a label to about this width."""
+    most = int(room / _LETTER)
+    return label if len(label) <= most else f"{label[: most - 1]}…"
+
+
+def text_width(label: str) -> float:
+    return _LETTER * len(label)
+
+
 def mark(x: float, y: float, series: int | None, kind: str = "", **attributes: object) -> Markup:
     """A series' own shape and colour, or for None a cross."""
     shape, style = (
@@ -98,27 +113,30 @@ class Plot:
         x: Scale,
         y: Scale,
         titles: tuple[str, str],
-        size: tuple[int, int] = (620, 380),
+        size: tuple[int, int] = WIDE,
         legend: Sequence[tuple[str, int | None]] = (),
-        strip: bool = False,
+        band: Literal["above", "below"] | None = None,
     ) -> None:
-        """`strip` leaves a band above the frame, for what must be seen but has no place on the y axis."""
+        """`band` holds what must be seen but has no place on the y axis. It belongs at the axis's bad end."""
         self._x, self._y = x, y
         self.parts: list[Markup] = []
         self.width, self.height = size
-        self.left, self.right, self.bottom = (
-            62.0,
-            self.width - 14.0,
-            self.height - (44.0 if titles[0] else 26.0),
-        )
-        self.top = self._legend(legend) + (26 if strip else 0)
+        self.left, self.right = 62.0, self.width - 14.0
+        ceiling, floor = self._legend(legend), self.height - (44.0 if titles[0] else 26.0)
+        self.top = ceiling + (_BAND if band == "above" else 0)
+        self.bottom = floor - (_BAND if band == "below" else 0)
+        self.band = ceiling + 11 if band == "above" else floor - 11
+        """The height of the band's middle."""
+        if band:
+            place = {"x": self.left, "y": self.band - 9, "width": self.right - self.left, "height": 18}
+            self.parts.append(tag("rect", rx=4, class_="band", **place))
         for value in y.ticks(int((self.bottom - self.top) // 42)):
             self.line([(self.left, self.y(value)), (self.right, self.y(value))], "grid")
             self.text(self.left - 8, self.y(value) + 4, y.label(value), "tick", "end")
         for value in x.ticks(int((self.right - self.left) // 62)):
-            self.line([(self.x(value), self.bottom), (self.x(value), self.bottom + 4)], "axis")
-            self.text(self.x(value), self.bottom + 17, x.label(value), "tick", "middle")
-        self.line([(self.left, self.bottom), (self.right, self.bottom)], "axis")
+            self.line([(self.x(value), floor), (self.x(value), floor + 4)], "axis")
+            self.text(self.x(value), floor + 17, x.label(value), "tick", "middle")
+        self.line([(self.left, floor), (self.right, floor)], "axis")
         self.text((self.left + self.right) / 2, self.height - 6.0, titles[0], "title", "middle")
         turned = f"translate(12,{(self.top + self.bottom) / 2:.1f}) rotate(-90)"
         self.parts.append(tag("text", titles[1], class_="title", text_anchor="middle", transform=turned))
@@ -129,10 +147,9 @@ class Plot:
     def y(self, value: float) -> float:
         return self.bottom - self._y.share(value) * (self.bottom - self.top)
 
-    def line(self, points: Iterable[tuple[float, float]], kind: str) -> None:
-        self.parts.append(
-            tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points), class_=kind)
-        )
+    def line(self, points: Iterable[tuple[float, float]], kind: str, **attributes: object) -> None:
+        corners = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+        self.parts.append(tag("polyline", points=corners, class_=kind, **attributes))
 
     def text(self, x: float, y: float, text: str, kind: str, anchor: str = "start") -> None:
         self.parts.append(tag("text", text, x=x, y=y, class_=kind, text_anchor=anchor))
@@ -146,17 +163,19 @@ class Plot:
             xmlns="http://www.w3.org/2000/svg" if style else None,
             width=self.width if style else None,
             viewBox=f"0 0 {self.width} {self.height}",
-            class_="chart",
+            class_="chart" if style else f"chart {'wide' if self.width == WIDE[0] else 'narrow'}",
             role="img",
             aria_label=description,
         )
 
     def _legend(self, entries: Sequence[tuple[str, int | None]]) -> float:
-        x, y = self.left + 5, 12.0
-        for label, series in entries:
-            width = 28 + 6.6 * len(label)
-            if x + width > self.width + 12 and x > self.left + 5:
-                x, y = self.left + 5, y + 18
+        start = self.left + 5 if self.width == WIDE[0] else 8.0
+        x, y = start, 12.0
+        for name, series in entries:
+            label = fitted(name, self.width - start - 16)
+            width = 28 + text_width(label)
+            if x + width > self.width + 12 and x > start:
+                x, y = start, y + 18
             self.parts.append(mark(x, y, series))
             self.text(x + 10, y + 4, label, "legend")
             x += width

@@ -1,133 +1,113 @@
-"""The page in a real browser. Each test appends a script that acts as a user and reports what it sees."""
-
-import html
-import json
-import re
-import shutil
-import subprocess
+"""The whole page in a real browser: its table, its filter, its labels and its width."""
 
 import pytest
 
 from orchestrator.report import write_reports
+from tests.orchestrator.query.test_shipping import shipping_rows
+from tests.orchestrator.report.pages import column, page_of, shown_trials, texts
 from tests.orchestrator.rows import comb, large_sweep, row, store_run
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium (apt install chromium)")
 
-WATCH = """<script>
-const errors = [];
-addEventListener("error", (event) => errors.push(event.message || "something did not load"), true);
-</script>"""
-ACT = """<script>
-const $ = (s) => document.querySelector(s), $$ = (s) => [...document.querySelectorAll(s)];
-const visible = (s) => $$(s).filter((node) => node.checkVisibility());
-const heading = (text) => $$("#trials th").find((th) => th.textContent === text);
-const column = (text) => visible(`#trials td:nth-child(${heading(text).cellIndex + 1})`)
-  .map((c) => c.textContent);
-const fire = (node, type) => node.dispatchEvent(new MouseEvent(type, {bubbles: true}));
-const enter = (s, value) => { $(s).value = value; fire($(s), "input"); };
-const seen = {};
-try { %s } catch (error) { errors.push(String(error)); }
-const overflow = document.documentElement.scrollWidth - innerWidth;
-const outside = $$("[src], link[href]:not([href^='data:'])").length
-  + performance.getEntriesByType("resource").length;
-document.body.textContent = "SEEN" + JSON.stringify({...seen, errors, overflow, outside});
-</script>"""
-
-
-def visit(page, script, width=1360):
-    copy = page.with_name("visited.html")
-    copy.write_text(page.read_text().replace("<title>", f"{WATCH}<title>", 1) + ACT % script)
-    offline = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-    ]
-    flags = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-dev-shm-usage",
-        "--no-first-run",
-        *offline,
-    ]
-    flags += [f"--user-data-dir={page.parent / 'profile'}", f"--window-size={width},900", "--dump-dom"]
-    dump = subprocess.run(
-        [CHROMIUM, *flags, copy.as_uri()], capture_output=True, text=True, timeout=120, check=True
-    )
-    seen = json.loads(html.unescape(re.search(r"<body>SEEN(.*)</body>", dump.stdout, re.S)[1]))
-    assert seen["errors"] == [] and seen["outside"] == 0 and seen["overflow"] <= 0
-    return seen
-
-
-def test_500_rows(tmp_path):
+def test_500_rows(visit, tmp_path):
     rows = large_sweep()
-    for night in range(3):
-        store_run(tmp_path, rows, night)
-    write_reports(tmp_path)
-    seen = visit(
-        tmp_path / "reports" / "m.html",
-        """
-        seen.headings = visible("h2").map((h) => h.textContent);
-        seen.points = $$(".chart")[0].querySelectorAll("[data-key]").length;
-        seen.bars = $$(".chart .error").length;
-        seen.nights = $(".history .trend").points.length;
-        heading("KL").click(); seen.up = column("KL"); seen.ranks = column("Rank");
-        heading("KL").click(); seen.down = column("KL");
-        enter("[name=search]", "ASINH nlr_t"); seen.searched = column("Bits").sort();
-        enter("[name=search]", ""); enter("[name=status]", "failed"); seen.failed = column("Note");
-        const point = $(".chart .mark[data-key]");
-        fire(point, "pointermove"); seen.tip = $("#tip").checkVisibility() && $("#tip").textContent;
-        fire(point, "click");
-        seen.found = visible(".found").map((tr) => tr.dataset.trial === point.dataset.key);
-        $("[name=front]").click(); seen.front = column("Bits").sort();
-        enter("select.recipe", "ones_naive");
-        seen.heat = visible(".heat").map((map) => [map.tBodies[0].rows.length, map.rows[0].cells.length]);
-        """,
-    )
+    page = visit(page_of(tmp_path, rows, nights=3))
     ok = sorted(r["kl_divergence"] for r in rows if r["status"] == "ok")
     failed = sum(r["status"] == "failed" for r in rows)
-    assert len(rows) == len(seen["up"]) == 500
-    assert seen["headings"][0].startswith("Ship ")
-    assert seen["headings"][1:4] == ["Quality against size", "Quality against bits", "Function × bits"]
-    assert (seen["points"], seen["bars"], seen["nights"]) == (500 - failed - 1, 6 + 2 + 5 + 5, 3)
-    assert [float(kl) for kl in seen["up"][: len(ok)]] == pytest.approx(ok, rel=0.005)
-    assert [float(kl) for kl in seen["down"][: len(ok)]] == pytest.approx(ok[::-1], rel=0.005)
-    assert set(seen["ranks"][len(ok) :]) == {"–"}
-    assert seen["searched"] == ["4", "5", "6", "7", "8"]
-    assert len(seen["failed"]) == failed and all("out of memory" in note for note in seen["failed"])
-    assert "KL" in seen["tip"] and seen["found"] == [True]
-    assert seen["front"] == ["3", "4", "5", "6", "7", "8"]
-    assert seen["heat"] == [[19 + 1, 1 + 5]]
+    headings = texts(page, "h2")
+    assert headings[0].startswith("Ship ")
+    assert headings[1:4] == ["Quality against size", "Quality against bits", "Function × bits"]
+    assert page.locator(".chart").first.locator("[data-key]").count() == 500 - failed - 1
+    assert page.locator(".wide .error").count() == 6 + 2 + 5 + 5
+    assert page.locator(".history .trend").first.evaluate("line => line.points.length") == 3
+
+    for expected in (ok, ok[::-1]):
+        page.click("#trials th button:text-is('KL')")
+        shown = column(page, "KL")
+        assert len(shown) == 500
+        assert [float(kl) for kl in shown[: len(ok)]] == pytest.approx(expected, rel=0.005)
+        assert set(column(page, "Rank")[len(ok) :]) == {"–"}
+    page.fill("[name=search]", "ASINH nlr_t_lin")
+    assert sorted(column(page, "Bits")) == ["4", "5", "6", "7", "8"]
+    page.fill("[name=search]", "")
+    page.select_option("[name=status]", "failed")
+    assert ["out of memory" in note for note in column(page, "Note")] == [True] * failed
+    page.select_option("[name=status]", "")
+    page.check("[name=front]")
+    assert sorted(column(page, "Bits")) == ["3", "4", "5", "6", "7", "8"]
+    page.select_option("select.recipe", "ones_naive")
+    assert len(texts(page, ".heat tbody tr")) == 19 + 1 and len(texts(page, ".heat thead th")) == 5
 
 
-def test_3_rows_on_a_narrow_screen(tmp_path):
-    store_run(tmp_path, [row("base"), row(), row(bits=8)])
-    write_reports(tmp_path)
-    script = """
-    seen.first = $("h2").textContent; seen.ranks = column("Rank");
-    seen.broken = /NaN|"nan|None/.test($("main").innerHTML);
-    """
-    seen = visit(tmp_path / "reports" / "m.html", script, width=500)
-    assert (seen["first"], seen["ranks"], seen["broken"]) == ("Ship woq, 8 bits", ["", "1", "2"], False)
+def test_the_filter_finds_every_name_that_the_page_prints(visit, tmp_path):
+    rows = [
+        *shipping_rows(),
+        row(options={"group_size": 64, "clip": 0.01}),
+        comb("log(sin)", 5),
+        comb("square", 5),
+        comb(options={"weighted": True, "rounding": "gptq"}),
+        comb(options={"weighted": True, "rounding": "gptq"}, calibration="my [a+] (other) ünï.txt", kl=0.001),
+        comb("log", status="collapsed", error="broken"),
+        comb("erf", status="failed", error="out of memory"),
+    ]
+    page = visit(page_of(tmp_path, rows, nights=2), "phone")
+    printed = page.evaluate("""() => [
+      ...all("[data-key][data-tip]").map((node) => [node.dataset.tip.split("\\n")[0], node.dataset.key]),
+      ...all("[data-name]").map((node) => [node.dataset.name, node.dataset.key]),
+      ...all(".call-out").map((node) => [node.textContent, node.dataset.trial]),
+      ...all("[data-pick]").map((node) => [node.querySelector("h2").textContent.slice(5), node.dataset.pick]),
+      ...all("tr[data-key]").map((node) => [node.cells[0].textContent, node.dataset.key]),
+    ]""")
+    assert {key for _, key in printed} == {made["trial_key"] for made in rows}
+    assert any(name.endswith("…") for name, _ in printed)
+    for name, key in {*map(tuple, printed), *((made["trial_id"], made["trial_key"]) for made in rows)}:
+        page.fill("[name=search]", name)
+        assert key in (shown := shown_trials(page)) and len(shown) <= 5, name
+
+    others = page.locator(".legend, .key, .heat tbody th, select.recipe option:not(:first-child)")
+    for name in set(others.all_text_contents()):
+        page.fill("[name=search]", name)
+        assert 0 < len(shown_trials(page)) < len(rows), name
+    for typed, matches in {
+        "comb_1": [9],
+        "m on text: woq, 8 bits": [1],
+        "LLAMA.CPP": [4, 5, 6],
+        "squ": [9],
+        "out of memory": [13],
+        "(.*": [],
+    }.items():
+        page.fill("[name=search]", typed)
+        assert set(shown_trials(page)) == {rows[index]["trial_key"] for index in matches}, typed
 
 
-def test_labels_stay_text_and_each_dataset_has_its_own_ranking(tmp_path):
-    label = """</script><img src=x onerror="errors.push(1)"> '#?{{ 7 * 7 }}"""
-    rows = [row(model=label, dataset=label), row(model=label, bits=8, dataset="z")]
+def test_a_phone_shows_readable_charts_and_never_scrolls_sideways(visit, tmp_path):
+    long = "W" * 90
+    made = [row("base", dataset=long), row(dataset=long), row(bits=8, dataset=long, notes=long)]
+    made += [comb(dataset=long, options={"weighted": True}, calibration=long), row(dataset="z")]
+    made += [row(bits=3, dataset=long, status="failed", error=long * 5)]
+    page = visit(page_of(tmp_path / long, [r | {"device_name": long} for r in made], nights=2), "phone")
+    page.tap(".answer:visible summary")
+    assert texts(page, "h2")[0] == "Ship woq, 8 bits"
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    sizes = page.locator("figure .chart:visible").evaluate_all(
+        "charts => charts.map((chart) => parseFloat(getComputedStyle(chart).fontSize) * chart.getScreenCTM().a)"
+    )
+    assert len(sizes) == 5 and min(sizes) > 10
+    page.get_by_role("link", name="All models").tap()
+    page.wait_for_url("**/index.html")
+
+
+def test_labels_stay_text_and_each_dataset_has_its_own_ranking(visit, tmp_path):
+    label = """</script><img src=x onerror="undefined()"> '#?{{ 7 * 7 }}"""
+    rows = [row(model=label, dataset=label, notes=label), row(model=label, bits=8, dataset="z")]
     store_run(tmp_path, [*rows, comb(model=label, dataset=label, status="collapsed", error=label)])
-    index = write_reports(tmp_path)[-1]
-    seen = visit(
-        index, 'seen.text = $("h2 a").textContent; seen.target = decodeURIComponent($("h2 a").pathname)'
-    )
-    assert seen["text"] == label
-    seen = visit(
-        index.parent / seen["target"],
-        """
-        const ship = () => visible(".verdict h2").map((h) => h.textContent);
-        seen.title = $("h1").textContent; seen.ranks = column("Rank");
-        seen.first = ship(); $$(".tabs button")[1].click(); seen.second = ship();
-        """,
-    )
-    assert (seen["title"], seen["ranks"]) == (label, ["1", "1", "–"])
-    assert (seen["first"], seen["second"]) == (["Ship woq, 4 bits"], ["Ship woq, 8 bits"])
+    page = visit(write_reports(tmp_path)[-1])
+    page.get_by_role("link", name=label).click()
+    assert (page.text_content("h1"), column(page, "Rank")) == (label, ["1", "1", "–"])
+    assert texts(page, ".verdict h2") == ["Ship woq, 4 bits"] and label in texts(page, ".caveat")
+    page.click(".wide .cross[data-key]")
+    assert texts(page, "#tip button")[0].endswith(f"collapsed: {label}")
+    page.fill("[name=search]", label)
+    assert len(shown_trials(page)) == 3
+    page.get_by_role("button", name="z", exact=True).click()
+    assert texts(page, ".verdict h2") == ["Ship woq, 8 bits"]
+    assert page.locator("img").count() == 0
