@@ -21,6 +21,7 @@ WIDE, NARROW = (620, 380), (336, 340)
 """The sizes of a chart. Shrinking the wide one to a phone would leave its text too small to read."""
 _LETTER = 6.6  # the mean width of one
 _BAND = 26
+_FARTHEST = 1e30  # an axis ends here, so that its margin cannot overflow
 
 
 @dataclass
@@ -38,8 +39,8 @@ class Scale:
     @classmethod
     def around(cls, values: Iterable[float], log: bool = False, least: float = 0.0) -> "Scale":
         """Holds all the values with a margin, and spans at least `least`."""
-        known = [value for value in values if math.isfinite(value)] or [1.0]
-        if log and (positive := [value for value in known if value > 0]):
+        known = [min(max(value, -_FARTHEST), _FARTHEST) for value in values if math.isfinite(value)] or [1.0]
+        if log and (positive := [value for value in known if value > 1 / _FARTHEST]):
             low, high = min(positive), max(positive)
             margin = max((high / low) ** 0.07, 1.15)
             return cls(low / margin, high * margin, True, "{:.3g}".format)

@@ -89,7 +89,7 @@ def test_tab_reaches_every_chart_and_the_arrows_every_point(visit, tmp_path):
     assert found(page) == ROWS[1]["trial_key"] == page.get_attribute(":focus", "data-trial")
 
 
-@pytest.mark.parametrize("screen", ["desktop", "phone"])
+@pytest.mark.parametrize("screen", ["desktop", pytest.param("phone", marks=pytest.mark.slow)])
 def test_collapsed_trials_lie_past_the_worst_kl_and_do_not_stretch_the_axis(visit, tmp_path, screen):
     scores = [0.0, -1.0, math.nan, math.inf, -math.inf, 1e308, None]
     broken = [
@@ -108,6 +108,15 @@ def test_collapsed_trials_lie_past_the_worst_kl_and_do_not_stretch_the_axis(visi
     assert "NaN" not in page.inner_html("main") and 'nan"' not in page.inner_html("main")
     crosses, axis = places(history, ".cross"), places(history, ".grid")
     assert crosses and max(y for _, y in crosses) < min(y for _, y in axis)
+
+
+def test_a_huge_score_that_was_stored_as_ok_lies_at_the_bad_end(visit, tmp_path):
+    store_run(tmp_path, [row("base"), row()], night=-1)
+    rows = [row(kl_divergence=1e308, perplexity=1e308), row(bits=6), row(bits=8, kl_divergence=5e-324)]
+    page = visit(page_of(tmp_path, [row("base"), *rows]))
+    for chart in page.locator(CHARTS).all()[:2]:
+        huge, usual, tiny = (places(chart, f"[data-key='{made['trial_key']}']")[0][1] for made in rows)
+        assert huge < usual < tiny
 
 
 def test_where_higher_is_better_collapsed_trials_lie_below(visit, tmp_path):

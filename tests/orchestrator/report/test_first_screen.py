@@ -40,7 +40,7 @@ def on_first_screen(page, selector):
     return page.evaluate("scrollY") == 0 and box["y"] + box["height"] <= page.viewport_size["height"]
 
 
-@pytest.mark.parametrize("runtime", [None, "vllm", "llama.cpp"])
+@pytest.mark.parametrize("runtime", [pytest.param(None, marks=pytest.mark.slow), "vllm", "llama.cpp"])
 def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime):
     page = visit(page_of(tmp_path, close_calls()))
     page.locator(".option", has_text=runtime or "any").click()
