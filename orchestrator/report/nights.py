@@ -78,6 +78,8 @@ def _judged(state: SweepState, verdict: Verdict, rows: Sequence[Row]) -> Notice:
             f"For {count(verdict.uncompared, 'trial')} the baseline has only scores from logits that an earlier "
             f"release rounded to 16 bits. Pin a newer run with `quantsweep accept {verdict.run_id}`."
         )
-    headline = "; ".join(findings) or "the last nightly run found no regression"
+    # `accept` clears a night's regressions, so such a night cannot be said to have found none.
+    quiet = "is the baseline" if state.baseline == verdict.run_id else "found no regression"
+    headline = "; ".join(findings) or f"the last nightly run {quiet}"
     outcome: Literal["passed", "failed"] = "failed" if findings else "passed"
     return Notice(state, outcome, headline, verdict.started_at, reasons, verdict.run_id)

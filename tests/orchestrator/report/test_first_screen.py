@@ -159,6 +159,13 @@ def test_the_last_night_and_the_pick_share_a_phones_first_screen(
     assert headline in texts(page, ".night h2")[0]
 
 
+def test_an_accepted_night_is_not_said_to_have_found_nothing(nightly, tmp_path):
+    assert (nightly(*GOOD), nightly(*GOOD[:2], row(bits=4, kl=0.9))) == (0, 3)
+    assert quantsweep("accept", "latest", "--results", tmp_path).code == 0
+    page = (tmp_path / "reports" / "m.html").read_text()
+    assert "the last nightly run is the baseline" in page and "no regression" not in page
+
+
 def test_a_night_that_was_cut_short_is_no_pass_and_other_models_do_not_show_it(
     visit, nightly, tmp_path, monkeypatch
 ):
