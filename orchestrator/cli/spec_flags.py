@@ -1,5 +1,6 @@
 """The arguments by which `run` and `plan` take a sweep: a spec's file, or flags that stand for one."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from orchestrator.spec import SweepSpec
 
 DEFAULT_DATA = "pydoc"
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def _method_names() -> list[str]:
@@ -77,20 +79,24 @@ def read_sweep(
     if spec is None:
         if not models or not methods:
             raise InputError(
-                "name a spec, which `quantsweep init` writes, or give both --model and --method, as in "
-                "--model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
+                "name a spec, such as the sweep.yaml that `quantsweep init` writes, or give both --model and "
+                "--method, as in --model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
             )
         data = datasets or [DEFAULT_DATA]
         return spec_from_flags(models, data, methods, bits or (), window=window, max_tokens=max_tokens)
+    if spec.suffix.lower() not in _SPEC_SUFFIXES and (os.path.isdir(spec) or not os.path.exists(spec)):
+        raise InputError(
+            f"cannot read the spec {spec}: there is no such file; "
+            f"if it is a model, write --model {shlex.quote(str(spec))} and name a --method"
+        )
     flags = {"--model": models, "--method": methods, "--bits": bits, "--data": datasets}
     given = [flag for flag, values in flags.items() if values]
     given += [
         flag for flag, value in [("--window", window), ("--max-tokens", max_tokens)] if value is not None
     ]
-    if not given:
-        return SweepSpec.from_file(spec)
-    if spec.is_file():
-        hint = "edit the spec, or pick some of its trials with --only"
-    else:
-        hint = f"if it is a model, write --model {shlex.quote(str(spec))}"
-    raise InputError(f"{spec} is taken for a spec, and a spec does not go with {', '.join(given)}; {hint}")
+    if given:
+        raise InputError(
+            f"the spec {spec} does not go with {', '.join(given)}; "
+            "edit the spec, or pick some of its trials with --only"
+        )
+    return SweepSpec.from_file(spec)

@@ -11,6 +11,8 @@ from orchestrator.spec.sweep import SweepSpec
 from quant.config.catalog import BUILT_IN, method_info
 from quant.errors import InputError
 
+_NAME = "command-line"
+"""It differs from the starter's name, so that such a run is never taken for a night of `sweep.yaml`."""
 _SOURCE = "the command line"
 _OPTIONS = "options."
 
@@ -32,6 +34,7 @@ def spec_from_flags(
         for entry in open_ended:
             entry["bits"] = [bare(width.strip()) for text in bits for width in text.split(",")]
     data = {
+        "name": _NAME,
         "models": list(models),
         "datasets": list(datasets),
         "methods": entries,

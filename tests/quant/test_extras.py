@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 import sys
 import tomllib
 from pathlib import Path
@@ -7,6 +9,7 @@ import pytest
 
 from quant.errors import InputError
 from quant.extras import EXTRAS, require_extra
+from tests.orchestrator.command import quantsweep
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 FIRST_RELEASE = """
@@ -37,3 +40,25 @@ def test_a_missing_module_is_named_with_its_extra(monkeypatch, extra, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"this needs .*{module}.*: pip install 'quantsweep\[{extra}\]'"):
         require_extra(extra, "this")
+
+
+NEEDING = {
+    "compressed-tensors": {"methods": [{"method": "checkpoint", "path": "./theirs"}]},
+    "tasks": {"methods": ["nf4"], "eval": {"tasks": ["arc_easy"]}},
+}
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_a_run_that_needs_a_missing_extra_says_so_before_any_trial(
+    monkeypatch, tmp_path, llama_dir, text_file, extra
+):
+    monkeypatch.chdir(tmp_path)
+    config = json.loads((shutil.copytree(llama_dir, tmp_path / "theirs") / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "compressed-tensors"}
+    Path("theirs/config.json").write_text(json.dumps(config))
+    spec = {"models": [str(llama_dir)], "datasets": [str(text_file)]} | NEEDING[extra]
+    Path("spec.json").write_text(json.dumps(spec))
+    monkeypatch.setitem(sys.modules, EXTRAS[extra][-1], None)
+    done = quantsweep("run", "spec.json", "--in-process")
+    assert done.code == 2 and f"pip install 'quantsweep[{extra}]'" in done.err
+    assert not list(Path().glob("results/trials/*.parquet"))

@@ -62,6 +62,7 @@ def test_a_run_by_flags_scores_pydoc_and_stores_rows_that_a_spec_reuses():
         ("pydoc", "base", "ok"),
         ("pydoc", "woq", "ok"),
     ]
+    assert set(rows.sweep) == {"command-line"}
     spec = "{models: my model, datasets: pydoc, eval: {max_tokens: 128}, methods: {method: woq, bits: 8}}"
     Path("equal.yaml").write_text(spec)
     assert "2 stored, 0 to run" in quantsweep("plan", "equal.yaml").out
@@ -74,6 +75,9 @@ def test_a_run_by_flags_scores_pydoc_and_stores_rows_that_a_spec_reuses():
         ("--model phi", "both --model and --method"),
         ("notes.txt --window 0 --bits 4", "does not go with --bits, --window; edit the spec"),
         ("'my model' --method nf4", "write --model 'my model'"),
+        ("'my model'", "write --model 'my model' and name a --method"),
+        ("owner/Model-1.5B", "write --model owner/Model-1.5B"),
+        ("lost.yaml", "cannot read the spec lost.yaml: No such file"),
         ("--model phi --method wok --bits 4", "did you mean 'woq'"),
         ("--model phi --method woq", "woq needs bits"),
         ("--model phi --method woq,bit=4", "did you mean 'bits'"),
