@@ -143,7 +143,9 @@ def test_every_command_line_parses(page, named_files):
     found = [complaint(whole, arguments) for arguments in lines if arguments is not None]
     in_a_sentence = disarmed(get_command(build_app()), lenient=True)
     for mention in re.findall(r"`quantsweep ([a-z-][^`]*)`", prose(page)):
-        found.append(complaint(in_a_sentence, shlex.split(mention)))
+        found.append(
+            complaint(in_a_sentence, ["1" if word in ("N", "X") else word for word in shlex.split(mention)])
+        )
     assert list(filter(None, found)) == []
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.spec.document import Document, bare
 from orchestrator.spec.selector import split_fields
 from orchestrator.spec.sweep import SweepSpec
-from quant.config.catalog import BUILT_IN, method_info
+from quant.config.catalog import ALL_BITS, BUILT_IN, method_info
 from quant.errors import InputError
 
 _NAME = "command-line"
@@ -27,11 +27,13 @@ def spec_from_flags(
     """Checks the flags as the spec that they stand for. The keywords are those of its `eval` section."""
     entries = [method_entry(text) for text in methods]
     if bits:
-        if not (open_ended := list(filter(_needs_bits, entries))):
+        open_ended = [entry for entry in entries if _widths(entry)]
+        if not open_ended:
             raise InputError(
                 "--bits is for methods that take bits and are given none, and there is no such --method"
             )
-        for entry in open_ended:
+        # A method with one width keeps it beside the others. On its own, it is checked against the flag.
+        for entry in [entry for entry in open_ended if _widths(entry) > 1] or open_ended:
             entry["bits"] = [bare(width.strip()) for text in bits for width in text.split(",")]
     data = {
         "name": _NAME,
@@ -65,10 +67,11 @@ def method_entry(text: str) -> dict[str, Any]:
     return entry
 
 
-def _needs_bits(entry: dict[str, Any]) -> bool:
+def _widths(entry: dict[str, Any]) -> int:
+    """Counts the widths that an entry leaves open."""
     if entry.keys() & {"bits", "target_bits"}:
-        return False
+        return 0
     with contextlib.suppress(InputError):  # the spec's own check names an unknown method
         names = (name.lower() if name.lower() in BUILT_IN else name for name in map(str, entry["method"]))
-        return any(method_info(name).bits for name in names)
-    return True
+        return max(len(method_info(name).bits) for name in names)
+    return len(ALL_BITS)

@@ -28,6 +28,8 @@ def planned(*arguments):
     "flags, methods, trials",
     [
         ("--method woq,bits=4,8 --method NF4", "[{method: woq, bits: [4, 8]}, nf4]", 4),
+        ("--method woq --method nf4 --method fp8 --bits 3", "[{method: woq, bits: 3}, nf4, fp8]", 4),
+        ("--method nf4 --bits 4", "nf4", 2),
         ("--method woq,gptq --bits 3,4 --bits 8", "{method: [woq, gptq], bits: [3, 4, 8]}", 7),
         (
             "--method 'method=woq, Bits=4, group-size=none,32'",
@@ -83,6 +85,7 @@ def test_a_run_by_flags_scores_pydoc_and_stores_rows_that_a_spec_reuses():
         ("--model phi --method woq,bit=4", "did you mean 'bits'"),
         ("--model phi --method woq:bits=4", "as in woq,bits=4,8"),
         ("--model phi --method 'woq bits=4'", "as in woq,bits=4,8"),
+        ("--model phi --method fp8 --bits 4", "fp8 does 8 bits"),
         ("--model phi --method woq --bits 9", "did you mean 8"),
         ("--model phi --method woq,bits=4 --bits 8", "--bits is for methods"),
         ("--model phi --method gguf,type=Q4_0 --bits 8", "--bits is for methods"),
