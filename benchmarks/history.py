@@ -22,8 +22,8 @@ import pyarrow.compute as pc
 
 from orchestrator.report import write_reports
 from orchestrator.store import load_results, read_rows
-from orchestrator.store.schema import SCHEMA
-from orchestrator.store.writer import ROWS_PER_FILE, as_parquet, new_file_name
+from orchestrator.store.schema import SCHEMA, as_parquet
+from orchestrator.store.writer import ROWS_PER_FILE, new_file_name
 from tests.orchestrator.rows import large_sweep, store_run
 
 LOAD_TARGET = 1.5

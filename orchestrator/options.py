@@ -1,5 +1,6 @@
 """How a sweep is run, as opposed to what it measures."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +14,8 @@ from orchestrator.tasks import SESSION
 class RunOptions:
     """The options of `quantsweep run`, and those that nightly runs add."""
 
-    results: Path = Path("results")
+    results: str | os.PathLike[str] = Path("results")
+    """A folder, or the URL of a bucket."""
     address: str | None = None
     """With None, RAY_ADDRESS is used, and without that a private Ray starts on this machine."""
     workers: int | None = None

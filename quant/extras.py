@@ -6,6 +6,8 @@ from quant.errors import InputError
 
 EXTRAS = {
     "compressed-tensors": ("compressed_tensors",),
+    "gcs": ("gcsfs",),
+    "s3": ("s3fs",),
     "tasks": ("accelerate", "lm_eval"),
 }
 """Each extra of pyproject.toml, with the modules that it installs."""

@@ -10,19 +10,25 @@ import typer
 
 from orchestrator.text import printable
 
-DEFAULT_RESULTS = Path("results")
+DEFAULT_RESULTS = "results"
 
 
-def _results_folder(given: str | Path) -> Path:
+def _checked_results(given: str) -> str:
     if "_QUANTSWEEP_COMPLETE" in os.environ:  # a shell asks at each Tab, and the store is slow to import
-        return Path(given)
-    from orchestrator.store.location import results_folder
+        return given
+    from orchestrator.store.location import locate
 
-    return results_folder(given)
+    return str(locate(given))
 
 
 Results = Annotated[
-    Path, typer.Option("--results", metavar="DIR", parser=_results_folder, help="The results folder.")
+    str,
+    typer.Option(
+        "--results",
+        metavar="DIR",
+        parser=_checked_results,
+        help="The results folder, or an s3:// or gs:// URL.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON.")]

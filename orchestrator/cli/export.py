@@ -92,7 +92,7 @@ def export(
     print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
 
 
-def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
+def _measured_row(results: str, prefix: str) -> dict[str, Any]:
     """Returns the newest `ok` row of the one trial whose id starts with the prefix."""
     import pyarrow.compute as pc
 
@@ -120,7 +120,7 @@ def _measured_row(results: Path, prefix: str) -> dict[str, Any]:
     return row
 
 
-def _base_row(results: Path, row: dict[str, Any]) -> dict[str, Any] | None:
+def _base_row(results: str, row: dict[str, Any]) -> dict[str, Any] | None:
     import pyarrow.compute as pc
 
     from orchestrator.store import read_rows

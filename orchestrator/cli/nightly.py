@@ -156,7 +156,7 @@ def accept(
         typer.echo(f"warning: it lacks {len(dropped)} of the old baseline's trials", err=True)
 
 
-def _manifests(results: Path) -> list["Manifest"]:
+def _manifests(results: str) -> list["Manifest"]:
     from orchestrator.store import read_manifests
     from orchestrator.store.reader import require_results
 
@@ -208,5 +208,5 @@ def _show(night: "Night | None", ending: "Ending", results: Results, as_json: bo
         and found.healthy
         and (comparison.regressions or comparison.unchecked or comparison.warnings)
     ):
-        where = [] if str(results) == str(DEFAULT_RESULTS) else ["--results", str(results)]
+        where = [] if results == DEFAULT_RESULTS else ["--results", results]
         print(f"\nTo accept this run: {shlex.join(['quantsweep', 'accept', run.run_id, *where])}")

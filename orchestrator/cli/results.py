@@ -53,18 +53,21 @@ def import_(
 
 def merge(
     sources: Annotated[
-        list[str], typer.Argument(metavar="DIR...", help="Other results folders, which are only read.")
+        list[str], typer.Argument(metavar="DIR...", help="Other folders or buckets, which are only read.")
     ],
     results: Results = DEFAULT_RESULTS,
     as_json: Json = False,
 ) -> None:
-    """Add the rows, runs, logs and baselines of other results folders to this one."""
+    """Add the rows, runs, logs and baselines of other folders or buckets to these results."""
     from orchestrator.merge import merge_results
     from orchestrator.report import write_reports
-    from orchestrator.store.location import results_folder
+    from orchestrator.store.location import locate
 
-    outcomes = merge_results([results_folder(source) for source in sources], results)
-    if any(each.rows or each.files for each in outcomes) or not (results / "reports").exists():
+    outcomes = merge_results(sources, results)
+    if (
+        any(each.rows or each.files for each in outcomes)
+        or not (locate(results) / "reports" / "index.html").exists()
+    ):
         write_reports(results)
     if as_json:
         print_json([asdict(each) for each in outcomes])

@@ -1,7 +1,7 @@
 """`quantsweep run`."""
 
+import os
 from collections import Counter
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -98,7 +98,7 @@ def _rank(row: dict[str, Any]) -> tuple[Any, ...]:
     )
 
 
-def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any]]) -> None:
+def _print_closing(results: str, manifest: "Manifest", rows: list[dict[str, Any]]) -> None:
 
     tables: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for row in rows:
@@ -121,7 +121,7 @@ def _print_closing(results: Path, manifest: "Manifest", rows: list[dict[str, Any
     print(
         f"\n{count(len(manifest.rows), 'trial')} in {duration(took)}: "
         f"{statuses}; {reused:,} reused. "
-        f"Reports are in {results / 'reports'}"
+        f"Reports are in {os.path.join(results, 'reports')}"
     )
 
 

@@ -63,7 +63,8 @@ def add(
     from orchestrator.nightly.webhook import URL_VARIABLE
     from orchestrator.spec import SweepSpec
     from orchestrator.store.files import replace_file, safe_name
-    from orchestrator.store.nightly_state import local_folder, scheduled_log
+    from orchestrator.store.location import locate
+    from orchestrator.store.nightly_state import scheduled_log
 
     when, sweep = parse_when(at), SweepSpec.from_file(spec)
     if env_file and not env_file.is_file():
@@ -72,18 +73,19 @@ def add(
         raise InputError("--out goes with --print")
     if (time_zone or gpus is not None) and show != "kubernetes":
         raise InputError("--time-zone and --gpus go with --print kubernetes")
-    name, folder = safe_name(name or sweep.name), local_folder(results)
+    name, place = safe_name(name or sweep.name), locate(results).resolved()
+    in_a_bucket = isinstance(place, str)
     schedule = Schedule(
         name=name,
         when=when,
         spec=spec.parent.resolve() / spec.name,  # a link's relative paths start where the link is
-        results=folder or str(results),
-        log=scheduled_log(results, name).resolve(),
+        results=place,
+        log=scheduled_log(results, name),
         timeout=sweep.resources.night_timeout,
         address=address,
         options=[*(["--workers", str(workers)] if workers else []), *(["--wait"] if wait else [])],
         env_file=env_file and env_file.absolute(),
-        environment=carried_environment(),
+        environment=carried_environment(in_a_bucket),
     )
     if show is None:
         verb = "Rescheduled" if cron.Crontab(crontab).add(schedule) else "Scheduled"
@@ -117,9 +119,8 @@ def add(
             typer.echo(
                 "note: the pod reads its variables from the Secret `quantsweep`, not --env-file", err=True
             )
-    secrets = [
-        variable for variable in (URL_VARIABLE, "HF_TOKEN", "RAY_AUTH_TOKEN") if os.environ.get(variable)
-    ]
+    keys = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"] if in_a_bucket else []
+    secrets = list(filter(os.environ.get, [URL_VARIABLE, "HF_TOKEN", "RAY_AUTH_TOKEN", *keys]))
     if secrets and not env_file and show != "kubernetes":
         typer.echo(f"note: secrets are not copied; to pass on {', '.join(secrets)}, use --env-file", err=True)
 

@@ -13,7 +13,7 @@ from orchestrator.methods import BASE
 from orchestrator.query.tables import by_dataset
 from orchestrator.spec.selector import FUNCTION_METHODS
 from orchestrator.store import RunWriter, read_rows
-from orchestrator.store.files import locked
+from orchestrator.store.location import Location, locate
 from orchestrator.store.reader import Row
 from quant.config.trial import canonical_json, digest
 
@@ -32,11 +32,11 @@ class Imported:
     models: list[str]
 
 
-def import_tables(paths: Sequence[Path], results: Path) -> list[Imported]:
+def import_tables(paths: Sequence[Path], results: Location) -> list[Imported]:
     """Imports all the files, or none if any line of any is bad."""
     tables = [(path, read_table(path)) for path in paths]
     outcomes, new_rows = [], []
-    with locked(results / ".import.lock"), RunWriter(results, "import") as writer:
+    with (locate(results) / ".import.lock").locked() as lock, RunWriter(results, "import") as writer:
         stored = read_rows(results, ["run_id", "imported_from"], pc.field("imported_from").is_valid())
         names = dict(zip(stored["run_id"].to_pylist(), stored["imported_from"].to_pylist(), strict=True))
         for path, values in tables:
@@ -49,6 +49,7 @@ def import_tables(paths: Sequence[Path], results: Path) -> list[Imported]:
             models = sorted({row["model"] for row in rows})
             outcomes.append(Imported(str(path), names[run_id], len(rows), collapsed, added, models))
             new_rows += rows if added else []
+        lock.confirm()
         writer.add_many(new_rows)
     return outcomes
 

@@ -1,55 +1,62 @@
-"""Merges whole folders: the rows first, and then the records that refer to them."""
+"""Merges whole folders or buckets: the rows first, and then the records that refer to them."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
-from pathlib import Path
 
 from orchestrator.merge.outcome import Merged
 from orchestrator.merge.rows import merge_rows
 from orchestrator.store import StoreError, read_manifests, read_rows
-from orchestrator.store.files import list_files, locked, replace_file, safe_name
+from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location, locate
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.nightly_state import SweepState, editing, read_state
+from orchestrator.store.place import Place
 from orchestrator.store.reader import require_results
 
 _APPENDED = (("logs", ".log"), ("searches", ".jsonl"), ("nightly", ".log"))
 _UNREADABLE = "{} is damaged or unreadable, or its counterpart is, so it is left out."
 
 
-def merge_results(sources: Sequence[Path], results: Path) -> list[Merged]:
-    """Adds to `results` what the sources hold and it lacks. The sources are only read."""
+def merge_results(others: Sequence[Location], destination: Location) -> list[Merged]:
+    """Adds to the destination what the others hold and it lacks. The others are only read."""
+    sources, results = list(map(locate, others)), locate(destination)
     for source in sources:
-        if source.resolve() == results.resolve():
+        if source.resolved() == results.resolved():
             raise StoreError(f"{source} is the folder that is merged into; name another with --results")
         require_results(source)
     for folder in (*sources, results):  # these refuse a later format, before anything is written
         read_rows(folder, ["run_id"])
         read_manifests(folder)
     outcomes = [Merged(str(source)) for source in sources]
-    with locked(results / ".import.lock"):
+    with (results / ".import.lock").locked() as lock:
         for source, merged in zip(sources, outcomes, strict=True):
-            merge_rows(source, results, merged)
-            steps = [("runs", ".json", _manifest), *((*kind, _appended) for kind in _APPENDED)]
-            for name, suffix, step in [*steps, ("nightly", ".json", _state)]:
-                for path in list_files(source / name, suffix):
-                    if path.is_symlink():  # it could copy any file of this user into shared results
+            merge_rows(source, results, merged, lock)
+            steps = [
+                ("runs", ".json", partial(_manifest, results / "runs")),
+                *((name, suffix, partial(_appended, results / name)) for name, suffix in _APPENDED),
+                ("nightly", ".json", partial(_state, results)),
+            ]
+            for name, suffix, step in steps:
+                for path in (source / name).files(suffix):
+                    if path.is_link():  # it could copy any file of this user into shared results
                         merged.unreconciled.append(f"{path} is a link, so it is left out.")
                         continue
                     try:
-                        step(path, results / name / path.name, merged)
+                        step(path, merged)
                     except (OSError, ValueError):
                         merged.unreconciled.append(_UNREADABLE.format(path))
     return outcomes
 
 
-def _manifest(path: Path, target: Path, merged: Merged) -> None:
+def _manifest(folder: Place, path: Place, merged: Merged) -> None:
     """Of two records of one run, the later one is kept."""
-    content = path.read_bytes()
+    content, target = path.read(), folder / path.name
     theirs = Manifest.model_validate_json(content)
     if theirs.state == "running":
         merged.notes.append(f"Run {theirs.run_id} had not ended there; if it still runs, merge again later.")
     if target.exists():
-        ours = Manifest.model_validate_json(target.read_bytes())
+        ours = Manifest.model_validate_json(target.read())
         same_run = (ours.started_at, ours.spec) == (theirs.started_at, theirs.spec)
         if ours == theirs or (same_run and theirs.state == "running"):
             return
@@ -58,28 +65,28 @@ def _manifest(path: Path, target: Path, merged: Merged) -> None:
                 f"{path} and {target} describe the run differently; the second is kept."
             )
             return
-    replace_file(target, content)
+    target.write(content)
     merged.files += 1
 
 
-def _appended(path: Path, target: Path, merged: Merged) -> None:
+def _appended(folder: Place, path: Place, merged: Merged) -> None:
     """A file that only grows replaces its own start, and goes beside any other file of its name."""
-    content = path.read_bytes()
+    content, target = path.read(), folder / path.name
     for number in count(1):
-        place = target if number == 1 else target.with_name(f"{target.stem}.{number}{target.suffix}")
-        held = place.read_bytes() if place.exists() else None
+        place = target if number == 1 else folder / f"{target.stem}.{number}{target.suffix}"
+        held = place.read() if place.exists() else None
         if held is not None and held.startswith(content):
             return
         if held is None or content.startswith(held):
-            replace_file(place, content)
+            place.write(content)
             merged.files += 1
             merged.notes += [f"{path} differs from {target}, so it is kept as {place.name}."] * (number > 1)
             return
 
 
-def _state(path: Path, target: Path, merged: Merged) -> None:
+def _state(results: Place, path: Place, merged: Merged) -> None:
     """Never moves a pinned baseline. Locks and nights under way belong to their own folder."""
-    theirs, results = SweepState.model_validate_json(path.read_bytes()), target.parent.parent
+    theirs = SweepState.model_validate_json(path.read())
     try:
         ours = read_state(results, theirs.sweep)
     except StoreError as error:

@@ -8,23 +8,23 @@ import pyarrow.parquet as pq
 
 from orchestrator.importer.rows import free_name
 from orchestrator.merge.outcome import Merged
-from orchestrator.store.files import list_files, replace_file
+from orchestrator.store.place import Lock, Place
 from orchestrator.store.reader import Row, read_rows
-from orchestrator.store.schema import FORMAT_KEY, SCHEMA
-from orchestrator.store.writer import as_parquet, new_file_name
+from orchestrator.store.schema import FORMAT_KEY, SCHEMA, as_parquet
+from orchestrator.store.writer import new_file_name
 
 _IDENTITY = ("run_id", "trial_key", "trial_id", "created_at")
 
 
-def merge_rows(source: Path, results: Path, merged: Merged) -> None:
+def merge_rows(source: Place, results: Place, merged: Merged, lock: Lock) -> None:
     """A measured row is known by its run, trial and time, and an imported table by its content."""
     index = read_rows(results, [*_IDENTITY, "imported_from"]).to_pylist()
     known = set(map(_identity, index))
     tables = {row["run_id"]: row["imported_from"] for row in index if row["imported_from"]}
     earlier = set(tables)
-    for path in list_files(source / "trials", ".parquet"):
+    for path in (source / "trials").files(".parquet"):
         try:
-            content = path.read_bytes()  # once, since a running sweep may replace the file
+            content = path.read()  # once, since a running sweep may replace the file
             table = _parse(content)
         except (OSError, ValueError, pa.ArrowException) as error:
             cause = str(error).partition("\n")[0][:160]
@@ -33,7 +33,7 @@ def merge_rows(source: Path, results: Path, merged: Merged) -> None:
             )
             continue
         twin = results / "trials" / path.name
-        if twin.is_file() and twin.read_bytes() == content:
+        if (taken := twin.exists()) and twin.read() == content:
             merged.known_rows += len(table)
             continue
         rows, new, repeated = table.to_pylist(), [], []
@@ -45,12 +45,13 @@ def merge_rows(source: Path, results: Path, merged: Merged) -> None:
             else:
                 known.add(_identity(row))
                 new.append(_named(row, tables, merged) if row["imported_from"] else row)
-        if list(map(id, new)) == list(map(id, rows)) and not twin.exists():
-            replace_file(twin, content)
+        lock.confirm()
+        if list(map(id, new)) == list(map(id, rows)) and not taken:
+            twin.write(content)
         elif new:
             runs = {row["run_id"] for row in new}
             name = new_file_name(str(runs.pop()) if len(runs) == 1 else "merged")
-            replace_file(twin.with_name(name), as_parquet(pa.Table.from_pylist(new, SCHEMA)))
+            (results / "trials" / name).write(as_parquet(pa.Table.from_pylist(new, SCHEMA)))
         merged.rows += len(new)
         if repeated:
             _compare(path, repeated, results, merged)
@@ -81,7 +82,7 @@ def _named(row: Row, tables: dict[str, str], merged: Merged) -> Row:
     return row | {"imported_from": name, "function": row["function"] and f"{name}:{row['method']}"}
 
 
-def _compare(path: Path, rows: list[Row], results: Path, merged: Merged) -> None:
+def _compare(path: Place, rows: list[Row], results: Place, merged: Merged) -> None:
     runs = pa.array({row["run_id"] for row in rows}, pa.string())
     # As text, NaN equals NaN.
     stored = set(map(repr, read_rows(results, filter=pc.field("run_id").isin(runs)).to_pylist()))

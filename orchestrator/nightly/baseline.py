@@ -1,12 +1,12 @@
 """The run that a sweep's nights are compared with."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from orchestrator.nightly.judgement import judge_run
 from orchestrator.query.findings import unhealthy_bases
 from orchestrator.query.runs import WITH_SETTINGS, find_run, rows_of
 from orchestrator.store import StoreError
+from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.nightly_state import editing, read_state
@@ -14,7 +14,7 @@ from orchestrator.store.schema import MEASURED
 from quant.errors import InputError
 
 
-def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest | None:
+def pinned(results: Location, manifests: Sequence[Manifest], sweep: str) -> Manifest | None:
     """The sweep's baseline, if it has one."""
     run_id = read_state(results, sweep).baseline
     found = next((run for run in manifests if run.run_id == run_id), None)
@@ -26,7 +26,7 @@ def pinned(results: Path, manifests: Sequence[Manifest], sweep: str) -> Manifest
     return found
 
 
-def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -> None:
+def pin_first(results: Location, manifests: Sequence[Manifest], tonight: Manifest) -> None:
     """If there is no baseline, pins the first run that had all of tonight's trials and a healthy `base` for each model.
 
     An earlier run with rounded logits is passed over, since tonight's run could not be compared with it.
@@ -44,12 +44,12 @@ def pin_first(results: Path, manifests: Sequence[Manifest], tonight: Manifest) -
                 state.baseline = run.run_id
 
 
-def rounded_rows(results: Path, run: Manifest) -> int:
+def rounded_rows(results: Location, run: Manifest) -> int:
     """How many of the run's rows were scored on 16-bit logits."""
     return sum(map(has_rounded_logits, rows_of(results, run)[0]))
 
 
-def accept(results: Path, run: Manifest) -> str | None:
+def accept(results: Location, run: Manifest) -> str | None:
     """Makes the run its sweep's baseline, and returns the id of the previous baseline."""
     if objection := _objection(run):
         raise InputError(f"run {run.run_id} cannot be a baseline: {objection}")
@@ -68,7 +68,7 @@ def accept(results: Path, run: Manifest) -> str | None:
 
 
 def runs_to_compare(
-    results: Path, manifests: Sequence[Manifest], names: Sequence[str], sweep: str | None
+    results: Location, manifests: Sequence[Manifest], names: Sequence[str], sweep: str | None
 ) -> tuple[Manifest, Manifest]:
     """Finds the earlier and the later run from at most two names.
 

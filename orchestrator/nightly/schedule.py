@@ -22,6 +22,16 @@ CARRIED = (
     "RAY_ADDRESS",
     "XDG_CACHE_HOME",
 )
+CARRIED_FOR_A_BUCKET = (
+    "AWS_CONFIG_FILE",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_MAX_ATTEMPTS",
+    "AWS_PROFILE",
+    "AWS_REGION",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+)
 WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _FIELDS = ((0, 59, ()), (0, 23, ()), (1, 31, ()), (1, 12, _MONTHS), (0, 7, WEEKDAYS))
@@ -77,10 +87,10 @@ class Schedule:
         return [sys.executable, "-P", "-m", "orchestrator.cli", *self.arguments]
 
 
-def carried_environment() -> dict[str, str]:
+def carried_environment(in_a_bucket: bool) -> dict[str, str]:
     return {
         name: value
-        for name in CARRIED
+        for name in (*CARRIED, *(CARRIED_FOR_A_BUCKET if in_a_bucket else ()))
         if (value := os.environ.get(name)) is not None and redact(value) == value
     }
 

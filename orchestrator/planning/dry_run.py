@@ -3,7 +3,6 @@
 import json
 import pkgutil
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow.compute as pc
 
@@ -16,6 +15,7 @@ from orchestrator.planning.sizing import choose_device, gpu_sizes, make_request,
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
 from orchestrator.spec import Resources, SweepSpec
 from orchestrator.store import read_manifests, read_rows
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware
 from quant.config.catalog import method_info
@@ -50,7 +50,9 @@ class DryRun:
     """Why a run on this machine would be refused for lack of disk."""
 
 
-def dry_run(spec: SweepSpec, results: Path, device: Device | None = None, only: str | None = None) -> DryRun:
+def dry_run(
+    spec: SweepSpec, results: Location, device: Device | None = None, only: str | None = None
+) -> DryRun:
     """Plans a run on the hardware of the last run on that device, or else on this machine's."""
     plan = make_plan(spec, only)
     if device is None and spec.resources.device != "auto":
@@ -121,7 +123,7 @@ def _ruled_out(pruned: Row | None) -> bool:
 
 
 def _last_run(
-    results: Path, device: Device | None, host: str
+    results: Location, device: Device | None, host: str
 ) -> tuple[Device, set[Hardware], str, list[int]] | None:
     for manifest in reversed(read_manifests(results)):
         environment = manifest.environment

@@ -3,13 +3,13 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.methods import method_name
 from orchestrator.store import read_rows
+from orchestrator.store.location import Location
 from quant.config.trial import Trial
 
 # Quantizing and the probes take about as long as scoring this many tokens.
@@ -36,7 +36,7 @@ _COLUMNS = [
 class Estimator:
     """Estimates worker time by scaling that of similar trials of the same model on the same kind of device."""
 
-    def __init__(self, results: Path, trials: Sequence[Trial], device_names: Collection[str]) -> None:
+    def __init__(self, results: Location, trials: Sequence[Trial], device_names: Collection[str]) -> None:
         labels = pa.array({trial.model.name for trial in trials}, pa.string())
         like = pc.field("device_name").isin(pa.array(device_names, pa.string())) & pc.field("model").isin(
             labels

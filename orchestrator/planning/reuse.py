@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store import read_rows
+from orchestrator.store.location import Location
 from orchestrator.store.logits import ROUNDED_LOGITS
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware
@@ -40,7 +40,7 @@ def hardware_of(row: Row) -> Hardware:
 class ReuseIndex:
     """An index of the rows that some trials could reuse, as the store was when the run began."""
 
-    def __init__(self, results: Path, trials: Sequence[Trial], since: datetime | None = None) -> None:
+    def __init__(self, results: Location, trials: Sequence[Trial], since: datetime | None = None) -> None:
         ids = pa.array({trial.trial_id for trial in trials}, pa.string())
         labels = pa.array({trial.model.name for trial in trials}, pa.string())
         ours = pc.field("trial_id").isin(ids) | pc.field("model").isin(labels)
@@ -92,7 +92,7 @@ class ReuseIndex:
         return self._pruned.get((trial_id, trial_key))
 
 
-def read_whole(results: Path, rows: Sequence[Row]) -> list[Row | None]:
+def read_whole(results: Location, rows: Sequence[Row]) -> list[Row | None]:
     """Reads every column of the rows with these `run_id`, `trial_key` and `trial_id`. A missing row gives None."""
     names = ("run_id", "trial_key", "trial_id")
     run_ids, keys, _ = (pa.array({row[name] for row in rows}, pa.string()) for name in names)

@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import yaml
 
@@ -15,6 +14,7 @@ from orchestrator.query.runtimes import loaded_by, too_old
 from orchestrator.query.sizes import has_file_size, older_sizes
 from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables, read_index
 from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row, require_results
 from orchestrator.text import count
 from quant.errors import InputError, suggest
@@ -69,7 +69,7 @@ class Pick:
 
 
 def find_rankings(
-    results: Path, model: str | None, dataset: str | None, setting: str | None
+    results: Location, model: str | None, dataset: str | None, setting: str | None
 ) -> list[Ranking]:
     """Returns a model's rankings under one setting.
 

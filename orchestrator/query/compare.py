@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from orchestrator.methods import BASE
@@ -15,6 +14,7 @@ from orchestrator.query.quality import quality_changes
 from orchestrator.query.reliability import never_fit, timed_alike
 from orchestrator.query.runs import rechecks_of, rows_of
 from orchestrator.spec.sections import Tolerances
+from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
@@ -97,7 +97,7 @@ class Comparison:
 
 
 def compare_runs(
-    results: Path, manifests: Sequence[Manifest], before: Manifest, after: Manifest
+    results: Location, manifests: Sequence[Manifest], before: Manifest, after: Manifest
 ) -> Comparison:
     """What changed from one run to the other, by the tolerances of the spec of `after`."""
     tolerances = Tolerances.model_validate(after.spec.get("tolerances") or {})

@@ -1,12 +1,12 @@
 """Finds runs by name, and the rows that a run made or reused."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store import read_rows
+from orchestrator.store.location import Location
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import SCHEMA
@@ -50,15 +50,27 @@ def rechecks_of(manifests: Sequence[Manifest], run: Manifest) -> list[Manifest]:
     return found
 
 
-def rows_of(results: Path, run: Manifest, columns: Sequence[str] = _COLUMNS) -> tuple[list[Row], int]:
+def rows_of(results: Location, run: Manifest, columns: Sequence[str] = _COLUMNS) -> tuple[list[Row], int]:
     """Returns a run's rows, and how many of the rows that its manifest names are missing from the store."""
+    return rows_of_each(results, [run], columns)[0]
+
+
+def rows_of_each(
+    results: Location, runs: Sequence[Manifest], columns: Sequence[str]
+) -> list[tuple[list[Row], int]]:
+    """`rows_of` for several runs, with one reading of the store."""
+    sources = {run.run_id for run in runs} | {row.run_id for run in runs for row in run.rows}
+    table = read_rows(results, columns, pc.field("run_id").isin(pa.array(sources, pa.string())))
+    stored = table.sort_by("created_at").to_pylist()
+    return [_select(run, stored) for run in runs]
+
+
+def _select(run: Manifest, stored: list[Row]) -> tuple[list[Row], int]:
     named = {(reference.run_id, reference.trial_key) for reference in run.rows}
-    sources = pa.array({run.run_id, *(run_id for run_id, _ in named)}, pa.string())
-    rows = {}
-    for row in (
-        read_rows(results, columns, pc.field("run_id").isin(sources)).sort_by("created_at").to_pylist()
-    ):
-        # A run that was killed has rows that its manifest never came to name.
-        if row["run_id"] == run.run_id or (row["run_id"], row["trial_key"]) in named:
-            rows[row["trial_key"]] = row
+    # A run that was killed has rows that its manifest never came to name.
+    rows = {
+        row["trial_key"]: row
+        for row in stored
+        if row["run_id"] == run.run_id or (row["run_id"], row["trial_key"]) in named
+    }
     return list(rows.values()), len({key for _, key in named} - rows.keys())

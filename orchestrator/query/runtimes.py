@@ -3,9 +3,9 @@
 import json
 import shlex
 from dataclasses import replace
-from pathlib import Path
 
 from orchestrator.query.rankings import Ranking
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 from quant.errors import InputError, suggest
@@ -65,13 +65,13 @@ def made_elsewhere(row: Row) -> str | None:
     return json.loads(row["settings"] or "{}").get("method", {}).get("path")
 
 
-def export_command(row: Row, runtime: str | None, results: Path | None = None) -> str | None:
+def export_command(row: Row, runtime: str | None, results: Location | None = None) -> str | None:
     """The command that writes a row's files, by default for its first runtime. None if there is nothing to write."""
     if row["imported_from"] or not row["settings"] or made_elsewhere(row):
         return None
     words = ["quantsweep", "export", row["trial_id"], "DIR"]
     if format := EXPORT_FORMATS.get(runtime or next(iter(runtimes_of(row)), "")):
         words += ["--format", format]
-    if results not in (None, Path("results")):
+    if results is not None and str(results) != "results":
         words += ["--results", str(results)]
     return shlex.join(words)

@@ -1,14 +1,14 @@
-"""Reads the status of running and past runs from the results folder alone."""
+"""Reads the status of running and past runs from the stored results alone."""
 
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import islice
-from pathlib import Path
 
-from orchestrator.query.runs import find_run, rows_of
+from orchestrator.query.runs import find_run, rows_of_each
 from orchestrator.store import StoreError, read_manifests
-from orchestrator.store.files import RUN_ID, list_files
+from orchestrator.store.files import RUN_ID
+from orchestrator.store.location import Location, locate
 from orchestrator.store.manifest import Manifest, newest_manifests
 from orchestrator.store.reader import Row
 from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
@@ -40,14 +40,14 @@ class RunStatus:
     """The rows that this run made or reused, each with the place of its log."""
 
 
-def run_statuses(results: Path, run: str | None = None, last: int = 10) -> list[RunStatus]:
+def run_statuses(results: Location, run: str | None = None, last: int = 10) -> list[RunStatus]:
     """The runs that are running and the last ones, or the one that `run` names. No other run's files are read."""
     history = newest_manifests(results)
     newest = list(islice(history, last if run is None else _SUGGESTED))
     if not newest:
         raise StoreError(f"there are no runs in {results}; start one, or name their folder with --results")
     if run is None:
-        beating = {path.stem for path in list_files(results / "logs", ".json")}
+        beating = {path.stem for path in (locate(results) / "logs").files(".json")}
         running = [m for m in read_manifests(results, beating.__contains__) if _heartbeat(results, m)]
         manifests = _in_order(running + newest)
     elif run == "last":
@@ -60,20 +60,22 @@ def run_statuses(results: Path, run: str | None = None, last: int = 10) -> list[
                 results, lambda name: name.startswith(run) or name.endswith(run) or not RUN_ID.fullmatch(name)
             )
         manifests = [find_run(_in_order(named + newest), run)]
-    return [_status(results, manifest) for manifest in manifests]
+    found = rows_of_each(
+        results, manifests, [*_NAMING, *_COLUMNS, *_PHASES, "streamed", "notes", "created_at"]
+    )
+    return [_status(results, manifest, rows) for manifest, (rows, _) in zip(manifests, found, strict=True)]
 
 
 def _in_order(manifests: list[Manifest]) -> list[Manifest]:
     return sorted({m.run_id: m for m in manifests}.values(), key=lambda m: (m.started_at, m.run_id))
 
 
-def _heartbeat(results: Path, manifest: Manifest) -> Heartbeat | None:
+def _heartbeat(results: Location, manifest: Manifest) -> Heartbeat | None:
     heartbeat = RunLog(results, manifest.run_id).heartbeat() if manifest.state == "running" else None
     return heartbeat if heartbeat and heartbeat.alive else None
 
 
-def _status(results: Path, manifest: Manifest) -> RunStatus:
-    rows = rows_of(results, manifest, [*_NAMING, *_COLUMNS, *_PHASES, "streamed", "notes", "created_at"])[0]
+def _status(results: Location, manifest: Manifest, rows: list[Row]) -> RunStatus:
     log, heartbeat = RunLog(results, manifest.run_id), _heartbeat(results, manifest)
     # A manifest lists all of its rows only once the run has ended.
     statuses = {row.trial_key: row.status for row in manifest.rows} | {
@@ -92,6 +94,6 @@ def _status(results: Path, manifest: Manifest) -> RunStatus:
         counts=dict(Counter(statuses.values())),
         seconds_left=heartbeat.seconds_left if heartbeat else None,
         running=heartbeat.running if heartbeat else [],
-        log=str(log.path),
+        log=log.where(),
         trials=[row | {"log": places[row["run_id"]].get(row["trial_id"])} for row in rows],
     )

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.query.labels import protocol_words, tell_apart
 from orchestrator.query.reliability import simulated
+from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
 from orchestrator.store.reader import Row, newest_per_key, read_rows
 from orchestrator.store.schema import COST_COLUMNS, MEASURED, SCHEMA
@@ -76,14 +76,14 @@ class Table:
         return remarks
 
 
-def read_index(results: Path, more: Collection[str] = ()) -> pa.Table:
+def read_index(results: Location, more: Collection[str] = ()) -> pa.Table:
     """What says of every row whether it is current, and `more` columns. It opens every file, so read it once."""
     columns = ["model", "trial_key", "run_id", "created_at", "status", *more]
     return read_rows(results, list(dict.fromkeys(columns)))
 
 
 def load_tables(
-    results: Path, models: Collection[str] | None = None, index: pa.Table | None = None
+    results: Location, models: Collection[str] | None = None, index: pa.Table | None = None
 ) -> list[Table]:
     """The tables of these models, newest first. A table without a measured row comes last."""
     wanted = None if models is None else pc.field("model").isin(pa.array(models, pa.string()))

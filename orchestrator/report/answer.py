@@ -1,7 +1,6 @@
 """What `quantsweep best` prints."""
 
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
@@ -15,6 +14,7 @@ from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tradeoffs import pareto_front, savings
 from orchestrator.report.captions import caveats, figures_line, names
 from orchestrator.report.details import details
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import TABLE_COLUMNS
 from orchestrator.text import count, json_safe, printable
@@ -28,7 +28,7 @@ _FIELDS = (
 )
 
 
-def as_text(pick: Pick, results: Path) -> str:
+def as_text(pick: Pick, results: Location) -> str:
     ranking, row, metric = pick.ranking, pick.row, pick.ranking.metric
     source = ", ".join(table.setting for table in ranking.tables)
     lines = [
@@ -102,7 +102,7 @@ def _front(pick: Pick) -> str:
     return _table([[line[header] for header in headers] for line in cells], headers)
 
 
-def as_data(pick: Pick, results: Path | None = None) -> dict[str, Any]:
+def as_data(pick: Pick, results: Location | None = None) -> dict[str, Any]:
     ranking = pick.ranking
     return {
         "model": ranking.model,

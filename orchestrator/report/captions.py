@@ -3,7 +3,6 @@
 import math
 import shlex
 from collections.abc import Iterable
-from pathlib import Path
 
 from orchestrator.query.best import TIE, Pick, logits_warning
 from orchestrator.query.labels import number, protocol_words, trial_name
@@ -11,6 +10,7 @@ from orchestrator.query.rankings import ACCURACY, KL, Ranking, stored_bits
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, simulated, timed_alike
 from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tables import Table
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.text import count, printable
 from quant.config import functions as pool
@@ -121,7 +121,7 @@ def names(rows: list[Row], most: int) -> str:
     return "; ".join(map(trial_name, rows[:most])) + more
 
 
-def best_command(ranking: Ranking, name_dataset: bool, name_setting: bool, results: Path) -> str:
+def best_command(ranking: Ranking, name_dataset: bool, name_setting: bool, results: Location) -> str:
     """The `best` command that chooses from this ranking, without a runtime or a limit."""
     words = ["quantsweep", "best", "--model", ranking.model]
     words += ["--dataset", ranking.dataset] if name_dataset else []

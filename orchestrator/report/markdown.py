@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 from urllib.parse import quote
 
 from orchestrator.query.best import Pick, spec_entry
@@ -12,11 +11,12 @@ from orchestrator.query.tables import Table
 from orchestrator.report.captions import caveats, figures_line, function_meanings, provenance, row_notes
 from orchestrator.report.cells import escape, to_markdown
 from orchestrator.report.details import details, file_text
+from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 
 
-def recommendation(pick: Pick, plot: str, results: Path) -> str:
+def recommendation(pick: Pick, plot: str, results: Location) -> str:
     """Writes one ranking's pick. `plot` names the file of its chart, which lies beside the report."""
     ranking = pick.ranking
     facts = [f"{what}: {text}." for what, text in details(pick.row, ranking.base)]

@@ -27,6 +27,7 @@ from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
 from orchestrator.report.nights import all_notices, table_notices
 from orchestrator.report.svg import NARROW, WIDE, mark
+from orchestrator.store.location import Location
 from orchestrator.store.nightly_state import SweepState
 from orchestrator.store.reader import Row
 from orchestrator.text import count
@@ -62,7 +63,7 @@ class PageContext:
     """Whether `quantsweep best` takes this table without being told to."""
     states: list[SweepState]
     past: pa.Table
-    results: Path
+    results: Location
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,8 +20,10 @@ from orchestrator.report.cells import to_tsv
 from orchestrator.report.charts import size_chart
 from orchestrator.report.history import HISTORY_COLUMNS, measurements_of
 from orchestrator.report.page import PageContext, asset, index_page, model_page, status_counts
-from orchestrator.store.files import locked, replace_file, safe_name
+from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location, locate
 from orchestrator.store.nightly_state import SweepState, read_states
+from orchestrator.store.place import Place
 
 _INDEX = "index.html"
 # For each table: the files that were written, so that only ours are ever removed, and its line in the index.
@@ -30,12 +31,12 @@ _WRITTEN = ".written.json"
 _BESIDE_A_RECIPE = (BASE, UNIFORM, "ao_woq")
 
 
-def write_reports(results: Path, models: Collection[str] | None = None) -> list[Path]:
-    """Writes the reports of these models, or of all, and the index. It returns the files, with the index last."""
-    results = Path(results)
+def write_reports(results: Location, models: Collection[str] | None = None) -> list[Path | str]:
+    """Writes the reports of these models, or of all, and the index. It returns paths or URLs, the index last."""
+    results = locate(results)
     folder = results / "reports"
     # Reading under the lock too means that whoever writes last has seen every row.
-    with locked(folder / ".lock"):
+    with (folder / ".lock").locked():
         index = read_index(results, HISTORY_COLUMNS)
         present = index.group_by(["model", "imported_from"]).aggregate([])
         pairs = [
@@ -57,15 +58,14 @@ def write_reports(results: Path, models: Collection[str] | None = None) -> list[
         files: dict[str, str] = {}
         written = {stem: entry for stem, entry in before.items() if stem in stems.values()}
         for stem, tables in by_stem.items():
-            made, summary = _files_of(stem, tables, past, states, results)
+            made, summary = _files_of(stem, tables, past, states, str(results))
             files |= made
             written[stem] = {"files": list(made), **summary}
         files[_INDEX] = index_page([entry for _, entry in sorted(written.items())], states)
-        for name, content in files.items():
-            replace_file(folder / name, content.encode(), durable=False)
+        folder.map(lambda name: (folder / name).write(files[name].encode(), durable=False), files)
         _remove_stale(folder, before, written)
-        replace_file(folder / _WRITTEN, json.dumps(written, sort_keys=True).encode(), durable=False)
-    return [folder / name for name in files]
+        (folder / _WRITTEN).write(json.dumps(written, sort_keys=True).encode(), durable=False)
+    return [(folder / name).location for name in files]
 
 
 def _stems(pairs: list[tuple[str, str | None]]) -> dict[tuple[str, str | None], str]:
@@ -98,7 +98,7 @@ def _file_names(labels: dict[Any, str], reserved: Collection[str] = ()) -> dict[
 
 
 def _files_of(
-    stem: str, tables: list[Table], past: pa.Table, states: list[SweepState], results: Path
+    stem: str, tables: list[Table], past: pa.Table, states: list[SweepState], results: str
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Makes all the files of one model or imported file. The first table gets the names without a setting."""
     settings = _file_names({index: table.setting for index, table in enumerate(tables) if index})
@@ -178,24 +178,20 @@ def _recipes(table: Table, reserved: set[str]) -> dict[str, tuple[str, Table]]:
     return recipes
 
 
-def _read_written(folder: Path) -> dict[str, Any]:
+def _read_written(folder: Place) -> dict[str, Any]:
     try:
-        written = json.loads((folder / _WRITTEN).read_bytes())
+        written = json.loads((folder / _WRITTEN).read())
         return {
             stem: entry
             for stem, entry in written.items()
-            if all((folder / f).is_file() for f in entry["files"][-1:])
+            if all((folder / f).exists() for f in entry["files"][-1:])
         }
     except (OSError, ValueError, AttributeError, KeyError, TypeError):
         return {}  # everything is written again
 
 
-def _remove_stale(folder: Path, before: dict[str, Any], after: dict[str, Any]) -> None:
+def _remove_stale(folder: Place, before: dict[str, Any], after: dict[str, Any]) -> None:
     """Removes the files of tables that have moved, such as an older setting's recipes."""
     kept = {name.casefold() for entry in after.values() for name in entry["files"]}
     for name in (name for entry in before.values() for name in entry["files"] if name.casefold() not in kept):
-        path = folder / name
-        if path.resolve().is_relative_to(folder.resolve()):
-            with suppress(OSError):
-                path.unlink()
-                path.parent.rmdir()  # refused unless it is now empty
+        folder.discard(name)

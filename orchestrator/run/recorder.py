@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
 from orchestrator.planning.reuse import ReuseIndex, read_whole
 from orchestrator.run.rows import build_row, naming_columns
 from orchestrator.store import RunWriter
+from orchestrator.store.location import Location
 from orchestrator.store.manifest import Manifest, RowRef
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware, Outcome
@@ -19,7 +19,7 @@ class Recorder:
 
     def __init__(
         self,
-        results: Path,
+        results: Location,
         manifest: Manifest,
         writer: RunWriter,
         trials: Iterable[Trial],

@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ from orchestrator.run.rows import own_version
 from orchestrator.run.search.searcher import Searcher
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
-from orchestrator.store.location import results_folder
+from orchestrator.store.location import locate
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.run_log import Heartbeat, RunLog
 from orchestrator.text import count
@@ -56,7 +57,7 @@ def run_sweep(
     `spec` is a `SweepSpec`, a mapping or a file. A trial that fails is a row with the status `failed`; bad
     input raises `quant.errors.QuantsweepError`. If this process has called `ray.init`, that cluster is used.
     """
-    folder = results_folder(results)
+    folder = locate(results).location
     if not isinstance(spec, SweepSpec):
         spec = SweepSpec.from_dict(spec) if isinstance(spec, Mapping) else SweepSpec.from_file(spec)
     manifest = execute(spec, RunOptions(folder, address, workers, force, only, in_process, wait))
@@ -74,7 +75,8 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
         raise InputError("--in-process runs one trial at a time, here: leave out --address and --workers")
     if options.workers is not None and options.workers < 1:
         raise InputError(f"workers is {options.workers}; it must be at least 1")
-    refuse_job_folder(options.results)
+    if isinstance(folder := locate(options.results).location, Path):
+        refuse_job_folder(folder)
     now = datetime.now(UTC)
     run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     manifest = Manifest(
@@ -160,6 +162,7 @@ def _finish(
             log.flush()
         finally:
             log.end()
+        log.compact()
     if manifest.rows:
         from orchestrator.report import write_reports
 

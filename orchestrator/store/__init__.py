@@ -1,4 +1,4 @@
-"""The results folder: rows in Parquet, and one manifest for each run."""
+"""The results, in a folder or a bucket: rows in Parquet, and one manifest for each run."""
 
 from orchestrator.store.files import StoreError
 from orchestrator.store.frame import load_results

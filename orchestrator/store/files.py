@@ -1,4 +1,4 @@
-"""File names, locks and atomic writes in a results folder."""
+"""File names, atomic writes, and what is said of a file that cannot be used."""
 
 import errno
 import hashlib
@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
+from orchestrator.store.place import Place
 from orchestrator.store.schema import FORMAT_VERSION
 from quant.errors import QuantsweepError
 
@@ -27,11 +26,11 @@ _ADVICE = {
     errno.EACCES: "the folder is read-only for this user; allow writing, or choose another with --results",
 }
 _LONGEST_NAME = 120  # bytes; leaves room for suffixes under the usual limit of 255
-_reported: set[tuple[Path, str]] = set()
+_reported: set[tuple[str, str]] = set()
 
 
 class StoreError(QuantsweepError):
-    """The results folder cannot be written or read."""
+    """The results cannot be written or read."""
 
 
 def safe_name(label: str, reserved: bool = False) -> str:
@@ -83,39 +82,12 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
                 os.close(folder)
 
 
-def append_text(path: Path, text: str) -> None:
-    """Adds text to the end of a file, which is made if it is missing."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+def is_listed(name: str, suffix: str) -> bool:
+    """Whether a file has this suffix, and is one that a Parquet reader would see too."""
+    return name.endswith(suffix) and name[0] not in "._"
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Waits for the lock file at `path`. The system frees it if its holder dies."""
-    lock = FileLock(path)
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def list_files(folder: Path, suffix: str) -> list[Path]:
-    """Lists, in order of name, the files that a Parquet reader would see too. A missing folder has none."""
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise StoreError(f"cannot read {folder}: {error.strerror}") from error
-    return [folder / name for name in sorted(names) if name.endswith(suffix) and name[0] not in "._"]
-
-
-def check_format(path: Path, version: int) -> None:
+def check_format(path: Place, version: int) -> None:
     """Refuses a file from a later release, whose meaning this one cannot know."""
     if version > FORMAT_VERSION:
         raise StoreError(
@@ -124,11 +96,11 @@ def check_format(path: Path, version: int) -> None:
         )
 
 
-def report_damage(path: Path, error: Exception) -> None:
+def report_damage(path: Place, error: Exception) -> None:
     """Warns, once, that a file is left out."""
     cause = str(error).strip().partition("\n")[0].rpartition("': ")[2][:160].rstrip(".")
-    if (path, cause) not in _reported:
-        _reported.add((path, cause))
+    if (str(path), cause) not in _reported:
+        _reported.add((str(path), cause))
         logger.warning(
             "%s is damaged or unreadable (%s), so it is left out. Restore it from a backup, or put _ before "
             "its name so that every reader skips it.",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.store.location import results_folder
+from orchestrator.store.location import locate
 from orchestrator.store.reader import newest_per_key, read_rows, require_results
 from orchestrator.store.schema import LIGHT_COLUMNS, SCHEMA
 from quant.errors import InputError, suggest
@@ -29,7 +29,7 @@ def load_results(
     """The rows of a results folder, oldest first.
 
     Args:
-        results: the folder that `quantsweep run` wrote.
+        results: the folder that `quantsweep run` wrote, or the URL of its bucket.
         latest: keep only the newest row of each `trial_key`. False gives the whole history.
         bulky: add the settings, the per-window and per-clip scores, and the per-layer errors.
         columns: exactly these columns, bulky or not.
@@ -51,7 +51,7 @@ def load_results(
     for name, value in filters.items():
         condition = _matches(name, value) if condition is None else condition & _matches(name, value)
 
-    folder = results_folder(results)
+    folder = locate(results)
     require_results(folder)
     needed = dict.fromkeys([*wanted, "trial_key", "created_at", "run_id", "status"])
     table = read_rows(folder, list(needed), condition)

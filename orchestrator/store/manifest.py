@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import groupby
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from orchestrator.store.files import RUN_ID, check_format, list_files, replace_file, report_damage, safe_name
+from orchestrator.store.files import RUN_ID, check_format, report_damage, safe_name
+from orchestrator.store.location import Location, locate
+from orchestrator.store.place import Place
 
 
 class RowRef(BaseModel):
@@ -40,33 +41,36 @@ class Manifest(BaseModel):
     rows: list[RowRef] = Field(default_factory=list)
 
 
-def write_manifest(results: Path, manifest: Manifest) -> None:
+def write_manifest(results: Location, manifest: Manifest) -> None:
     """Replaces the run's manifest atomically."""
-    path = Path(results) / "runs" / f"{safe_name(manifest.run_id)}.json"
-    replace_file(path, manifest.model_dump_json(indent=1).encode())
+    path = locate(results) / "runs" / f"{safe_name(manifest.run_id)}.json"
+    path.write(manifest.model_dump_json(indent=1).encode())
 
 
-def read_manifests(results: Path, wanted: Callable[[str], bool] = lambda name: True) -> list[Manifest]:
+def read_manifests(results: Location, wanted: Callable[[str], bool] = lambda name: True) -> list[Manifest]:
     """The runs' records whose files have a `wanted` name, oldest first. A damaged one is left out with a warning."""
-    return _read([path for path in list_files(Path(results) / "runs", ".json") if wanted(path.stem)])
+    runs = locate(results) / "runs"
+    return _in_order(runs.map(_read, [path for path in runs.files(".json") if wanted(path.stem)]))
 
 
-def newest_manifests(results: Path) -> Iterator[Manifest]:
+def newest_manifests(results: Location) -> Iterator[Manifest]:
     """The runs' records, newest first. Each is read only when it is reached."""
-    paths = list_files(Path(results) / "runs", ".json")
+    paths = (locate(results) / "runs").files(".json")
     dated = all(RUN_ID.fullmatch(path.stem) for path in paths)
     for _, same_second in groupby(reversed(paths), lambda path: dated and path.stem.rpartition("-")[0]):
-        yield from reversed(_read(same_second))
+        yield from reversed(_in_order(map(_read, same_second)))
 
 
-def _read(paths: Iterable[Path]) -> list[Manifest]:
-    manifests = []
-    for path in paths:
-        try:
-            record = json.loads(path.read_bytes())
-            if isinstance(record, dict) and isinstance(record.get("format_version"), int):
-                check_format(path, record["format_version"])
-            manifests.append(Manifest.model_validate(record))
-        except (OSError, ValueError) as error:
-            report_damage(path, error)
-    return sorted(manifests, key=lambda manifest: (manifest.started_at, manifest.run_id))
+def _read(path: Place) -> Manifest | None:
+    try:
+        record = json.loads(path.read())
+        if isinstance(record, dict) and isinstance(record.get("format_version"), int):
+            check_format(path, record["format_version"])
+        return Manifest.model_validate(record)
+    except (OSError, ValueError) as error:
+        report_damage(path, error)
+        return None
+
+
+def _in_order(manifests: Iterable[Manifest | None]) -> list[Manifest]:
+    return sorted(filter(None, manifests), key=lambda manifest: (manifest.started_at, manifest.run_id))

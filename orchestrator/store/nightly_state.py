@@ -8,18 +8,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
-from orchestrator.store.files import (
-    StoreError,
-    list_files,
-    locked,
-    replace_file,
-    report_damage,
-    safe_name,
-    writing,
-)
+from orchestrator.store.files import StoreError, report_damage, safe_name
+from orchestrator.store.location import Location, locate
+from orchestrator.store.place import Place
 
 
 class Alarm(BaseModel):
@@ -73,25 +66,25 @@ class Attempt:
     """This process got the lock, and its last holder never gave it back."""
 
 
-def local_folder(results: Path) -> Path | None:
-    """The results as an absolute path, or None if they are not in a folder of this machine."""
-    return results.resolve()
-
-
-def scheduled_log(results: Path, name: str) -> Path:
+def scheduled_log(results: Location, name: str) -> Path:
     """The file on this machine to which cron appends a schedule's output."""
-    return state_path(results, name, ".log")
+    log = state_path(results, name, ".log")
+    if isinstance(path := log.resolved(), Path):
+        return path
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "quantsweep", log.name
+    ).resolve()
 
 
-def state_path(results: Path, sweep: str, suffix: str = ".json") -> Path:
-    return results / "nightly" / f"{safe_name(sweep)}{suffix}"
+def state_path(results: Location, sweep: str, suffix: str = ".json") -> Place:
+    return locate(results) / "nightly" / f"{safe_name(sweep)}{suffix}"
 
 
-def read_state(results: Path, sweep: str) -> SweepState:
+def read_state(results: Location, sweep: str) -> SweepState:
     """Reads a sweep's state. A damaged file is an error, because starting anew would silently move the baseline."""
     path = state_path(results, sweep)
     try:
-        return SweepState.model_validate_json(path.read_bytes())
+        return SweepState.model_validate_json(path.read())
     except (FileNotFoundError, NotADirectoryError):
         return SweepState(sweep=sweep)
     except (OSError, ValueError) as error:
@@ -101,39 +94,38 @@ def read_state(results: Path, sweep: str) -> SweepState:
         ) from error
 
 
-def read_states(results: Path) -> list[SweepState]:
+def read_states(results: Location) -> list[SweepState]:
     """Every sweep's state that can be read."""
     states = []
-    for path in list_files(results / "nightly", ".json"):
+    for path in (locate(results) / "nightly").files(".json"):
         try:
-            states.append(SweepState.model_validate_json(path.read_bytes()))
+            states.append(SweepState.model_validate_json(path.read()))
         except (OSError, ValueError) as error:
             report_damage(path, error)
     return states
 
 
 @contextmanager
-def editing(results: Path, sweep: str) -> Iterator[SweepState]:
+def editing(results: Location, sweep: str) -> Iterator[SweepState]:
     """Changes the state under a lock, so that `accept` and a running night do not undo each other."""
-    with locked(results / "nightly" / ".state.lock"):
+    with (locate(results) / "nightly" / ".state.lock").locked() as lock:
         state = read_state(results, sweep)
         yield state
-        replace_file(state_path(results, sweep), state.model_dump_json(indent=1).encode())
+        lock.confirm()
+        state_path(results, sweep).write(state.model_dump_json(indent=1).encode())
 
 
 @contextmanager
-def night_lock(results: Path, sweep: str) -> Iterator[Attempt]:
+def night_lock(results: Location, sweep: str) -> Iterator[Attempt]:
     """Tries once to take the sweep's lock for the block, and records who has it since when."""
-    path = state_path(results, sweep, ".lock")
-    lock = FileLock(path, blocking=False)
+    lock = state_path(results, sweep, ".lock").lock()
     with ExitStack() as stack:
         stack.callback(lock.release)
         # The lock and the record of its holder change together, as far as another start can see.
         with editing(results, sweep) as state:
-            with writing(path.parent), suppress(Timeout):
-                lock.acquire()
+            taken = lock.acquire(wait=False)
             now, last = datetime.now(UTC), state.holder
-            if lock.is_locked:
+            if taken:
                 attempt = Attempt(killed=last if last and last.pid else None)
                 state.holder = Holder(since=now, host=socket.gethostname(), pid=os.getpid())
             else:
@@ -147,5 +139,6 @@ def night_lock(results: Path, sweep: str) -> Iterator[Attempt]:
                     suppress(StoreError),
                     editing(results, sweep) as state,
                 ):  # the night's own error comes first
+                    lock.confirm()  # or the record is another night's by now
                     state.holder = None
                     lock.release()

@@ -1,8 +1,6 @@
 """Reads rows, even while other processes write and when single files are damaged."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -10,7 +8,9 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from orchestrator.store.files import StoreError, check_format, list_files, report_damage
+from orchestrator.store.files import StoreError, check_format, report_damage
+from orchestrator.store.location import Location, locate
+from orchestrator.store.place import Place
 from orchestrator.store.schema import FORMAT_KEY, SCHEMA
 from orchestrator.store.writer import run_of_file
 
@@ -24,7 +24,7 @@ _PARQUET = ds.ParquetFileFormat(
 
 
 def read_rows(
-    results: Path, columns: Sequence[str] | None = None, filter: pc.Expression | None = None
+    results: Location, columns: Sequence[str] | None = None, filter: pc.Expression | None = None
 ) -> pa.Table:
     """The stored rows that pass `filter`, such as `pc.field("model") == "phi"`, in no particular order.
 
@@ -35,7 +35,7 @@ def read_rows(
     # A mistake in the query raises here, and is not taken for damage below.
     empty = ds.dataset(SCHEMA.empty_table()).to_table(columns=names, filter=filter)
 
-    def read(path: Path) -> pa.Table:
+    def read(path: Place) -> pa.Table:
         try:
             return _read_file(path, empty.schema, filter)
         except (OSError, ValueError, pa.ArrowException) as error:
@@ -44,14 +44,14 @@ def read_rows(
             report_damage(path, error)
             return empty
 
-    with ThreadPoolExecutor(min(8, pa.cpu_count())) as pool:
-        tables = list(pool.map(read, _files_for(Path(results), filter)))
+    place = locate(results)
+    tables = place.map(read, _files_for(place, filter))
     return pa.concat_tables([table for table in tables if table.num_rows] or [empty])
 
 
-def _files_for(results: Path, filter: pc.Expression | None) -> list[Path]:
+def _files_for(results: Place, filter: pc.Expression | None) -> list[Place]:
     """Leaves out the files whose names show that none of their rows pass the filter."""
-    paths = list_files(results / "trials", ".parquet")
+    paths = (results / "trials").files(".parquet")
     if filter is None:
         return paths
     runs = [run_of_file(path.name) for path in paths]
@@ -63,9 +63,9 @@ def _files_for(results: Path, filter: pc.Expression | None) -> list[Path]:
     return [path for path, run in zip(paths, runs, strict=True) if run in wanted]
 
 
-def _read_file(path: Path, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:
+def _read_file(path: Place, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:
     # One handle serves the footer and the data, since a writer may replace the file in between.
-    with pa.OSFile(str(path)) as file:
+    with path.open() as file:
         if filter is not None:
             fragment = _PARQUET.make_fragment(file)
             _check(path, fragment.physical_schema)
@@ -80,7 +80,7 @@ def _read_file(path: Path, wanted: pa.Schema, filter: pc.Expression | None) -> p
     return pa.table([found.get(name, pa.nulls(table.num_rows)) for name in wanted.names], schema=wanted)
 
 
-def _check(path: Path, schema: pa.Schema) -> None:
+def _check(path: Place, schema: pa.Schema) -> None:
     version = (schema.metadata or {}).get(FORMAT_KEY.encode())
     if version is not None:
         check_format(path, int(version))
@@ -96,9 +96,9 @@ def newest_per_key(table: pa.Table) -> pa.Table:
     return table.take(order.take(last.combine_chunks().sort()))
 
 
-def require_results(results: Path) -> None:
+def require_results(results: Location) -> None:
     """Refuses a folder without rows, since a query on one most likely has a mistyped path."""
-    if not list_files(Path(results) / "trials", ".parquet"):
+    if not (locate(results) / "trials").files(".parquet"):
         raise StoreError(
             f"there are no results in {results}; make some with `quantsweep run` or `quantsweep import`, "
             "or name their folder with --results"

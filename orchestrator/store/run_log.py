@@ -5,19 +5,21 @@ import os
 import re
 import socket
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
+from itertools import chain
 
 import psutil
 from pydantic import BaseModel, Field
 
 from orchestrator.redact import redact
-from orchestrator.store.files import append_text, replace_file, safe_name
+from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location, locate
+from orchestrator.store.place import Place
 from orchestrator.tasks import Outcome, Task
 from orchestrator.text import describe, describe_progress, printable
 
 SILENCE = timedelta(minutes=5)
 """A run on another machine that has not written for this long counts as killed."""
-_HEADING = re.compile(r"== \S+ run ([0-9a-f]+) ")
+_HEADING = re.compile(rb"== \S+ run ([0-9a-f]+) ")
 
 
 class RunningTask(BaseModel):
@@ -68,9 +70,11 @@ class Heartbeat(BaseModel):
 class RunLog:
     """The log and the heartbeat of one run."""
 
-    def __init__(self, results: Path, run_id: str) -> None:
-        self.path = results / "logs" / f"{safe_name(run_id)}.log"
-        self._heartbeat = self.path.with_suffix(".json")
+    def __init__(self, results: Location, run_id: str) -> None:
+        self._results, self._name = locate(results), safe_name(run_id)
+        self._folder = self._results / "logs"
+        self.path = self._folder / f"{self._name}.log"
+        self._heartbeat = self._folder / f"{self._name}.json"
         self._unwritten: list[str] = []
 
     def note(self, text: str) -> None:
@@ -90,29 +94,42 @@ class RunLog:
         """Writes what was added."""
         lines, self._unwritten = self._unwritten, []
         if lines:
-            append_text(self.path, "".join(lines))
+            self.path.append("".join(lines))
 
     def beat(self, heartbeat: Heartbeat) -> None:
         """Writes the heartbeat, which shows that the run is alive and what it is doing."""
-        replace_file(self._heartbeat, heartbeat.model_dump_json().encode(), durable=False)
+        self._heartbeat.write(heartbeat.model_dump_json().encode(), durable=False)
 
     def end(self) -> None:
         """Removes the heartbeat."""
-        with contextlib.suppress(OSError):
-            self._heartbeat.unlink()
+        self._folder.discard(self._heartbeat.name)
+
+    def compact(self) -> None:
+        """Joins the parts of the run's log and of its search journal. Nothing can be added to either afterwards."""
+        self._folder.compact([self.path.name])
+        (self._results / "searches").compact([f"{self._name}.jsonl"])
 
     def heartbeat(self) -> Heartbeat | None:
         """Reads the last heartbeat, if there is one."""
         with contextlib.suppress(OSError, ValueError):
-            return Heartbeat.model_validate_json(self._heartbeat.read_bytes())
+            return Heartbeat.model_validate_json(self._heartbeat.read())
         return None
+
+    def where(self) -> str:
+        """The log's path, or a pattern for its parts."""
+        in_parts = any(part.name != self.path.name for part in self.path.parts())
+        return str(self._folder / f"{self._name}.*.log" if in_parts else self.path)
 
     def places(self) -> dict[str, str]:
         """Returns the `path:line` of each trial's last attempt, by `trial_id`."""
-        with contextlib.suppress(OSError), self.path.open(encoding="utf-8", errors="replace") as file:
-            found = ((_HEADING.match(line), number) for number, line in enumerate(file, 1))
-            return {match[1]: f"{self.path}:{number}" for match, number in found if match}
-        return {}
+        return dict(chain.from_iterable(self._folder.map(_headings, self.path.parts())))
+
+
+def _headings(part: Place) -> list[tuple[str, str]]:
+    with contextlib.suppress(OSError):
+        found = enumerate(map(_HEADING.match, part.read().splitlines()), 1)
+        return [(match[1].decode(), f"{part}:{number}") for number, match in found if match]
+    return []
 
 
 def _now() -> str:

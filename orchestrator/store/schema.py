@@ -1,6 +1,7 @@
 """The columns of a stored row. Columns are only ever added, and their types never change."""
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 # Raise it with every added column, and keep a fixture of each version in tests/orchestrator/store/.
 FORMAT_VERSION = 2
@@ -145,3 +146,11 @@ SCHEMA = pa.schema(
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )
 LIGHT_COLUMNS = [name for name in SCHEMA.names if name not in BULKY_COLUMNS]
+_FILTERED = ["run_id", "sweep", "model", "dataset", "method", "params", "bits", "status", "created_at"]
+
+
+def as_parquet(table: pa.Table) -> bytes:
+    """The content of a file of rows."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, write_statistics=_FILTERED, write_page_checksum=True)
+    return sink.getvalue().to_pybytes()

@@ -4,26 +4,27 @@ import contextlib
 import json
 from collections.abc import Collection
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
-from orchestrator.store.files import append_text, list_files, safe_name
+from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location, locate
 from orchestrator.tasks import Hardware
 
 
 class Journal:
     """Maps the hash of each question to its answer. Answers from other hardware or libraries are not used."""
 
-    def __init__(self, results: Path, run_id: str) -> None:
-        self._path = results / "searches" / f"{safe_name(run_id)}.jsonl"
+    def __init__(self, results: Location, run_id: str) -> None:
+        self._folder = locate(results) / "searches"
+        self._path = self._folder / f"{safe_name(run_id)}.jsonl"
         self.answers: dict[str, tuple[Any, Hardware]] = {}
 
     def load(self, hardware: Collection[Hardware], since: datetime | None) -> None:
         """Reads what earlier runs found. If the hardware is not known yet, answers from any hardware are accepted."""
-        for path in list_files(self._path.parent, ".jsonl"):
+        for path in self._folder.files(".jsonl"):
             with contextlib.suppress(OSError):
-                if since is None or path.stat().st_mtime >= since.timestamp():
-                    for line in path.read_bytes().splitlines():
+                if since is None or path.changed_since(since):
+                    for line in path.read().splitlines():
                         self._read(line, hardware, since)
 
     def _read(self, line: bytes, hardware: Collection[Hardware], since: datetime | None) -> None:
@@ -40,4 +41,4 @@ class Journal:
         self.answers[question] = answer, hardware
         now = datetime.now(UTC).isoformat()
         entry = {"question": question, "answer": answer, "hardware": vars(hardware), "created_at": now}
-        append_text(self._path, json.dumps(entry) + "\n")
+        self._path.append(json.dumps(entry) + "\n")

@@ -40,7 +40,7 @@ def test_both_formats_and_a_run_that_went_on_are_joined(tmp_path):
     assert rows(results) == rows(old, live)
     assert len(pd.read_parquet(results / "trials")) == len(rows(results))
     assert read_manifests(results) == read_manifests(old) + read_manifests(live)
-    assert [path.read_text() for path in results.glob("logs/*")] == [log.path.read_text()]
+    assert [path.read_bytes() for path in results.glob("logs/*")] == [log.path.read()]
 
 
 def test_a_table_is_kept_once_and_another_of_its_name_is_renamed(tmp_path):
