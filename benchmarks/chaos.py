@@ -1,128 +1,273 @@
-"""200 real trials on tiny models over 3 nodes, while workers, nodes and the driver are killed.
+"""100 faults strike sweeps on a folder and on a bucket, and no stored row may be lost or doubled.
 
-The sweep must end with exactly 200 rows, whose scores equal those of an undisturbed run.
+    python -m benchmarks.chaos [--seed 0] [--scale 1]
+
+Drivers and workers are killed, the folder's own small disk is filled, and the bucket's S3 server is killed. Ray,
+the store and the server are real, and a stand-in sleeps in place of each trial. It moves itself into a network
+namespace with only loopback.
 """
 
 import argparse
 import contextlib
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import psutil
 
 from benchmarks.loopback_cluster import LoopbackCluster, loopback_cluster
-from orchestrator.store import read_rows
-from tests.tiny import tiny_model, write_text
+from benchmarks.s3_server import BUCKET, S3Server, is_isolated, isolated, s3_server, why_unavailable
+from benchmarks.standin import write_model
+from orchestrator.cluster.embedded import environment
+from orchestrator.store import RunWriter, StoreError, read_rows
+from orchestrator.store.parts import layouts
 
-TRIALS = 200
-KILLS = {"worker": 14, "node": 4, "driver": 4}
-SCORES = ["perplexity", "accuracy", "kl_divergence", "top1_agreement", "bits_per_weight", "peak_mem_alloc_mb"]
-
-
-def write_spec(folder: Path) -> Path:
-    """Two models, each with base, 63 trials of woq and 36 of comb."""
-    spec = {
-        "models": [str(tiny_model(folder / arch, arch)) for arch in ("llama", "gpt2")],
-        "datasets": [str(write_text(folder / "text.txt"))],
-        "eval": {"window": 64, "max_tokens": 256},
-        "methods": [
-            {
-                "method": "woq",
-                "bits": list(range(2, 9)),
-                "clip": [0, 0.01, 0.02],
-                "group_size": [None, 16, 32],
-            },
-            {"method": "comb", "function": [f"comb_{n}" for n in range(18)], "bits": [3, 4]},
-        ],
-        "resources": {"device": "cpu", "gpus": 1, "retries": sum(KILLS.values())},
-    }
-    (folder / "spec.json").write_text(json.dumps(spec))
-    return folder / "spec.json"
+FAULTS = {
+    "folder": {"driver": 14, "ending driver": 4, "worker": 16, "disk": 16},
+    "bucket": {"driver": 14, "ending driver": 8, "worker": 16, "server": 12},
+}
+METHOD = {"method": "woq", "bits": list(range(2, 9)), "clip": [0, 0.01, 0.02], "group_size": [None, 16, 32]}
+TRIALS = 64  # of each sweep, with `base`
+COMPARED = ["run_id", "model", "trial_id", "status", "window_nll"]  # the stand-in puts its times in the last
+PATIENCE = 300.0  # seconds
 
 
-def start(spec: Path, results: Path, cluster: LoopbackCluster) -> subprocess.Popen[bytes]:
-    """Starts the driver, whose output goes to a file beside the results."""
-    command = [sys.executable, "-m", "orchestrator.cli", "run", str(spec), "--results", str(results)]
-    with results.with_suffix(".log").open("ab") as log:
-        return subprocess.Popen([*command, "--address", cluster.address], stdout=log, stderr=log)
+def drive(receipts: str, *arguments: str) -> None:
+    """`quantsweep` with the stand-in. It notes each row that the store has accepted, in a file on another disk."""
+    import orchestrator.run
+    from orchestrator.cli import main
+
+    execute, add_many = orchestrator.run.execute, RunWriter.add_many
+
+    def add_and_note(writer: RunWriter, rows: Iterable[Mapping[str, Any]]) -> None:
+        add_many(writer, rows := list(rows))
+        with open(receipts, "a") as file:
+            file.write("".join(_facts(row) + "\n" for row in rows))
+
+    RunWriter.add_many = add_and_note
+    session = "benchmarks.standin:SleepingSession"
+    orchestrator.run.execute = lambda spec, options: execute(spec, replace(options, session=session))
+    main(list(arguments))
 
 
-def busy_workers(cluster: LoopbackCluster) -> list[tuple[object, psutil.Process]]:
-    """The cluster's worker processes that are in a trial, with their nodes."""
-    found = []
-    for node in cluster.nodes:
-        for process in cluster.processes(node):
+def _facts(row: Mapping[str, Any]) -> str:
+    return json.dumps([row[name] for name in COMPARED])
+
+
+def until(condition: Callable[[], object], pause: float = 0.02) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SystemExit(f"nothing happened for {PATIENCE:g} s")
+        time.sleep(pause)
+
+
+@contextlib.contextmanager
+def small_disk(path: Path) -> Iterator[Path]:
+    """A file system of 32 MB, which only this namespace sees."""
+    path.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "chaos", path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+class Campaign:
+    """One sweep after another into the same results. After a fault, the same command is run again."""
+
+    def __init__(
+        self, folder: Path, results: str, cluster: LoopbackCluster, server: S3Server, rng: random.Random
+    ) -> None:
+        self.folder, self.results, self.cluster, self.server, self.rng = folder, results, cluster, server, rng
+        folder.mkdir()
+        (folder / "text.txt").write_text("the stand-in reads none of this\n" * 500)
+        (folder / "receipts").touch()
+        self.sweeps = self.starts = self.in_compaction = 0
+        self.known: set[str] = set()
+        """Every row that a driver was told is stored, or that a reader has seen."""
+        self.lost: set[str] = set()
+        self.doubled: set[str] = set()
+        self.next_sweep()
+
+    def next_sweep(self) -> None:
+        self.sweeps += 1
+        model = write_model(self.folder / f"model-{self.sweeps}", seconds=0.1, weight=self.sweeps)
+        spec = {"models": [str(model)], "datasets": ["./text.txt"], "methods": [METHOD]}
+        resources = {"device": "cpu", "cpus": 1, "retries": 20}
+        (self.folder / "spec.json").write_text(json.dumps(spec | {"resources": resources}))
+        self.start()
+
+    def start(self) -> None:
+        code = "import sys; from benchmarks.chaos import drive; drive(*sys.argv[1:])"
+        command = [sys.executable, "-c", code, self.folder / "receipts", "run", self.folder / "spec.json"]
+        with (self.folder / "output.txt").open("wb") as log:
+            self.driver = subprocess.Popen(
+                [*command, "--results", self.results, "--address", self.cluster.address],
+                stdout=log,
+                stderr=log,
+            )
+        self.starts += 1
+
+    def receipts(self) -> list[str]:
+        return (self.folder / "receipts").read_text().split("\n")[:-1]
+
+    def ended(self, complaint: str | None = None) -> int:
+        """Waits for the driver, which must succeed, or else exit 2 with the complaint."""
+        code, output = self.driver.wait(PATIENCE), (self.folder / "output.txt").read_text()
+        excused = code == 2 and complaint is not None and complaint in output
+        if (code and not excused) or "Traceback" in output or "damaged" in output:
+            raise SystemExit(f"the driver exited with {code}:\n{output[-4000:]}")
+        return code
+
+    def running_until(self, condition: Callable[[], object]) -> None:
+        """Starts sweep after sweep, until a driver is at work while the condition holds."""
+
+        def reached() -> object:
+            if self.driver.poll() is None:
+                return condition()
+            self.ended()
+            self.check()
+            self.next_sweep()
+            return False
+
+        until(reached)
+
+    def strike(self, fault: str) -> None:
+        rows = len(self.receipts()) + self.rng.randint(1, 12)
+        self.running_until(lambda: len(self.receipts()) >= rows)
+        time.sleep(self.rng.uniform(0, 0.1))
+        if fault == "worker":
+            self.running_until(self.kill_a_worker)
+        elif fault == "disk":
+            self.fill_the_disk()
+        elif fault == "server":
+            self.drop_the_server()
+        else:
+            self.running_until(self.is_ending if fault == "ending driver" else lambda: True)
+            self.driver.kill()
+            self.driver.wait()
+            self.in_compaction += self.is_compacting()
+            self.check()
+            self.start()
+
+    def kill_a_worker(self) -> bool:
+        for process in self.cluster.processes(self.cluster.nodes[0]):
             with contextlib.suppress(psutil.Error):
                 if "Worker.perform" in " ".join(process.cmdline()):
-                    found.append((node, process))
-    return found
+                    process.kill()
+                    self.check()
+                    return True
+        return False
 
+    def fill_the_disk(self) -> None:
+        filler = Path(self.results).with_name("filler")
+        with filler.open("wb", buffering=0) as file, contextlib.suppress(OSError):
+            while True:
+                file.write(bytes(2**20))
+        self.ended("the disk is full")
+        self.check()
+        filler.unlink()
+        self.start()
 
-def disturbed(spec: Path, results: Path, cluster: LoopbackCluster, seed: int) -> Counter[str]:
-    """Runs the sweep to its end, with a kill every few rows."""
-    rng = random.Random(seed)
-    victims = [kind for kind, number in KILLS.items() for _ in range(number)]
-    rng.shuffle(victims)
-    rows_apart = (TRIALS - 40) // len(victims)
-    killed: Counter[str] = Counter()
-    driver = start(spec, results, cluster)
-    try:
-        while driver.poll() is None:
-            time.sleep(rng.uniform(0.05, 0.3))
-            rows = read_rows(results, ["trial_id"]).num_rows
-            if not victims or rows < rows_apart * (killed.total() + 1) or not (busy := busy_workers(cluster)):
-                continue
-            (node, worker), kind = rng.choice(busy), victims.pop()
-            if kind == "worker":
-                worker.kill()
-            elif kind == "node":
-                cluster.kill_node(node)
-                cluster.add_node(num_gpus=1)
-            else:
-                driver.kill()
-                driver.wait()
-                assert len(pd.read_parquet(results / "trials")) >= rows
-                driver = start(spec, results, cluster)
-                psutil.wait_procs([process for _, process in busy], timeout=30)
-            killed[kind] += 1
-            print(f"{rows} rows: killed a {kind}", file=sys.stderr)
-    finally:
-        driver.kill()
-    if driver.wait():
-        raise SystemExit(results.with_suffix(".log").read_text()[-4000:])
-    return killed
+    def drop_the_server(self) -> None:
+        self.server.kill()
+        time.sleep(self.rng.uniform(0, 3))
+        self.server.start()
+        rows = len(self.receipts())
+        until(lambda: self.driver.poll() is not None or len(self.receipts()) > rows)
+        until(self.check_if_reachable, pause=1)
+        if self.driver.poll() is not None and self.ended("s3://"):
+            self.start()
 
+    def is_ending(self) -> bool:
+        """In a bucket, the driver is between writing a compacted file and deleting its parts."""
+        model = f'"model-{self.sweeps}"'
+        rows = sum(model in row for row in self.known.union(self.receipts()))
+        return rows >= TRIALS - 1 and (self.is_compacting() or not self.results.startswith("s3://"))
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, loopback_cluster() as cluster:
-        folder = Path(name)
-        spec = write_spec(folder)
-        for _ in range(3):
-            cluster.add_node(num_gpus=1)
-        if start(spec, folder / "calm", cluster).wait():
-            raise SystemExit((folder / "calm.log").read_text()[-4000:])
-        killed = disturbed(spec, folder / "chaos", cluster, args.seed)
-        calm, chaos = (
-            pd.read_parquet(folder / run / "trials").set_index("trial_id").sort_index()
-            for run in ("calm", "chaos")
+    def is_compacting(self) -> bool:
+        keys = self.server.files.find(f"{self.results}/trials") if self.results.startswith("s3://") else []
+        return any(layout.covered for layout in layouts(keys).values())
+
+    def check(self) -> int:
+        self.known.update(self.receipts())
+        rows = read_rows(self.results, COMPARED).to_pylist()
+        found = set(map(_facts, rows))
+        self.lost |= self.known - found
+        self.doubled |= {
+            trial for trial, times in Counter(row["trial_id"] for row in rows).items() if times > 1
+        }
+        self.known |= found
+        return sum(row["status"] == "ok" for row in rows)
+
+    def check_if_reachable(self) -> bool:
+        with contextlib.suppress(StoreError):
+            self.check()
+            return True
+        return False
+
+    def run(self, faults: list[str]) -> bool:
+        """Prints what came of the faults, and returns whether all is well."""
+        try:
+            for number, fault in enumerate(faults, 1):
+                self.strike(fault)
+                print(f"{number}: {fault}; {len(self.known)} rows, {len(self.lost)} lost", file=sys.stderr)
+            self.ended()
+        finally:
+            self.driver.kill()
+        import pandas as pd  # not at the top, where each driver would pay for it
+
+        rows, plain = self.check(), pd.read_parquet(f"{self.results}/trials")["trial_id"]
+        print(
+            f"{self.folder.name}: {', '.join(f'{n} × {fault}' for fault, n in sorted(Counter(faults).items()))}"
         )
-    same = calm[["status", *SCORES]].equals(chaos[["status", *SCORES]])
-    print(f"{killed.total()} kills: {', '.join(f'{number} {kind}s' for kind, number in killed.items())}")
-    print(f"{len(chaos)} rows of {chaos.index.nunique()} trials; {(chaos.attempts > 1).sum()} were retried")
-    print(f"scores are {'bit for bit' if same else 'NOT'} those of the undisturbed run")
-    if not (same and len(chaos) == TRIALS and killed.total() >= 20):
-        raise SystemExit(1)
+        print(
+            f"  {self.starts} drivers ran {self.sweeps} sweeps; {self.in_compaction} were killed in a compaction"
+        )
+        print(
+            f"  {rows} rows of {self.sweeps * TRIALS} trials: {len(self.lost)} lost, {len(self.doubled)} doubled"
+        )
+        print(f"  pandas reads {len(plain)} rows of {plain.nunique()} trials", flush=True)
+        return rows == len(plain) == plain.nunique() == self.sweeps * TRIALS and not self.lost | self.doubled
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of faults")
+    args = parser.parse_args()
+    if reason := why_unavailable():
+        raise SystemExit(f"the benchmark {reason}")
+    if not is_isolated():
+        os.execvp("unshare", isolated(sys.executable, "-m", "benchmarks.chaos", *sys.argv[1:]))
+    rng, passed = random.Random(args.seed), True
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(environment({"RAY_worker_niceness": "0"}))  # or other programs starve the workers
+        server = stack.enter_context(s3_server(folder / "server"))
+        cluster = stack.enter_context(loopback_cluster())
+        cluster.add_node(num_cpus=2)
+        disk = stack.enter_context(small_disk(folder / "disk"))
+        for name, results in (("bucket", f"s3://{BUCKET}/results"), ("folder", str(disk / "results"))):
+            faults = [
+                fault for fault, times in FAULTS[name].items() for _ in range(round(times * args.scale))
+            ]
+            rng.shuffle(faults)
+            passed &= Campaign(folder / name, results, cluster, server, rng).run(faults)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -16,7 +16,7 @@ COPY quant quant
 COPY orchestrator orchestrator
 COPY quantsweep quantsweep
 
-# For task scores: --build-arg EXTRAS='[tasks]'
+# For task scores and results in a bucket: --build-arg EXTRAS='[tasks,s3]'
 ARG EXTRAS=""
 RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
 

@@ -143,3 +143,14 @@ def test_systemd_verifies_the_units(spec, tmp_path):
     service = (tmp_path / "units" / "quantsweep-night.service").read_text()
     assert sys.executable in service and r"it's 100%% \"é\" $HOME #1/my spec.yaml" in service
     assert "TimeoutStartSec=72000" in service
+
+
+def test_a_bucket_gets_its_settings_a_local_log_and_no_secret(spec, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_PROFILE", "research")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-long-secret")
+    done = quantsweep("schedule", "add", spec, "--results", "s3://bucket/sweeps/", "--print", "cron")
+    assert "--results s3://bucket/sweeps #" in done.out and "AWS_PROFILE=research" in done.out
+    assert f">>{tmp_path}/quantsweep/night.log" in done.out
+    assert "a-long-secret" not in done.out + done.err and "AWS_SECRET_ACCESS_KEY" in done.err
+    assert "AWS_" not in quantsweep("schedule", "add", spec, "--print", "cron").out
