@@ -124,6 +124,13 @@ class Worker:
             return self._session.run(trial, corpus.scored, calibration(trial), siblings=arguments)
         if call == "screen":
             return self._session.screen(arguments, corpus.calibration, reserved=corpus.reserved)
+        if call == "forecast":
+            return [self._session.forecast(each, calibration(each)) for each in arguments]
+        if call == "validate":
+            (count,) = arguments
+            return self._session.validate(
+                trial, corpus.calibration, count, calibration(trial), corpus.reserved
+            )
         if call == "race":
             start, stop, *siblings = arguments
             return self._session.race(

@@ -1,15 +1,14 @@
 """Spends a budget of bytes on the layers where it removes the most harm."""
 
 import heapq
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal
-from quant.formats.base import Format
+from quant.formats.base import Format, Parameters
 from quant.formats.levels import grouped
 
 _SAMPLE_ROWS = 64
@@ -24,15 +23,21 @@ class Option(NamedTuple):
 
 
 def expected_harms(
-    formats: Sequence[Format], weight: Tensor, hessian: Tensor, factor: HessianFactor, fisher: Tensor
-) -> list[float]:
-    """Estimates from a sample of rows what each format would add to the loss, with weighted fitting and GPTQ.
+    formats: Sequence[Format],
+    fit: Callable[[Format, Tensor, Tensor], Parameters],
+    weight: Tensor,
+    hessian: Tensor,
+    factor: HessianFactor,
+    fisher: Tensor,
+) -> Tensor:
+    """Estimates from a sample of rows what each format would add to the loss, with GPTQ rounding.
 
-    GPTQ need not be run, since it leaves about the errors of plain rounding, each at its column's `factor.cost`.
-    Rows are drawn by their share of the harm, which in a head falls mostly on the few common tokens.
+    `fit` is given a format, the groups and their columns' importance. GPTQ need not be run, since it leaves about
+    the errors of plain rounding, each at its column's `factor.cost`. Rows are drawn by their share of the harm,
+    which in a head falls mostly on the few common tokens.
     """
     if not formats:
-        return []
+        return weight.new_empty(0)
     sizes = weight.square().sum(dim=1).clamp_(min=1e-30)
     shares = (fisher * sizes).cumsum(dim=0)
     marks = (torch.arange(_SAMPLE_ROWS, device=weight.device) + 0.5) / _SAMPLE_ROWS * shares[-1]
@@ -40,12 +45,10 @@ def expected_harms(
     diagonal, harms = damped_diagonal(hessian), []
     for format in formats:
         groups = grouped(weight[rows], format.group_size)
-        parameters = least_squares(
-            format, groups, grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0)
-        )
+        parameters = fit(format, groups, grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0))
         errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
         harms.append((errors[:, : weight.shape[1]].square() @ factor.cost / sizes[rows]).mean() * shares[-1])
-    return torch.stack(harms).tolist()
+    return torch.stack(harms)
 
 
 def allocate(options: Mapping[Key, Sequence[Option]], budget: float) -> dict[Key, int]:

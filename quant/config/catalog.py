@@ -102,7 +102,8 @@ BUILT_IN = {
         "quant.methods.awq:Awq",
         version="2",
         earlier_versions={"1": {"column_scales": True}},
-        settings=(_UNIFORM - {"smoothquant"}) | {"column_scales", "rounding", "sequential"},
+        settings=(_UNIFORM - {"smoothquant"})
+        | {"column_scales", "rounding", "sequential", "target_bits", "allowed_bits"},
         calibrated=True,
     ),
 }

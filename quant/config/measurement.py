@@ -14,6 +14,23 @@ class Progress(NamedTuple):
     total: int = 0
 
 
+class Forecast(NamedTuple):
+    """What is known of a trial before it is quantized. The first two are as its row will have them."""
+
+    file_size_mb: float
+    runs_on: list[str]
+    kl: float
+    """An estimate from the calibration statistics. It ranks trials well, but its scale is rough."""
+
+
+class Validation(NamedTuple):
+    """A quantized trial on validation text."""
+
+    file_size_mb: float
+    runs_on: list[str]
+    window_kl: list[float]
+
+
 class LayerError(TypedDict):
     """How one layer was stored, and how far it is from the original."""
 

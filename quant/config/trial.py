@@ -90,6 +90,13 @@ class Trial(Frozen):
         return self.model.fingerprint, self.dtype, self.layers, shared
 
     @property
+    def untuned(self) -> "Trial":
+        """The same trial without `tune`."""
+        method = self.method.model_copy(update={"tune": 0})
+        unused = {} if method.calibrated else {"calibration": None, "calibration_fingerprint": None}
+        return self.model_copy(update={"method": method, **unused})
+
+    @property
     def calibration_label(self) -> str | None:
         """The `calibration` column: the data's name and how many windows of it are used."""
         if self.calibration is None:

@@ -65,7 +65,9 @@ class Awq(Woq):
         cost = site.pooled(factor.cost if gptq else damped_diagonal(hessian))
         candidates = torch.stack([bounded(1 / scale) for scale in self.scale_candidates(sample, cost)])
         scales = torch.stack([site.columns(scale) for scale in candidates])[:, None]
-        (format,) = self.formats(site.layers[0], self.config.bits or 0)
+        (format,) = self.formats(
+            site.layers[0], self.config.bits or min(8, int(self.config.target_bits or 0))
+        )
         groups = grouped((sample * scales).flatten(0, 1), format.group_size)
         parameters = format.covering(groups.amin(dim=-1), groups.amax(dim=-1))
         restored = format.values(format.nearest(groups, parameters), parameters).flatten(1)[

@@ -3,16 +3,20 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.allocation import Option, allocate
+from quant.algorithms.allocation import Option, allocate, expected_harms
 from quant.algorithms.calibration.reach import named
+from quant.algorithms.calibration.sensitivity import summed_tokens
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
+from quant.config.catalog import method_info
 from quant.config.schemes import fused_name
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
@@ -22,7 +26,7 @@ from quant.methods.contract import Job, Method
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.packing import decode_scale, encode_scale
-from quant.stored import StoredWeight
+from quant.stored import DenseWeight, StoredWeight
 
 _SAMPLE_ROWS, _HARM_ROWS = 128, 64
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)
@@ -93,20 +97,28 @@ class CodebookMethod(Method):
         if table := next((layer for layer in layers if layer.kind == "embedding"), None):
             raise UnsupportedError(f"target_bits cannot weigh the embedding {table.name}")
         fisher = calibration.sensitivities(original, layers, self.seed)
-        allowed = self.config.allowed_bits
-        widths = sorted(map(int, allowed.split("+")) if allowed else self.supported_bits)
+        allowed, widths = self.config.allowed_bits, self._allowed_widths
         tried = min(widths, key=lambda bits: abs(bits - round(target)))
-        options = {}
-        for group, hessian, factor in calibration.hessians(original, layers):
-            for layer in group:
-                weight = original.weight(layer)
-                sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
-                stored = self.quantize(Job(layer, sample, tried, hessian, factor))
-                # A row's error goes with its size, which is known for the rows outside the sample too.
-                error = output_error(stored.restore() - sample, hessian).sum()
-                relative = error / sample.square().sum().clamp(min=1e-30)
-                harm = (relative * (fisher[layer] * weight.square().sum(dim=1)).sum()).item()
-                options[layer] = [Option(8 * self._bytes(layer, b), harm * (2**b - 1) ** -2) for b in widths]
+
+        def weigh() -> dict[Layer, Tensor]:
+            found = {}
+            for group, hessian, factor in calibration.hessians(original, layers):
+                for layer in group:
+                    weight = original.weight(layer)
+                    sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
+                    stored = self.quantize(Job(layer, sample, tried, hessian, factor))
+                    # A row's error goes with its size, which is known for the rows outside the sample too.
+                    error = output_error(stored.restore() - sample, hessian).sum()
+                    relative = error / sample.square().sum().clamp(min=1e-30)
+                    found[layer] = (relative * (fisher[layer] * weight.square().sum(dim=1)).sum())[None]
+            return found
+
+        options = {
+            layer: [Option(8 * self._bytes(layer, b), harm * (2**b - 1) ** -2) for b in widths]
+            for layer, (harm,) in calibration.derived(
+                ["widths", tried, self._identity], layers, weigh
+            ).items()
+        }
         count = sum(layer.rows * layer.columns for layer in layers)
         if (least := sum(each[0].size for each in options.values()) / count) > target:
             raise UnsupportedError(
@@ -139,11 +151,86 @@ class CodebookMethod(Method):
             layer.name: widths[first[leaders[name]] + chosen[leaders[name]]] for layer, name in names.items()
         }
 
+    def forecast(
+        self, original: Original, layers: Sequence[Layer], calibration: Calibration
+    ) -> tuple[dict[Layer, StoredWeight], float] | None:
+        """Folded scales and `sequential` are left out of the estimate, since they change all formats about alike."""
+        if self.config.rounding != "gptq" or self.config.column_scales or self.config.activations != "none":
+            return None
+        self.survey(layers, original.weight)
+        self.allocate(original, layers, calibration)
+        harms, weights, total = self.harms(original, layers, calibration), {}, 0.0
+        for layer in layers:
+            format = self.chosen_format(layer)
+            weights[layer] = self.blank(layer, format)
+            total += harms[layer][format] if format else 0.0
+        return weights, total / 2 / summed_tokens(calibration.batches)
+
+    def possible_formats(self, layer: Layer) -> list[Format]:
+        """The formats that `allocate` chooses among."""
+        widths = [self.config.bits] if self.config.bits else self._allowed_widths
+        return [self.formats(layer, bits)[0] for bits in widths]
+
+    def chosen_format(self, layer: Layer) -> Format | None:
+        """The one that `allocate` chose, or None if the layer is kept in float16."""
+        return self.formats(layer, self.widths.get(layer.name) or self.config.bits or 0)[0]
+
+    def completed(self, job: Job) -> Job:
+        """The job with the statistics under which its errors are weighed."""
+        return job
+
+    def harms(
+        self, original: Original, layers: Sequence[Layer], calibration: Calibration
+    ) -> dict[Layer, dict[Format, float]]:
+        """What each of a layer's possible formats is expected to add to the loss. Trials on a node share the table."""
+        formats = {layer: self.possible_formats(layer) for layer in layers}
+
+        def weigh() -> dict[Layer, Tensor]:
+            fisher, found = calibration.sensitivities(original, layers, self.seed), {}
+            for group, hessian, factor in calibration.hessians(original, layers):
+                for layer in group:
+                    job = self.completed(Job(layer, original.weight(layer), 0, hessian, factor))
+                    assert job.hessian is not None and job.factor is not None
+                    found[layer] = expected_harms(
+                        formats[layer], partial(fit, job), job.weight, job.hessian, job.factor, fisher[layer]
+                    )
+            return found
+
+        def fit(job: Job, format: Format, groups: Tensor, importance: Tensor) -> Parameters:
+            weighed = importance if self.config.weighted else None
+            return self.fit(replace(job, bits=format.bits), groups, weighed, [format])[0]
+
+        table = calibration.derived(["harms", self._identity], layers, weigh)
+        return {layer: dict(zip(formats[layer], table[layer], strict=True)) for layer in layers}
+
+    def blank(self, layer: Layer, format: Format | None) -> StoredWeight:
+        """A weight of the layer's shape in this format. Its rows are all one row, so it takes next to no memory."""
+        if format is None:
+            row = torch.zeros(1, layer.columns, dtype=torch.float16, device=self.device)
+            return DenseWeight(row.expand(layer.rows, -1))
+        ones = grouped(torch.ones(1, layer.columns, device=self.device), format.group_size)
+        parameters = format.covering(ones.amin(dim=-1), ones.amax(dim=-1))
+        codes = torch.zeros(1, layer.columns, dtype=torch.uint8, device=self.device)
+        parts = format.encode(codes, parameters).items()
+        return format.stored(layer.columns, {name: p.expand(layer.rows, *p.shape[1:]) for name, p in parts})
+
+    @property
+    def _allowed_widths(self) -> list[int]:
+        allowed = self.config.allowed_bits
+        return sorted(map(int, allowed.split("+")) if allowed else self.supported_bits)
+
+    @property
+    def _identity(self) -> list[object]:
+        """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
+        settings = self.config.model_dump(exclude={"target_bits", "target_mb", "type", "pure", "tune"})
+        return [settings, method_info(self.config.method).version, self.seed, self.scale_dtype]
+
     def _bytes(self, layer: Layer, bits: int) -> int:
         row = self.formats(layer, bits)[0].row_bytes(layer.columns)
         return layer.rows * row + 2 * layer.columns * self.config.column_scales
 
     def quantize(self, job: Job) -> StoredWeight:
+        job = self.completed(job)
         weight, formats = clipped(job.weight, self.config.clip), self.formats(job.layer, job.bits)
         factor = None
         if job.hessian is not None and self.config.rounding == "gptq":

@@ -108,6 +108,15 @@ class Method(ABC):
     def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:  # noqa: B027
         """For a calibrated trial, decides what depends on all the layers together, such as their widths."""
 
+    def forecast(
+        self, original: Original, layers: Sequence[Layer], calibration: Calibration
+    ) -> tuple[dict[Layer, StoredWeight], float] | None:
+        """Without quantizing: blank weights in the formats that it will choose, and an estimate of the KL.
+
+        It is called after `prepare`. A search quantizes every trial whose method returns None.
+        """
+        return None
+
     def fitted_weights(
         self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], siblings: Sequence["Method"] = ()
     ) -> Iterator[tuple[Layer, Tensor]]:

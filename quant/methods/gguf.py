@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.allocation import Option, allocate, expected_harms
+from quant.algorithms.allocation import Option, allocate
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
 from quant.config import LayerSelection
@@ -46,8 +46,7 @@ class Gguf(CodebookMethod):
         self.config = self.config.model_copy(update={"weighted": True, "rounding": "gptq"})
         self._types: dict[Layer, str] = {}
         if self.config.type is None:
-            smallest = self._size({layer: self._candidates(layer)[0] for layer in layers})
-            if smallest > self._budget:
+            if (smallest := self.smallest_bytes(layers)) > self._budget:
                 raise UnsupportedError(
                     f"target_mb is {self.config.target_mb:g}, but this model's smallest GGUF file takes "
                     f"{-(-smallest // 1000) / 1000} MB"
@@ -66,27 +65,26 @@ class Gguf(CodebookMethod):
                 f"Tensors whose width a type's blocks do not divide fell back as in llama.cpp: {kinds}."
             )
 
+    def smallest_bytes(self, layers: Sequence[Layer]) -> int:
+        """The least `target_mb` that can be met, in bytes."""
+        return self._size({layer: self._candidates(layer)[0] for layer in layers})
+
     def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
         """Under `target_mb`, gives each tensor the type that lowers the expected KL most for its bytes."""
         self._lookup_cost = calibration.embedding_sensitivity(original, self.seed)
         if self._types:
             return
-        fisher, options = calibration.sensitivities(original, layers, self.seed), {}
+        options: dict[Layer, list[Option]] = {}
         names: dict[Layer, list[str]] = {}
-        for group, hessian, factor in calibration.hessians(original, layers):
-            for layer in group:
-                job = self._with_lookups(Job(layer, original.weight(layer), 0, hessian, factor))
-                assert job.hessian is not None and job.factor is not None
-                *types, _ = candidates = self._candidates(layer)
-                formats = [GGUF_FORMATS[name] for name in types]
-                harms = [*expected_harms(formats, job.weight, job.hessian, job.factor, fisher[layer]), 0.0]
-                sizes = [padded(self._tensors[layer].nbytes(name)) for name in candidates]
-                ranked = sorted(zip(sizes, harms, candidates, strict=True))
-                useful = [
-                    each for n, each in enumerate(ranked) if all(each[1] < other[1] for other in ranked[:n])
-                ]
-                options[layer] = [Option(size, harm) for size, harm, _ in useful]
-                names[layer] = [name for _, _, name in useful]
+        for layer, harms in self.harms(original, layers, calibration).items():
+            candidates = self._candidates(layer)
+            sizes = [padded(self._tensors[layer].nbytes(name)) for name in candidates]
+            ranked = sorted(zip(sizes, [*harms.values(), 0.0], candidates, strict=True))
+            useful = [
+                each for n, each in enumerate(ranked) if all(each[1] < other[1] for other in ranked[:n])
+            ]
+            options[layer] = [Option(size, harm) for size, harm, _ in useful]
+            names[layer] = [name for _, _, name in useful]
         fixed = self._size({layer: names[layer][0] for layer in layers}) - sum(
             o[0].size for o in options.values()
         )
@@ -99,9 +97,15 @@ class Gguf(CodebookMethod):
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         return [GGUF_FORMATS[self._types[layer]]]
 
+    def possible_formats(self, layer: Layer) -> list[Format]:
+        return [GGUF_FORMATS[name] for name in self._candidates(layer)[:-1]]
+
+    def chosen_format(self, layer: Layer) -> Format | None:
+        return GGUF_FORMATS.get(self._types[layer])
+
     def quantize(self, job: Job) -> StoredWeight:
         if self._types[job.layer] != _HALF:
-            return super().quantize(self._with_lookups(job))
+            return super().quantize(job)
         stored = DenseWeight(narrowed(job.weight, torch.float16))
         stored.kernel = SIMULATED
         return stored
@@ -109,7 +113,7 @@ class Gguf(CodebookMethod):
     def file_bytes(self, weights: Mapping[Layer, StoredWeight]) -> int:
         return self._size({layer: str(stored.format_name) for layer, stored in weights.items()})
 
-    def _with_lookups(self, job: Job) -> Job:
+    def completed(self, job: Job) -> Job:
         """Adds lookups to the embeddings' Hessian, since an error in a row harms every token that looks it up."""
         if not job.layer.looked_up:
             return job

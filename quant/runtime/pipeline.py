@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,16 @@ from quant.stored import SIMULATED, StoredWeight
 
 
 @dataclass
+class Rounded:
+    """The layers once their codes are chosen. Trials that differ only in `tune` are the same up to here."""
+
+    weights: dict[Layer, StoredWeight]
+    errors: dict[Layer, Tensor]
+    folds: Folds
+    unreached: set[Layer]
+
+
+@dataclass
 class Quantized:
     """The stored form of each layer, and its squared error over its squared norm."""
 
@@ -34,6 +44,8 @@ class Quantized:
     errors: dict[Layer, float]
     adjustments: dict[str, Tensor] = field(default_factory=dict)
     """What else the model needs, by name: the parameters that scales were folded into, and the KV cache's scales."""
+    untuned: Rounded | None = None
+    """Unless it is tuned, the same weights in the form that `finish_layers` can tune."""
 
     @property
     def simulated(self) -> bool:
@@ -77,12 +89,43 @@ def quantize_layers(
     method.prepare(layers)
     if method.config.kv_cache != "none":
         check_cache(original.model)
+    return finish_layers(
+        original, _round(original, layers, method, calibration, siblings), method, calibration
+    )
+
+
+@torch.no_grad()
+def finish_layers(
+    original: Original, rounded: Rounded, method: Method, calibration: Calibration | None
+) -> Quantized:
+    """Tunes the scales if the method asks for it, and adds the rounding of inputs. `rounded` is left as it is."""
+    original, untuned = original.adjusted(rounded.folds.parameters), None
+    if method.config.tune:
+        assert calibration is not None
+        rounded = _tuned(original, rounded, method, calibration)
+    else:
+        untuned = rounded
+    # The errors are read from the device together, so that no layer waits for its own.
+    found = torch.stack(list(rounded.errors.values())).tolist() if rounded.errors else []
+    weights, cache_scales = with_activations(original, rounded.weights, method, calibration)
+    errors = dict(zip(rounded.errors, found, strict=True))
+    return Quantized(method, weights, errors, rounded.folds.parameters | cache_scales, untuned)
+
+
+def _round(
+    original: Original,
+    layers: Sequence[Layer],
+    method: Method,
+    calibration: Calibration | None,
+    siblings: Sequence[Method],
+) -> Rounded:
     scales = {} if calibration is None else method.folded_scales(original, layers, calibration)
     folds = Folds.of(original, scales, method.export_dtype)
     original = original.adjusted(folds.parameters)
     method.survey(layers, lambda layer: folds.applied(layer, original.weight(layer)))
     weights: dict[Layer, StoredWeight] = {}
     errors: dict[Layer, Tensor] = {}
+    unreached: set[Layer] = set()
     room = original.stored_bytes
 
     def store(
@@ -92,24 +135,15 @@ def quantize_layers(
         hessian: Tensor | None = None,
         factor: HessianFactor | None = None,
     ) -> Tensor:
-        if not math.isfinite(norm := original.squared_norm(layer, weight)):
+        nonlocal room
+        if not math.isfinite(original.squared_norm(layer, weight)):
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
         advance(len(weights), len(layers))
         bits = method.widths.get(layer.name) or method.config.bits or 0
         folded = folds.applied(layer, weight if target is None else target)
         stored = method.quantize(Job(layer, folded, bits, *folds.statistics(layer, hessian, factor)))
-        return note_error(layer, weight, stored, norm, held_bytes(stored))
-
-    def note_error(
-        layer: Layer, weight: Tensor, stored: StoredWeight, norm: float, more_bytes: int
-    ) -> Tensor:
-        nonlocal room
-        restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
-        restored = folds.undone(layer, restored)
-        errors[layer] = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum() / (
-            norm or 1
-        )
-        room -= more_bytes
+        restored, errors[layer] = _restored(original, folds, layer, weight, stored)
+        room -= held_bytes(stored)
         weights[layer] = stored if room >= 0 else stored.cpu()
         return restored
 
@@ -136,36 +170,40 @@ def quantize_layers(
             method.notes.append(
                 f"Calibration never or hardly reached {named(plain)}, so each is rounded plainly."
             )
-        if steps := method.config.tune:
-            with phase("tune"):
-                tuned = tune(
-                    original,
-                    {
-                        layer: _Fixed(weights[layer]) if layer in unreached else weights[layer]
-                        for layer in layers
-                    },
-                    calibration.batches,
-                    steps,
-                    method.seed,
-                )
-            method.notes.append(_tuning_note(tuned))
-            for layer in layers:
-                if layer in unreached or tuned.weights[layer] is weights[layer]:
-                    continue
-                weight = original.weight(layer)
-                note_error(
-                    layer,
-                    weight,
-                    tuned.weights[layer].to(weight.device),
-                    original.squared_norm(layer, weight),
-                    0,
-                )
-    # The errors are read from the device together, so that no layer waits for its own.
-    found = torch.stack([errors[layer] for layer in layers]).tolist() if layers else []
-    ordered, cache_scales = with_activations(
-        original, {layer: weights[layer] for layer in layers}, method, calibration
+    return Rounded(
+        {layer: weights[layer] for layer in layers},
+        {layer: errors[layer] for layer in layers},
+        folds,
+        unreached,
     )
-    return Quantized(method, ordered, dict(zip(layers, found, strict=True)), folds.parameters | cache_scales)
+
+
+def _tuned(original: Original, rounded: Rounded, method: Method, calibration: Calibration) -> Rounded:
+    given = {
+        layer: _Fixed(stored) if layer in rounded.unreached else stored
+        for layer, stored in rounded.weights.items()
+    }
+    with phase("tune"):
+        tuned = tune(original, given, calibration.batches, method.config.tune, method.seed)
+    method.notes.append(_tuning_note(tuned))
+    weights, errors = dict(rounded.weights), dict(rounded.errors)
+    fits = held_bytes(*weights.values()) <= original.stored_bytes
+    for layer, stored in tuned.weights.items():
+        if stored is not given[layer]:
+            weight = original.weight(layer)
+            _, errors[layer] = _restored(original, rounded.folds, layer, weight, stored.to(weight.device))
+            weights[layer] = stored if fits else stored.cpu()
+    return replace(rounded, weights=weights, errors=errors)
+
+
+def _restored(
+    original: Original, folds: Folds, layer: Layer, weight: Tensor, stored: StoredWeight
+) -> tuple[Tensor, Tensor]:
+    """What a stored weight amounts to in the original model, and its squared error over its squared norm."""
+    restored = kernels.restore(stored) if isinstance(stored, PackedWeight) else stored.restore()
+    restored = folds.undone(layer, restored)
+    error = torch.linalg.vector_norm(restored - weight, dim=1).double().square().sum()
+    return restored, error / (original.squared_norm(layer, weight) or 1)
 
 
 def _tuning_note(tuned: Tuned) -> str:

@@ -1,5 +1,6 @@
 """From a trial to its quantized weights, with the work that trials can share kept between them."""
 
+import copy
 import time
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,7 @@ from quant.models.sources import fetch_model
 from quant.progress import phase
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
-from quant.runtime.pipeline import Quantized, quantize_layers
+from quant.runtime.pipeline import Quantized, finish_layers, quantize_layers
 
 # The trial that fits its siblings waits for them, and must still end within its timeout.
 _MAX_SIBLINGS = 18
@@ -69,7 +70,7 @@ def quantize_trial(
 
     `widths` are those that the layers got when the trial was measured. They are then not chosen again.
     """
-    if kept := loaded.on_device.pop(key := ("quantized", trial.trial_id)) or loaded.cache.pop(key):
+    if kept := _take(loaded, trial) or _tune_kept(loaded, trial, calibration):
         return kept
     method = loaded.cache.pop(("fitted", trial.trial_id))
     others = {} if method else _unfitted(loaded, trial, siblings)
@@ -102,6 +103,27 @@ def keep(loaded: LoadedModel, trial: Trial, quantized: Quantized, seconds: float
         for stored in weights:
             stored.cpu()
         loaded.cache.offer(key, (quantized, seconds), size)
+
+
+def _take(loaded: LoadedModel, trial: Trial) -> tuple[Quantized, float] | None:
+    return loaded.on_device.pop(key := ("quantized", trial.trial_id)) or loaded.cache.pop(key)
+
+
+def _tune_kept(loaded: LoadedModel, trial: Trial, calibration: Data | None) -> tuple[Quantized, float] | None:
+    """Tunes the kept weights of the same trial without `tune`, which gives what starting afresh would."""
+    if not trial.method.tune or not (kept := _take(loaded, plain := trial.untuned)):
+        return None
+    (source, seconds), start = kept, time.perf_counter()
+    keep(loaded, plain, source, seconds)
+    if source.untuned is None or not plain.method.needs_hessians:
+        return None
+    method = copy.copy(source.method)
+    method.config, method.notes = (
+        method.config.model_copy(update={"tune": trial.method.tune}),
+        [*method.notes],
+    )
+    tuned = finish_layers(loaded.original, source.untuned, method, calibration_of(loaded, trial, calibration))
+    return tuned, seconds + time.perf_counter() - start
 
 
 def _unfitted(loaded: LoadedModel, trial: Trial, siblings: Sequence[Trial]) -> dict[str, Method]:

@@ -8,28 +8,33 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.calibration import statistics
+from quant.config.measurement import Forecast, Measurement, Validation
 from quant.config.trial import Trial
 from quant.data import Data
 from quant.data.corpus import evenly_spaced
-from quant.errors import InputError
+from quant.errors import InputError, UnsupportedError
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.metrics import language
 from quant.metrics.layout import content_key
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
-from quant.runtime.quantizer import keep, layers_of, method_of, quantize_trial
-from quant.runtime.tokens import RaceWindows, model_inputs, token_source
+from quant.runtime.pipeline import Quantized
+from quant.runtime.quantizer import calibration_of, export_dtype, keep, layers_of, method_of, quantize_trial
+from quant.runtime.shipping import describe_export
+from quant.runtime.tokens import RACE_WINDOW, RaceWindows, model_inputs, token_source
 
 _SCREEN_WINDOWS = 4
 _SCREEN_ROWS = 16
 
 
-def race_windows(loaded: LoadedModel, trial: Trial, validation: Data, reserved: int) -> RaceWindows:
-    """Short windows in a seeded order, from the data that calibration's `reserved` windows leave."""
+def race_windows(
+    loaded: LoadedModel, trial: Trial, validation: Data, reserved: int, length: int = RACE_WINDOW
+) -> RaceWindows:
+    """Windows in a seeded order, from the data that calibration's `reserved` windows leave."""
     if trial.model.kind != "text" or validation.kind != "text":
         raise InputError("a search needs a text model")
-    return token_source(trial, loaded, validation, "the validation text").race_windows(reserved)
+    return token_source(trial, loaded, validation, "the validation text").race_windows(reserved, length)
 
 
 def race(
@@ -42,6 +47,50 @@ def race(
     """The KL divergence on each of some race windows."""
     if not len(windows):
         return []
+    return _scored(loaded, trial, windows, calibration, siblings)[0]
+
+
+def validate(loaded: LoadedModel, trial: Trial, windows: RaceWindows, calibration: Data | None) -> Validation:
+    """The same, with what the trial's row will say of its export."""
+    if len(windows) < 2:
+        raise InputError(
+            "calibration leaves fewer than two windows of the validation text, and a search never picks on "
+            "the test text; lower calibration.windows or eval.window, or give more text"
+        )
+    scores, quantized = _scored(loaded, trial, windows, calibration, ())
+    return Validation(*_shipped(loaded, trial, quantized), scores)
+
+
+@torch.no_grad()
+def forecast(loaded: LoadedModel, trial: Trial, calibration: Data | None) -> Forecast | None:
+    """The trial's size, runtimes and rough KL without quantizing, if its method can tell them."""
+    if (data := calibration_of(loaded, trial, calibration)) is None:
+        return None
+    method = method_of(loaded, trial)
+    method.export_dtype = export_dtype(loaded)
+    try:
+        layers = method.select(loaded.original.model, trial.layers)
+        method.prepare(layers)
+        found = method.forecast(loaded.original, layers, data)
+    except UnsupportedError:
+        return None  # its row will say so
+    return found and Forecast(*_shipped(loaded, trial, Quantized(method, found[0], {})), found[1])
+
+
+def _shipped(loaded: LoadedModel, trial: Trial, quantized: Quantized) -> tuple[float, list[str]]:
+    row = Measurement()
+    describe_export(row, trial, quantized.model(loaded.original), quantized, loaded.original)
+    assert row.file_size_mb is not None and row.runs_on is not None
+    return row.file_size_mb, row.runs_on
+
+
+def _scored(
+    loaded: LoadedModel,
+    trial: Trial,
+    windows: RaceWindows,
+    calibration: Data | None,
+    siblings: Sequence[Trial],
+) -> tuple[list[float], Quantized]:
     scored = windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows))
     reference = loaded.reference(("race", loaded.key, content_key(scored)), scored)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
@@ -54,7 +103,7 @@ def race(
         sizes = [len(chats) for chats in windows]
         parts = zip((means * counts).split(sizes), counts.split(sizes), strict=True)
         means = torch.stack([total.sum() / count.sum() for total, count in parts])
-    return language.worst_if_broken(means).tolist()
+    return language.worst_if_broken(means).tolist(), quantized
 
 
 @torch.no_grad()

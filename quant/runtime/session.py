@@ -15,7 +15,7 @@ import transformers
 
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
-from quant.config.measurement import Measurement, Progress
+from quant.config.measurement import Forecast, Measurement, Progress, Validation
 from quant.config.schemes import ServedModel
 from quant.config.trial import Trial
 from quant.data import Data
@@ -225,6 +225,20 @@ class Session:
         with self._call(trial) as loaded:
             windows = racing.race_windows(loaded, trial, validation, reserved)[start:stop]
             return racing.race(loaded, trial, windows, calibration, siblings)
+
+    def forecast(self, trial: Trial, calibration: Data | None = None) -> Forecast | None:
+        """What can be told of a trial without quantizing it. None if its method cannot tell."""
+        with self._call(trial) as loaded:
+            return racing.forecast(loaded, trial, calibration)
+
+    def validate(
+        self, trial: Trial, validation: Data, count: int, calibration: Data | None = None, reserved: int = 16
+    ) -> Validation:
+        """Like `race` on the first windows, but they are as long as the test's, so that their KL can meet a limit."""
+        assert trial.eval.window
+        with self._call(trial) as loaded:
+            windows = racing.race_windows(loaded, trial, validation, reserved, trial.eval.window)[:count]
+            return racing.validate(loaded, trial, windows, calibration)
 
 
 def _describe(error: Exception) -> str:

@@ -51,8 +51,8 @@ class TokenSource(ABC):
         """The model's inputs for so many windows. They hold no padding."""
 
     @abstractmethod
-    def race_windows(self, reserved: int) -> RaceWindows:
-        """Short windows in a seeded order, apart from what `calibration(reserved)` takes."""
+    def race_windows(self, reserved: int, length: int = RACE_WINDOW) -> RaceWindows:
+        """Windows of up to `length` tokens in a seeded order, apart from what `calibration(reserved)` takes."""
 
     def remark(self) -> str | None:
         """What a row should say about data that was not scored."""
@@ -97,12 +97,12 @@ class TextTokens(TokenSource):
         full = self.everything()
         return token_batches(full[self._reserved(len(full), windows)])
 
-    def race_windows(self, reserved: int) -> Tensor:
+    def race_windows(self, reserved: int, length: int = RACE_WINDOW) -> Tensor:
         full = self.everything()
         free = torch.ones(len(full), dtype=torch.bool)
         free[self._reserved(len(full), reserved)] = False
         each = int(self.trial.eval.bos == "window")
-        body = min(RACE_WINDOW, full.shape[1]) - each
+        body = min(length, full.shape[1]) - each
         pieces = full[free, each:].unfold(1, body, body).flatten(0, 1)
         pieces = torch.cat([full[:1, :each].expand(len(pieces), each), pieces], dim=1)
         return pieces[self._shuffled(len(pieces), self.trial.seed)]
@@ -164,10 +164,10 @@ class ChatTokens(TokenSource):
             raise InputError(f"{self.label} has no tokens under the chat template of {self.trial.model.name}")
         return model_inputs(chats)
 
-    def race_windows(self, reserved: int) -> list[list[Conversation]]:
+    def race_windows(self, reserved: int, length: int = RACE_WINDOW) -> list[list[Conversation]]:
         free = [chat for chat in self._divided(reserved)[1] if chat.scored.any()]
         total = sum(int(chat.scored.sum()) for chat in free)
-        size = max(1, min(RACE_WINDOW, total // (2 * _FEWEST_RACE_WINDOWS)))
+        size = max(1, min(length, total // (2 * _FEWEST_RACE_WINDOWS)))
         windows, current, left = [], [], size
         for place in self._shuffled(len(free), self.trial.seed).tolist():
             targets = np.flatnonzero(free[place].scored)[:left]

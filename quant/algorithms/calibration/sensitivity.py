@@ -46,6 +46,11 @@ def embedding_sensitivity(model: Any, batches: Batches, seed: int) -> Tensor:
     return total / sum(window["input_ids"].numel() for window in windows)
 
 
+def summed_tokens(batches: Batches) -> int:
+    """The number of tokens that `sensitivities` sums over."""
+    return sum(window["input_ids"].numel() for window in _windows(batches))
+
+
 def _windows(batches: Batches) -> Batches:
     return [
         {key: x[row : row + 1, :_MAX_TOKENS] if x.ndim == 2 else x[row : row + 1] for key, x in batch.items()}

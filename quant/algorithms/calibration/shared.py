@@ -1,6 +1,6 @@
 """Calibration data, and the statistics that all trials on it share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -73,6 +73,28 @@ class Calibration:
 
         ((_, found),) = self._shared(f"embedding{seed}", [], original.device, gather, 0)
         return found
+
+    def derived(
+        self, about: object, layers: Sequence[Layer], work_out: Callable[[], Mapping[Layer, Tensor]]
+    ) -> dict[Layer, list[float]]:
+        """A few numbers for each layer that follow from these statistics, and that are shared as they are.
+
+        `about` is JSON data that names everything else that they depend on.
+        """
+
+        def gather() -> Entries:
+            found = work_out()
+            yield [], torch.cat([found[layer] for layer in layers]).cpu()
+            yield [], torch.tensor([len(found[layer]) for layer in layers], device="cpu")
+            yield [layer for layer in layers if layer in self.unreached], torch.empty(0, device="cpu")
+
+        (_, values), (_, counts), (unreached, _) = self._shared(
+            f"derived{digest(about)}", layers, torch.device("cpu"), gather, 0
+        )
+        self.unreached.update(unreached)
+        return {
+            layer: part.tolist() for layer, part in zip(layers, values.split(counts.tolist()), strict=True)
+        }
 
     def _shared(
         self,
