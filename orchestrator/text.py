@@ -59,6 +59,17 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def rough_duration(seconds: float) -> str:
+    """An estimate of a time, in one unit.
+
+    >>> [rough_duration(s) for s in (20, 200, 1300, 9000)]
+    ['1 minute', '3 minutes', '20 minutes', '2.5 hours']
+    """
+    if (minutes := max(1, round(seconds / 60))) >= 90:
+        return f"{round(minutes / 30) / 2:g} hours"
+    return count(minutes if minutes < 10 else 5 * round(minutes / 5), "minute")
+
+
 def gigabytes(size: float) -> str:
     """A number of bytes: `16.1 GB`."""
     return f"{size / 1e9:.1f} GB"

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import authoring, export, functions, nightly, plan, results, run, schedule, status
+from orchestrator.cli import authoring, auto, export, functions, nightly, plan, results, run, schedule, status
 from orchestrator.redact import redact
 from quant.errors import QuantsweepError
 
 _NIGHTLY = "Guard it nightly"
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Pick a quantization": (results.best, export.export),
+    "Pick a quantization": (auto.auto, results.best, export.export),
     "Write and run a sweep": (
         authoring.init,
         plan.plan,
@@ -60,7 +60,7 @@ def build_app() -> typer.Typer:
 
 
 def main(args: list[str] | None = None) -> None:
-    """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 regression, 130 interrupted."""
+    """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 a limit is missed, 130 interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels must not end a command in an ASCII locale
     try:

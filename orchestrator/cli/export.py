@@ -57,11 +57,27 @@ def export(
     ] = False,
 ) -> None:
     """Save a row's quantized model, with its tokenizer and a card of its measurements."""
+    row, folder = _measured_row(results, trial_id), folder.expanduser()
+    chosen = export_row(
+        results, row, folder, format and format.value, device and device.value, trust_remote_code
+    )
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
+
+
+def export_row(
+    results: Results,
+    row: dict[str, Any],
+    folder: Path,
+    format: str | None,
+    device: str | None,
+    trust_remote_code: bool,
+) -> str:
+    """Writes a row's model into the folder, and returns the format."""
     from orchestrator.cli.stored_trial import stored_trial, with_own_trust
     from orchestrator.store.logits import has_rounded_logits
     from quant.config.catalog import method_info
 
-    row = _measured_row(results, trial_id)
     trial = stored_trial(row)
     if trial.method.path:
         raise InputError(
@@ -69,7 +85,7 @@ def export(
             f"export; ship {trial.method.path} itself"
         )
     trial = with_own_trust(_unchanged(trial), trust_remote_code)
-    chosen = format.value if format else method_info(trial.method.method).export_format
+    chosen = format or method_info(trial.method.method).export_format
     if has_rounded_logits(row):
         print(
             "warning: this row's scores come from logits that an earlier release rounded to 16 bits, so the "
@@ -83,13 +99,12 @@ def export(
     silence_libraries()
     from quant.export.trial import export_trial
 
-    folder, where = folder.expanduser(), device.value if device else trial.device
+    where = device or trial.device
     if warning := export_trial(
         trial, row, _base_row(results, row), partial(_calibration, trial), folder, chosen, where
     ):
         print(f"warning: {warning}", file=sys.stderr)
-    size = sum(path.stat().st_size for path in folder.rglob("*"))
-    print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
+    return chosen
 
 
 def _measured_row(results: str, prefix: str) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Coordinator:
         """Checks every model against its data, and then runs every task to its end."""
         if not self._waiting:
             return
-        trials = self.recorder.open_trials
+        trials = self.recorder.open_trials or [task.trial for task in self._waiting]
         self._announce_streaming(trials, self.cluster.gpu_sizes)
         self.cluster.start(trials)
         self._interrupts.install()

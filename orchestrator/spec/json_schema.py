@@ -88,7 +88,9 @@ def spec_schema() -> Schema:
         "tolerances": _mapping(_fields(Tolerances)),
         "gates": _one_or_many(each["gate"], at_least=0),
         "resources": _mapping(_fields(Resources)),
-        "search": _any_of(_mapping(_fields(Search)), {"type": "boolean"}),
+        "search": _any_of(
+            _mapping(_fields(Search, keep=_one_or_many(each["exclusion"], at_least=0))), {"type": "boolean"}
+        ),
     }
     sections |= {key: _any_of(section, _NONE) for key, section in optional.items()}
     return {

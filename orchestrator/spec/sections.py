@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from orchestrator.spec.grid import as_list
+from orchestrator.spec.selector import check_selector
 from quant.config import Frozen
 from quant.errors import InputError
 
@@ -99,6 +101,22 @@ class Search(Frozen):
     """A fit whose error is over this many times the best is dropped before the race. None turns this off."""
     budget: Seconds | None = None
     """Racing may take this much wall time. When it is up, the evidence so far picks the finalists."""
+    runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
+    """Only a trial that this runtime loads can be picked."""
+    max_size_mb: float | None = Field(default=None, gt=0)
+    """The pick is the trial with the lowest KL among those whose file is at most this large."""
+    max_kl: float | None = Field(default=None, gt=0)
+    """The pick is the smallest file whose KL on the validation text is at most this, at `confidence`."""
+    keep: Annotated[
+        tuple[Annotated[dict[str, list[Any]], BeforeValidator(lambda entry: check_selector(entry, {}))], ...],
+        BeforeValidator(as_list),
+    ] = ()
+    """Trials that match one of these selectors are scored in full, whatever the search makes of them."""
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether all trials of a model and dataset compete for one pick, whatever their widths."""
+        return (self.runtime, self.max_size_mb, self.max_kl) != (None, None, None)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

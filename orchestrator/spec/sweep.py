@@ -166,6 +166,8 @@ class SweepSpec(Frozen):
     @field_validator("search", mode="before")
     @classmethod
     def _on_or_off(cls, search: Any) -> Any:
+        if isinstance(search, dict) and isinstance(search.get("runtime"), str):
+            return search | {"runtime": search["runtime"].strip().lower()}
         if not isinstance(search, str | bool):
             return search
         return {"true": {}, "false": None}.get(str(search).lower(), search)

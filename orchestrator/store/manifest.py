@@ -23,6 +23,30 @@ class RowRef(BaseModel):
     status: str
 
 
+class Finalist(BaseModel):
+    """A trial that a search scored in full, with its figures on the validation text."""
+
+    trial_id: str
+    windows: int
+    kl: float
+    upper_bound: float
+    """The KL is below this at the search's confidence."""
+
+
+class Pick(BaseModel):
+    """What a search with a goal found for one model and dataset."""
+
+    model: str
+    dataset: str
+    candidates: int
+    raced: int
+    """This many of the candidates were quantized and scored on the validation text."""
+    finalists: list[Finalist]
+    """The first is the pick. There are none if no candidate could be scored."""
+    met: bool
+    """Whether the pick is within the limits. If not, it is the candidate that came closest."""
+
+
 class Manifest(BaseModel):
     """What a run was asked to do, where it ran, and how far it got."""
 
@@ -39,6 +63,7 @@ class Manifest(BaseModel):
     environment: dict[str, Any] = Field(default_factory=dict)
     planned: int = 0
     rows: list[RowRef] = Field(default_factory=list)
+    picks: list[Pick] = Field(default_factory=list)
 
 
 def write_manifest(results: Location, manifest: Manifest) -> None:

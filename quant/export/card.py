@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,6 +65,17 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
     else:
         lines += _measurements(provenance)
     return "\n".join(lines) + "\n"
+
+
+def append_section(
+    folder: Path, title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], sentences: Sequence[str]
+) -> None:
+    """Adds a table and some sentences to the card in a folder. All of them stay text."""
+    table = [" | ".join(["", *map(_escaped, cells), ""]).strip() for cells in (headings, *rows)]
+    table.insert(1, "|" + " --- |" * len(headings))
+    lines = ["", f"## {title}", "", *table, "", *(f"- {_escaped(sentence)}" for sentence in sentences), ""]
+    with (folder / "README.md").open("a", encoding="utf-8") as file:
+        file.write("\n".join(lines))
 
 
 def _usage(model: Any, format: str, folder: Path) -> list[str]:

@@ -1,29 +1,18 @@
 """Runs the races of a sweep as tasks. Each race goes on by itself, as its scores come in."""
 
-import json
 import math
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.options import RunOptions
 from orchestrator.planning.reuse import OUT_OF_TIME
-from orchestrator.run.coordinator import Coordinator, sibling_key
-from orchestrator.run.search.journal import Journal
+from orchestrator.run.coordinator import sibling_key
+from orchestrator.run.search.base import ROUND_COST, BaseSearch
 from orchestrator.run.search.race import Drop, Race
-from orchestrator.spec import Search
 from orchestrator.tasks import Hardware, Outcome, Task, WorkerInfo
 from orchestrator.text import count, describe
-from quant.config.catalog import method_info
-from quant.config.trial import Trial, digest
-from quant.data import ChatData
-
-# Raise it when `Session.screen` or `Session.race` changes what it returns.
-SCORES_VERSION = 2
-# A round's share of a whole trial's time. It only feeds the order of tasks and the time left.
-_ROUND_COST = 0.15
+from quant.config.trial import Trial
 
 
 @dataclass(eq=False)
@@ -53,22 +42,15 @@ def group_candidates(trials: list[Trial]) -> list[list[Trial]]:
     return [list(reversed(group.values())) for group in reversed(groups.values())]
 
 
-class Searcher:
+class Searcher(BaseSearch):
     """Submits screening and racing tasks, prunes the losers, and submits the finalists."""
-
-    def __init__(self, coordinator: Coordinator, rules: Search, options: RunOptions, run_id: str) -> None:
-        self._coordinator, self._rules = coordinator, rules
-        self._journal = Journal(options.results, run_id)
-        if not options.force:
-            self._journal.load(coordinator.cluster.hardware, options.fresh_since)
-        self._open: set[Bracket] = set()
-        self._deadline: float | None = None
 
     def begin(self, trials: list[Trial]) -> list[Trial]:
         """Starts the races, and returns the open trials that are in none."""
         recorder = self._coordinator.recorder
         racing = set()
-        for group in group_candidates(trials):
+        self._open: set[Bracket] = set()
+        for group in group_candidates([trial for trial in trials if not self._is_kept(trial)]):
             # Stored candidates race too, so that the outcome does not depend on what was run before.
             if len(group) > self._rules.finalists and any(map(recorder.is_open, group)):
                 named = {describe(trial): trial for trial in group}
@@ -174,42 +156,19 @@ class Searcher:
                 self._advance(bracket)
 
         trials = tuple(bracket.trials[name] for name in names)
-        cost = _ROUND_COST * self._coordinator.estimator.cost(trials[0])
+        cost = ROUND_COST * self._coordinator.estimator.cost(trials[0])
         if windows is None:
             return Task("screen", trials[0], done, trials, cost, wanted=self._in_time)
         holder = bracket.holders.get(names[0])
         fit_key = None if holder else sibling_key(trials[0])
         return Task("race", trials[0], done, windows, cost, fit_key, holder, wanted=self._in_time)
 
-    def _in_time(self, task: Task, worker: WorkerInfo) -> bool:
-        """The budget's clock starts with the first task, so that starting workers is not held against it."""
-        if self._rules.budget is None:
-            return True
-        self._deadline = self._deadline or time.monotonic() + self._rules.budget
-        if time.monotonic() < self._deadline:
-            return True
-        self._coordinator.monitor.note("search.budget is used up; run the same command to continue the races")
-        return False
-
-    def _question(self, trial: Trial, *windows: int) -> str:
-        corpus = self._coordinator.plan.corpora[trial.dataset.name]
-        assert corpus.calibration is not None
-        question = [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, windows]
-        if isinstance(corpus.calibration, ChatData):  # a trial that is scored on text may race on chats
-            question.append(trial.model.chat_template)
-        # A plug-in may compute in 16 bits without its id showing it, and older scores had rounded logits then.
-        return digest([*question, "float32 logits"] if method_info(trial.method.method).plugin else question)
-
     def _answer(self, bracket: Bracket, question: str) -> Any:
         answer, bracket.hardware = self._journal.answers.get(question, (None, bracket.hardware))
         return answer
 
     def _prune(self, bracket: Bracket, drops: list[Drop]) -> None:
-        for drop in drops:
-            evidence = json.dumps(drop.evidence, allow_nan=False, ensure_ascii=False)
-            self._coordinator.recorder.prune(
-                bracket.trials[drop.candidate], drop.reason, evidence, bracket.hardware
-            )
+        self._record_drops(bracket.trials, drops, bracket.hardware)
         if drops:
             first = next(iter(bracket.trials.values()))
             width = f"{first.method.bits or first.method.target_bits} bits"

@@ -1,0 +1,85 @@
+"""How much text and tuning `auto` spends, and how long that is likely to take."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from quant.errors import InputError
+
+_SHORTEST_WINDOW = 32
+_CHAT_WINDOW = 1024  # a conversation is cut at the window, and a short one would leave few replies to score
+_WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
+_TUNING_TOKENS = 512
+
+# Parameters × tokens of a forward pass in a second. The GPU's figure is a guess.
+_CORE_RATE, _GPU_RATE = 2.5e10, 2e13
+_STATISTICS_PASSES = 4.5  # over the calibration text
+_QUANTIZING_TOKENS = {"cpu": 4096, "cuda": 65536}  # a forward pass over these takes as long as quantizing
+_TUNING_PASSES = 4
+_STARTING_SECONDS = 45
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The protocol of a search."""
+
+    window: int
+    calibration_windows: int
+    validation_windows: int
+    test_tokens: int
+    tune: int
+    finalists: int
+    screen: float
+
+    def for_text(self, held_out_tokens: int, test_tokens: int, longest: int | None, name: str) -> Self:
+        """Shortens the windows and takes fewer, so that the text holds them and the model reads them."""
+        window = min(self.window, longest or self.window)
+        while window >= 2 * _SHORTEST_WINDOW and (
+            held_out_tokens < _WANTED_WINDOWS * window or test_tokens < window
+        ):
+            window //= 2
+        if (windows := held_out_tokens // window) < _FEWEST_WINDOWS or test_tokens < window:
+            raise InputError(
+                f"{name} is too short to choose by: its held-out part has {held_out_tokens:,} tokens, and at "
+                f"least {_FEWEST_WINDOWS * window:,} are needed. Give a longer file, or leave out --data"
+            )
+        calibration = min(self.calibration_windows * (self.window // window), windows * 3 // 4)
+        return replace(
+            self,
+            window=window,
+            calibration_windows=calibration,
+            validation_windows=min(self.validation_windows * (self.window // window), windows - calibration),
+        )
+
+    def for_chats(self, longest: int | None) -> Self:
+        """Lengthens the windows, and takes fewer of them."""
+        window = max(self.window, _CHAT_WINDOW)
+        window = min(window, longest or window)
+        return replace(
+            self,
+            window=window,
+            calibration_windows=max(4, self.calibration_windows * self.window // window),
+            validation_windows=max(4, self.validation_windows * self.window // window),
+        )
+
+    def seconds(self, parameters: int, cores: int, gpus: int, raced: int, compared: int) -> float:
+        """A rough wall time, if so many candidates race and so many others are scored for comparison."""
+        quantizing = _QUANTIZING_TOKENS["cuda" if gpus else "cpu"]
+        validation = self.validation_windows * self.window
+        shared = _STATISTICS_PASSES * self.calibration_windows * self.window + validation + self.test_tokens
+        tuning = _TUNING_PASSES * self.tune * min(self.window, _TUNING_TOKENS) + validation
+        racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
+        finishing = min(raced, self.finalists) * (tuning + self.test_tokens)
+        if gpus:
+            tokens = (
+                shared + racing / min(gpus, raced + compared) + finishing / min(gpus, raced, self.finalists)
+            )
+        else:
+            tokens = shared + racing + finishing
+        return _STARTING_SECONDS + parameters * tokens / (_GPU_RATE if gpus else _CORE_RATE * cores**0.8)
+
+
+EFFORTS = {
+    "low": Effort(256, 8, 6, test_tokens=2048, tune=7, finalists=2, screen=1.25),
+    "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5),
+    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=1.5),
+}

@@ -1,0 +1,156 @@
+"""Turns a model and a goal into the spec that `auto` runs."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.auto.candidates import Candidates, Entry, choose_candidates
+from orchestrator.auto.effort import EFFORTS, Effort
+from orchestrator.auto.goal import Goal
+from orchestrator.planning.machine import Node
+from orchestrator.planning.plan import Corpus, make_plan
+from orchestrator.spec import SweepSpec
+from orchestrator.spec.document import Document
+from orchestrator.spec.sources import MAX_LABEL
+from quant.config import MethodConfig
+from quant.config.model import ResolvedModel
+from quant.config.trial import digest
+from quant.data import ChatData
+from quant.data.corpus import TextData
+from quant.errors import InputError
+
+_CHARACTERS_PER_TOKEN = 8  # more than usual text has, so that the start of a long text holds enough tokens
+_SHORTEST_TIMEOUT_HOURS = 2
+_HEADING = "# Written by `quantsweep auto`. You can edit it, run it with `quantsweep run`, or schedule it.\n"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What `auto` is about to do."""
+
+    model: ResolvedModel
+    candidates: Candidates
+    effort: Effort
+    effort_name: str
+    seconds: float
+    document: dict[str, Any]
+    """The spec, as it is saved."""
+
+    @property
+    def spec(self) -> SweepSpec:
+        """The checked spec."""
+        return _checked(self.document)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the spec and of the model's weights, by which a model card names the search that made it."""
+        return digest([self.document, self.model.fingerprint])
+
+    @property
+    def text(self) -> str:
+        """The spec's file."""
+        return _HEADING + yaml.safe_dump(
+            self.document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=math.inf
+        )
+
+
+def propose(
+    model: str, data: str, goal: Goal, effort_name: str | None, node: Node, trust_remote_code: bool = False
+) -> Proposal:
+    """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
+    from quant.runtime.skeleton import Skeleton
+
+    effort_name = effort_name or ("high" if node.gpus else "low")
+    source: Any = {"path": model, "trust_remote_code": True} if trust_remote_code else model
+    first = _checked(
+        {
+            "models": [source],
+            "datasets": [data],
+            "eval": {"max_tokens": EFFORTS[effort_name].test_tokens},
+            "calibration": {"windows": EFFORTS[effort_name].calibration_windows},
+            "methods": [{"method": "gptq", "bits": 4}],
+        }
+    )
+    if len(first.models) > 1:
+        raise InputError(f"{model} matches {len(first.models)} models, and auto takes one at a time")
+    plan = make_plan(first)
+    (resolved,), (corpus,), (dataset,) = plan.models, plan.corpora.values(), first.datasets
+    if resolved.kind != "text":
+        raise InputError(f"auto picks by the KL of text, and {resolved.name} is a speech model; write a spec")
+    skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
+    candidates = choose_candidates(skeleton, goal)
+    effort = _fitted(EFFORTS[effort_name], resolved, corpus, dataset.name)
+    compared = [*filter(None, [candidates.usual]), *candidates.trade_off]
+    raced = 3 if goal.max_kl else 1 if goal.runtime == "llama.cpp" else 4
+    seconds = effort.seconds(skeleton.parameters, int(node.cpus), int(node.gpus), raced, len(compared))
+    limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}
+    document = {
+        "name": f"auto-{goal.folder_name(resolved.name)}"[:MAX_LABEL],
+        "models": [first.models[0].changed()],
+        "datasets": [dataset.changed()],
+        "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
+        "calibration": {"windows": effort.calibration_windows},
+        "methods": [entry | {"tune": [0, effort.tune]} for entry in map(_plain, candidates.entries)],
+        "search": {
+            "runtime": goal.runtime,
+            **{key: value for key, value in limits.items() if value is not None},
+            "finalists": effort.finalists,
+            "screen": effort.screen,
+            "first_windows": 3,
+            "max_windows": effort.validation_windows,
+            "keep": [
+                {"method": e["method"], "params": MethodConfig(**e).params_label} | _bits(e) for e in compared
+            ],
+        },
+        "resources": {"timeout": f"{max(_SHORTEST_TIMEOUT_HOURS, math.ceil(4 * seconds / 3600))}h"},
+    }
+    return Proposal(resolved, candidates, effort, effort_name, seconds, document)
+
+
+def save_spec(proposal: Proposal, folder: Path) -> Path:
+    """Saves the spec beside the export's folder. It takes a number rather than replace another file."""
+    folder, number = Path(os.path.abspath(folder)), 1
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        while (path := folder.with_name(f"{folder.name}{f'-{number}' * (number > 1)}.yaml")).exists():
+            if path.is_file() and path.read_bytes() == proposal.text.encode():
+                return path
+            number += 1
+        path.write_bytes(proposal.text.encode())
+    except OSError as error:
+        raise InputError(f"cannot save the spec beside {folder}: {error.strerror}") from error
+    return path
+
+
+def _checked(document: dict[str, Any]) -> SweepSpec:
+    return SweepSpec.from_document(Document(document), "auto", Path.cwd())
+
+
+def _plain(entry: Entry) -> Entry:
+    """Leaves out the settings that are at their defaults."""
+    changed = MethodConfig(**entry).changed()
+    return {key: value for key, value in entry.items() if key in changed}
+
+
+def _bits(entry: Entry) -> Entry:
+    return {"bits": entry["bits"]} if "bits" in entry else {}
+
+
+def _fitted(effort: Effort, model: ResolvedModel, corpus: Corpus, name: str) -> Effort:
+    from quant.models.loading import load_preprocessor
+    from quant.models.sources import fetch_model
+
+    if isinstance(corpus.scored, ChatData):
+        return effort.for_chats(model.max_positions)
+    assert isinstance(corpus.scored, TextData) and isinstance(corpus.calibration, TextData)
+    tokenizer = load_preprocessor(model, fetch_model(model, weights=False))
+    wanted = 2 * effort.window * (effort.calibration_windows + effort.validation_windows)
+    held_out, test = (
+        len(tokenizer(data.text[: most * _CHARACTERS_PER_TOKEN], verbose=False)["input_ids"])
+        for data, most in ((corpus.calibration, wanted), (corpus.scored, 2 * effort.window))
+    )
+    return effort.for_text(held_out, test, model.max_positions, name)

@@ -1,0 +1,202 @@
+"""The rules by which a search with a goal picks one trial, apart from who computes the scores."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from orchestrator.planning.reuse import OUT_OF_TIME
+from orchestrator.run.search.race import Drop
+from orchestrator.spec import Search
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One trial, and what is known of it so far."""
+
+    name: str
+    tuned: list["Candidate"] = field(default_factory=list)
+    """The same trial with more steps of `tune`. These are scored only if this one is a finalist."""
+    size_mb: float | None = None
+    runs_on: Sequence[str] = ()
+    forecast: float | None = None
+    """An estimate of its KL that needs no quantizing."""
+    window_kl: Sequence[float] = ()
+    """The KL of each validation window. Position i is the same window for every candidate."""
+    asked: bool = False
+    """Whether it was sent to be scored. It has no `window_kl` if that failed, or if the time ran out."""
+
+    @property
+    def kl(self) -> float:
+        """The mean on the validation windows, or infinity if there is no finite one."""
+        mean = sum(self.window_kl) / len(self.window_kl) if self.window_kl else math.inf
+        return mean if math.isfinite(mean) else math.inf
+
+
+@dataclass
+class Contest:
+    """Finds the lowest KL within `max_size_mb` or, given `max_kl`, the smallest file within that."""
+
+    rules: Search
+    entrants: list[Candidate]
+    finalists: list[Candidate] = field(default_factory=list)
+    """Once the waves are over, it holds the best version of each finalist, with the pick first."""
+
+    def waves(self) -> Iterator[list[Candidate]]:
+        """Yields the candidates to score next. The caller fills in their scores before it goes on."""
+        while wave := self._next_wave():
+            yield self._asked(wave)
+        leaders = self._leaders()
+        if wave := [version for leader in leaders if self.allowed(leader) for version in leader.tuned]:
+            yield self._asked(wave)
+        best = (min([leader, *leader.tuned], key=self._rank) for leader in leaders)
+        self.finalists = sorted(best, key=self._rank)
+
+    def loads(self, candidate: Candidate) -> bool:
+        """Whether the runtime loads it, as far as is known."""
+        names = [entry.partition(" (")[0] for entry in candidate.runs_on]
+        return candidate.size_mb is None or self.rules.runtime in (None, *names)
+
+    def allowed(self, candidate: Candidate) -> bool:
+        """Whether the runtime loads it and it fits, as far as is known."""
+        return self.loads(candidate) and (candidate.size_mb or 0) <= (self.rules.max_size_mb or math.inf)
+
+    def upper_bound(self, candidate: Candidate) -> float:
+        """A one-sided t bound on the KL of the text that the validation windows were drawn from."""
+        if (count := len(candidate.window_kl)) < 2 or candidate.kl == math.inf:
+            return math.inf
+        from scipy.special import stdtrit
+
+        spread = statistics.stdev(candidate.window_kl) / math.sqrt(count)
+        return candidate.kl + float(stdtrit(count - 1, self.rules.confidence)) * spread
+
+    def meets(self, candidate: Candidate) -> bool:
+        """Whether it has been scored, and is within every limit."""
+        within = self.rules.max_kl is None or self.upper_bound(candidate) <= self.rules.max_kl
+        return self.allowed(candidate) and candidate.kl < math.inf and within
+
+    def drops(self) -> list[Drop]:
+        """Says of each candidate that is no finalist why not."""
+        drops = []
+        for entrant in self.entrants:
+            for version in (entrant, *entrant.tuned):
+                if version not in self.finalists:
+                    drops.append(self._drop(version, entrant))
+        return drops
+
+    @cached_property
+    def _screen(self) -> float:
+        return self.rules.screen or math.inf
+
+    def _asked(self, wave: list[Candidate]) -> list[Candidate]:
+        for candidate in wave:
+            candidate.asked = True
+        return wave
+
+    def _scored(self) -> list[Candidate]:
+        return [each for each in self.entrants if each.kl < math.inf and self.loads(each)]
+
+    def _rank(self, candidate: Candidate) -> tuple[int, float, float]:
+        """Sorts those that meet the goal first, and the others by how close they come."""
+        size = candidate.size_mb or 0.0
+        if candidate.kl == math.inf or not self.loads(candidate):
+            return 3, 0.0, 0.0
+        if not self.allowed(candidate):
+            return 2, size, candidate.kl
+        if self.rules.max_kl is None:
+            return 0, candidate.kl, size
+        return (0, size, candidate.kl) if self.meets(candidate) else (1, self.upper_bound(candidate), size)
+
+    def _next_wave(self) -> list[Candidate]:
+        left = [each for each in self.entrants if not each.asked and self.loads(each)]
+        unknown = [each for each in left if each.forecast is None]
+        known = [each for each in left if each.forecast is not None and self.allowed(each)]
+        scored = [each for each in self._scored() if self.allowed(each)]
+        if self.rules.max_kl is not None:
+            wave = self._near_the_limit(known, scored, self.rules.max_kl)
+        else:
+            wave = self._near_the_best(known, scored)
+        if wave or unknown or scored:
+            return [*wave, *unknown]
+        # Nothing fits, so the smallest is scored as the one that comes closest.
+        smallest = min([*self._scored(), *left], key=lambda each: each.size_mb or 0.0, default=None)
+        return [smallest] if smallest in left and smallest is not None else []
+
+    def _near_the_best(self, left: list[Candidate], scored: list[Candidate]) -> list[Candidate]:
+        """Those whose forecast is near the best one. A candidate that failed no longer sets the mark."""
+        forecasts = [each.forecast for each in (*left, *scored) if each.forecast is not None]
+        return [each for each in left if (each.forecast or 0) / self._screen <= min(forecasts)]
+
+    def _near_the_limit(
+        self, left: list[Candidate], scored: list[Candidate], limit: float
+    ) -> list[Candidate]:
+        """Those that may meet the limit with a smaller file than any that is known to, up to the first that should."""
+        known = [each for each in scored if each.forecast]
+
+        def expected(candidate: Candidate) -> float:
+            """Corrects the forecast by how far off it was for the scored candidate that is most like it."""
+            forecast = candidate.forecast or 0.0
+            if not known or not forecast:
+                return forecast
+            like = min(known, key=lambda each: abs(math.log((each.forecast or 1) / forecast)))
+            return forecast * self.upper_bound(like) / (like.forecast or 1)
+
+        smallest = min((each.size_mb or 0 for each in scored if self.meets(each)), default=math.inf)
+        left = sorted(
+            (each for each in left if (each.size_mb or 0) < smallest), key=lambda each: each.size_mb or 0
+        )
+        likely = next((each for each in left if expected(each) <= limit), None)
+        if likely is not None and not known and self.rules.screen:
+            return [likely]  # its score gives the forecasts their scale
+        if likely is not None and self.rules.screen:
+            left = left[: left.index(likely) + 1]
+        if wave := [each for each in left if expected(each) / self._screen <= limit]:
+            return wave
+        closest = min(left, key=expected, default=None)
+        if closest is None or any(self.meets(c) or self.upper_bound(c) <= expected(closest) for c in scored):
+            return []
+        return [closest]
+
+    def _leaders(self) -> list[Candidate]:
+        """The best so far, and those that tuning may put ahead of it."""
+        if not (ranked := sorted(self._scored(), key=self._rank)):
+            return []
+        best, others = ranked[0], [each for each in ranked[1:] if self.allowed(each)]
+        if self.rules.max_kl is None or not self.meets(best):
+            rivals = [each for each in others if each.kl / self._screen <= best.kl]
+        else:
+            rivals = [
+                each
+                for each in others
+                if (each.size_mb or 0) < (best.size_mb or 0)
+                and self.upper_bound(each) / self._screen <= self.rules.max_kl
+            ]
+        return [best, *rivals][: self.rules.finalists]
+
+    def _drop(self, candidate: Candidate, entrant: Candidate) -> Drop:
+        known = candidate if candidate.size_mb is not None else entrant
+        pick = self.finalists[0] if self.finalists else None
+        facts = {"file_size_mb": known.size_mb, "forecast_kl": entrant.forecast, "leader": pick and pick.name}
+        if not self.loads(known):
+            stage, reason = "limit", f"{self.rules.runtime} does not load it"
+        elif not self.allowed(known):
+            stage, reason = "limit", f"its file of {known.size_mb:.6g} MB is over search.max_size_mb"
+        elif candidate.window_kl:
+            stage, reason = "race", "its output on validation text is not finite"
+            kl = candidate.kl if candidate.kl < math.inf else None
+            facts |= {"windows": len(candidate.window_kl), "kl": kl, "leader_kl": pick and pick.kl}
+            if pick and kl is not None:
+                reason = (
+                    f"KL {kl:.4g} at {known.size_mb:.6g} MB on {len(candidate.window_kl)} validation windows, "
+                    f"against {pick.kl:.4g} at {pick.size_mb:.6g} MB for {pick.name}"
+                )
+        elif candidate.asked:
+            stage, reason = "cut", f"not raced, because {OUT_OF_TIME}"
+            facts["cut"] = OUT_OF_TIME
+        elif candidate is not entrant:
+            stage, reason = "tune", "only the finalists are tuned"
+        else:
+            stage, reason = "screen", f"its forecast KL of {entrant.forecast:.3g} at {known.size_mb:.6g} MB"
+            reason += f" leaves it no chance against {pick.name}" if pick else " was not followed up"
+        return Drop(candidate.name, reason, {"stage": stage, **facts})
