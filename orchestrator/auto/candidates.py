@@ -20,6 +20,7 @@ Entry = dict[str, Any]
 _MIXES = 12  # how many of llama.cpp's own mixes compete, from the largest that fits down
 _RUNGS_PER_BIT = 6  # KL falls fourfold with each bit, and so by a fifth with each rung
 _WIDTHS = (2, 3, 4, 5, 6, 8)
+_GROUPS = (128, 64, 32)
 _HEADER_BYTES = 4096  # a safetensors header grows with the digits of its offsets
 
 
@@ -119,9 +120,7 @@ class _Compressed(_Menu):
         self._exports: dict[str, Export] = {}
         self.weights = sum(layer.rows * layer.columns for layer in skeleton.layers)
         widths = {layer.columns for layer in skeleton.layers}
-        groups: list[int | None] = [
-            size for size in (128, 64, 32, 16) if not any(width % size for width in widths)
-        ][:3]
+        groups: list[int | None] = [size for size in _GROUPS if not any(width % size for width in widths)]
         schemes = [
             {"group_size": size, "symmetric": symmetric}
             for size, symmetric in product(groups or [None], (False, True))

@@ -1,5 +1,6 @@
 """Turns a model and a goal into the spec that `auto` runs."""
 
+import io
 import math
 import os
 from dataclasses import dataclass
@@ -53,9 +54,12 @@ class Proposal:
     @property
     def text(self) -> str:
         """The spec's file."""
-        return _HEADING + yaml.safe_dump(
-            self.document, sort_keys=False, default_flow_style=None, allow_unicode=True, width=math.inf
+        node = yaml.SafeDumper(io.StringIO(), default_flow_style=None, sort_keys=False).represent_data(
+            self.document
         )
+        for entry in next(value for key, value in node.value if key.value == "methods").value:
+            entry.flow_style = True  # one line for each candidate
+        return _HEADING + yaml.serialize(node, allow_unicode=True, width=math.inf)
 
 
 def propose(
