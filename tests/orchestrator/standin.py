@@ -12,7 +12,7 @@ from pathlib import Path
 import orchestrator
 from quant.config.functions import BY_NAME
 from quant.config.hardware import cpu_name
-from quant.config.measurement import Measurement, Progress
+from quant.config.measurement import Forecast, Measurement, Progress, Validation
 from quant.errors import DeviceError, InputError
 
 SESSION = f"{__name__}:ScriptedSession"
@@ -88,6 +88,15 @@ class ScriptedSession:
             + random.Random(f"{trial.trial_id}{i}").gauss(0, 2e-3)
             for i in range(start, stop)
         ]
+
+    def forecast(self, trial, calibration=None):
+        self._act("forecast", trial)
+        return Forecast(trial.nominal_bits, ["vllm (SM80+)"], 0.5 * 4.0**-trial.nominal_bits)
+
+    def validate(self, trial, validation, count, calibration=None, reserved=16):
+        self._act("validate", trial)
+        kl = 4.0**-trial.nominal_bits * (0.8 if trial.method.tune else 1)
+        return Validation(trial.nominal_bits, ["vllm (SM80+)"], [kl * (1 + i % 2 / 10) for i in range(count)])
 
     def _act(self, call, trial, **facts):
         folder = Path(trial.model.path).resolve().parent

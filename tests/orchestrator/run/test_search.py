@@ -7,7 +7,7 @@ from scipy import stats
 
 from orchestrator import SweepSpec, run_sweep
 from orchestrator.planning.dry_run import dry_run
-from orchestrator.run.search import searcher
+from orchestrator.run.search import base
 from orchestrator.run.search.race import Race
 from orchestrator.spec import Search
 from quant.config.catalog import MethodInfo
@@ -144,10 +144,10 @@ def test_a_journal_of_format_1_answers_only_trials_known_to_compute_in_float32(s
         return digest([2, old_id, corpus.calibration.fingerprint, corpus.reserved, windows])
 
     with monkeypatch.context() as patch:
-        patch.setattr(searcher.Searcher, "_question", as_released)
+        patch.setattr(base.BaseSearch, "_question", as_released)
         search.execute()
     raced = len(search.events("race"))
     if kind == "plug-in":
-        monkeypatch.setattr(searcher, "method_info", lambda _: MethodInfo("some:Plugin", plugin=True))
+        monkeypatch.setattr(base, "method_info", lambda _: MethodInfo("some:Plugin", plugin=True))
     search.execute()
     assert raced and len(search.events("race")) == (raced if kind == "float32" else 2 * raced)

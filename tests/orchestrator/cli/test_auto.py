@@ -1,0 +1,204 @@
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import transformers
+import yaml
+
+from benchmarks.llama_cpp import score, score_file
+from orchestrator.auto.effort import EFFORTS
+from orchestrator.auto.llama_bench import find_llama_bench
+from orchestrator.spec import SweepSpec
+from orchestrator.store import read_manifests
+from quant.errors import InputError
+from quant.runtime.session import Session
+from tests.llama_cpp import load_model, run, sample_text, tiny_gguf_model
+from tests.orchestrator.command import quantsweep
+from tests.tiny import CHAT_TEMPLATE, tiny_chats, tiny_model, write_chats
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_gguf_model(tmp_path_factory.mktemp("auto") / "tiny", dtype="bfloat16", num_hidden_layers=1)
+
+
+@pytest.fixture
+def auto(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    Path("notes.txt").write_text(sample_text(words=4000))
+
+    def call(*flags, model=model, data="notes.txt", timed=False):
+        with monkeypatch.context() as patch:
+            if not timed:
+                patch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
+            return quantsweep("auto", model, "--data", data, "--effort", "low", "--in-process", *flags)
+
+    return call
+
+
+def the_pick():
+    manifest = read_manifests(Path("results"))[-1]
+    rows = pd.read_parquet("results/trials").query("status == 'ok'").set_index("trial_id")
+    return rows.loc[manifest.picks[0].finalists[0].trial_id], manifest.picks[0], rows
+
+
+def scored_windows(model, spec_path):
+    """The windows that a saved spec scores."""
+    from orchestrator.planning.plan import make_plan
+
+    spec = SweepSpec.from_file(spec_path)
+    (corpus,) = make_plan(spec).corpora.values()
+    ids = transformers.AutoTokenizer.from_pretrained(model)(corpus.scored.text)["input_ids"]
+    return torch.tensor(ids[: spec.eval.max_tokens]).view(-1, spec.eval.window)
+
+
+def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs_it(auto, model):
+    done = auto("--out", "my, $file", timed=True)
+    assert done.code == 0, done.err
+    (file,) = Path("my, $file").glob("*.gguf")
+    pick, _, rows = the_pick()
+    usual = rows.query("params == 'Q4_K_M'").iloc[0]
+    assert file.stat().st_size == round(pick.file_size_mb * 1e6) <= usual.file_size_mb * 1e6 + 1000
+    assert pick.kl_divergence < usual.kl_divergence
+    scored = scored_windows(model, "my, $file.yaml")
+    assert score_file(file, str(model), scored).kl == pytest.approx(pick.kl_divergence, rel=1e-3)
+    assert done.err.index("takes about") < done.err.index("running on")
+    assert "again" not in done.err
+    assert shlex.split(done.out.splitlines()[-1]) == ["llama-server", "-m", f"./{file}"]
+    card = (file.parent / "README.md").read_text()
+    for role in ("pick", "usual", "smaller", "larger", "original"):
+        line = next(line for line in done.out.splitlines() if line.startswith(role))
+        cells = next(each for each in card.splitlines() if each.startswith(f"| {role} |"))
+        assert cells.replace("|", " ").split() == line.split()
+    assert sorted(path.name for path in file.parent.iterdir()) == ["README.md", file.name]
+    run("llama-completion", "-m", file, "-p", "ba", "-n", 4, "-no-cnv")
+    assert find_llama_bench() and "output tok/s" in done.out and "output tok/s" in card
+
+
+def test_for_vllm_it_writes_a_folder_within_the_size_that_transformers_loads(auto, model):
+    done = auto("--for", "vLLM", "--max-size-mb", 0.213)
+    assert done.code == 0, done.err
+    folder, (pick, _, rows) = Path("tiny-vllm-0.213MB"), the_pick()
+    assert 0.208e6 < (folder / "model.safetensors").stat().st_size <= 0.213e6
+    found = score(load_model(model), load_model(folder), scored_windows(model, f"{folder}.yaml"))
+    assert found.kl == pytest.approx(pick.kl_divergence, rel=0.01)
+    assert done.out.endswith(f"vllm serve ./{folder}\n")
+    assert "gptq" in set(rows.method) and "W4A16 with GPTQ" in done.out
+
+
+def test_it_resumes_after_an_interrupt_and_then_has_nothing_left_to_do(auto, monkeypatch):
+    validate, asked = Session.validate, []
+
+    def counted(session, trial, *arguments):
+        if len(asked) == 1 and not Path("interrupted").exists():
+            Path("interrupted").touch()
+            raise KeyboardInterrupt
+        asked.append(trial.trial_id)
+        return validate(session, trial, *arguments)
+
+    monkeypatch.setattr(Session, "validate", counted)
+    flags = ["--max-kl", 0.01, "--out", "small"]
+    assert auto(*flags).code == 130
+    Path("small/.unfinished-x").mkdir(parents=True)  # as an export leaves it when it is killed
+    done = auto(*flags)
+    assert done.code == 0, done.err
+    assert len(asked) == len(set(asked))
+    pick, found, _ = the_pick()
+    assert found.finalists[0].upper_bound <= 0.01
+    assert 0.005 < pick.kl_divergence <= 0.01
+
+    written, count = {path: path.stat().st_mtime_ns for path in Path("small").iterdir()}, len(asked)
+    assert len(written) == 2
+    again = auto(*flags)
+    assert (again.code, again.out, len(asked)) == (0, done.out, count)
+    assert {path: path.stat().st_mtime_ns for path in Path("small").iterdir()} == written
+    assert [path.name for path in Path().glob("*.yaml")] == ["small.yaml"]
+    assert quantsweep("run", "small.yaml", "--in-process").code == 0
+    assert read_manifests(Path("results"))[-1].picks == [found]
+
+
+def test_a_kl_that_nothing_meets_names_the_closest_and_writes_nothing(auto):
+    done = auto("--max-kl", 1e-9, "--out", "small")
+    assert (done.code, Path("small").exists()) == (3, False)
+    command = shlex.split(done.out.splitlines()[-1])
+    assert "closest" in done.out and quantsweep(*command[1:]).code == 0
+    assert next(Path("DIR").glob("*.gguf")).stat().st_size == round(the_pick()[0].file_size_mb * 1e6)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "transformers"])
+def test_a_size_that_nothing_fits_is_answered_at_once_with_one_that_works(auto, runtime):
+    done = auto("--for", runtime, "--max-size-mb", 0.01)
+    assert (done.code, os.listdir()) == (3, ["notes.txt"])
+    smallest = done.out.split()[-2]
+    assert auto("--for", runtime, "--max-size-mb", smallest, "--out", "small").code == 0
+    assert the_pick()[0].file_size_mb <= float(smallest)
+
+
+def test_chats_are_enough(auto, tmp_path):
+    chat_model = tiny_model(tmp_path / "chatty", chat_template=CHAT_TEMPLATE)
+    write_chats("chats.jsonl", tiny_chats(count=120))
+    done = auto("--for", "transformers", "--max-size-mb", 100, model=chat_model, data="chats.jsonl")
+    assert done.code == 0, done.err
+    assert "of the assistant's" in Path("chatty-transformers-100MB/README.md").read_text()
+
+
+def test_a_dry_run_saves_a_spec_and_never_replaces_an_edited_one(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model, "1.10")
+    done = quantsweep("auto", "./1.10", "--dry-run", "--out", "small")
+    assert (done.code, sorted(os.listdir())) == (0, ["1.10", "small.yaml"])
+    assert "Your own would be better" in done.err and "the size of Q4_K_M" in done.err
+    spec = SweepSpec.from_file("small.yaml")
+    assert (spec.models[0].name, spec.datasets[0].path, spec.search.runtime) == ("1.10", "pydoc", "llama.cpp")
+    edited = yaml.safe_dump(yaml.safe_load(Path("small.yaml").read_text()) | {"seed": 1})
+    Path("small.yaml").write_text(edited)
+    assert "small-2.yaml" in quantsweep("auto", "./1.10", "--dry-run", "--out", "small").err
+    assert Path("small.yaml").read_text() == edited
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--for", "ollama"], "not a runtime"),
+        (["--max-kl", "nan"], "above 0"),
+        (["--max-size-mb", "-1"], "above 0"),
+        (["--out", "taken"], "exists already"),
+        (["--out", "notes.txt"], "exists already"),
+        (["--out", "notes.txt/inside"], "cannot"),
+        (["--out", "new", "--results", "new/results"], "would hold the results"),
+        (["--data", "short.txt"], "too short"),
+        (["--data", "missing.txt"], "missing.txt"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(auto, flags, message):
+    Path("taken").mkdir()
+    Path("taken/README.md").write_text("mine")
+    Path("short.txt").write_text(sample_text(words=500))
+    done = auto(*flags)
+    assert (done.code, Path("results").exists()) == (2, False)
+    assert message in done.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "runtime", "cause"), [("gpt2", "vllm", "nn.Linear"), ("llama", "llama.cpp", "GGUF")]
+)
+def test_a_model_that_the_runtime_cannot_take_is_refused_with_the_cause(
+    auto, tmp_path, architecture, runtime, cause
+):
+    done = auto("--for", runtime, model=tiny_model(tmp_path / "other", architecture))
+    assert done.code == 2 and cause in done.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", EFFORTS)
+@pytest.mark.parametrize("tokens", [400, 5000, 31_000, 10**6])
+def test_the_windows_fit_the_held_out_text(name, tokens):
+    effort = EFFORTS[name].for_text(tokens, 4 * tokens, 1024, "notes")
+    assert (effort.calibration_windows + effort.validation_windows) * effort.window <= tokens
+    assert effort.window <= 1024 and effort.validation_windows >= 3 and effort.calibration_windows >= 8
+    with pytest.raises(InputError, match="too short"):
+        EFFORTS[name].for_text(380, 4000, 1024, "notes")
