@@ -14,7 +14,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/quantsweep run specs/quickstart.yaml
+	$(BIN)/quantsweep auto HuggingFaceTB/SmolLM2-135M --max-size-mb 100
 
 test: install
 	$(PYTEST)

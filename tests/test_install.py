@@ -9,12 +9,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests.llama_cpp import tiny_gguf_model
+
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_a_sweep(tmp_path, llama_dir, text_file, source):
+def test_an_install_runs_a_sweep_and_auto(tmp_path, llama_dir, text_file, source):
     def run(*command):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
         subprocess.run(command, cwd=tmp_path, env=environment, check=True)
@@ -42,3 +44,18 @@ def test_an_install_runs_a_sweep(tmp_path, llama_dir, text_file, source):
     )
     assert list(tmp_path.glob("env/lib/*/site-packages/quantsweep/py.typed"))
     assert "<svg" in (tmp_path / "results/reports/llama.html").read_text()
+
+    tiny_gguf_model(tmp_path / "tiny", dtype="bfloat16")
+    for runtime, file in [("llama.cpp", "*.gguf"), ("vllm", "model.safetensors")]:
+        run(
+            "env/bin/quantsweep",
+            "auto",
+            "./tiny",
+            "--for",
+            runtime,
+            "--max-size-mb",
+            "0.26",
+            "--out",
+            runtime,
+        )
+        assert next((tmp_path / runtime).glob(file)).stat().st_size <= 260_000

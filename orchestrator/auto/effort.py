@@ -81,5 +81,5 @@ class Effort:
 EFFORTS = {
     "low": Effort(256, 8, 6, test_tokens=2048, tune=4, finalists=2, screen=1.25),
     "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5),
-    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=1.5),
+    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=2.0),
 }

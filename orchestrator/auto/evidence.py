@@ -96,8 +96,8 @@ class Evidence:
         pick, goal = self.finalists[0], self.proposal.candidates.goal
         first = self.pick.finalists[0]
         found = [
-            f"Of {count(self.pick.candidates, 'candidate')} for {goal}, {self.pick.raced} came close enough in the "
-            f"forecast to be quantized. The choice was made on {count(first.windows, 'validation window')} of "
+            f"Of {count(self.pick.candidates, 'candidate')} for {goal}, the forecast left {self.pick.raced} to "
+            f"race. The choice was made on {count(first.windows, 'validation window')} of "
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
         if self.usual and self.usual["kl_divergence"] and self.usual is not pick:

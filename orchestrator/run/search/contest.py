@@ -24,6 +24,8 @@ class Candidate:
     """An estimate of its KL that needs no quantizing."""
     window_kl: Sequence[float] = ()
     """The KL of each validation window. Position i is the same window for every candidate."""
+    kept: bool = False
+    """Whether it is quantized anyway. It then races whatever its forecast, if it is within the size."""
     asked: bool = False
     """Whether it was sent to be scored. It has no `window_kl` if that failed, or if the time ran out."""
 
@@ -110,15 +112,15 @@ class Contest:
 
     def _next_wave(self) -> list[Candidate]:
         left = [each for each in self.entrants if not each.asked and self.loads(each)]
-        unknown = [each for each in left if each.forecast is None]
+        sure = [each for each in left if each.forecast is None or (each.kept and self.allowed(each))]
         known = [each for each in left if each.forecast is not None and self.allowed(each)]
         scored = [each for each in self._scored() if self.allowed(each)]
         if self.rules.max_kl is not None:
             wave = self._near_the_limit(known, scored, self.rules.max_kl)
         else:
             wave = self._near_the_best(known, scored)
-        if wave or unknown or scored:
-            return [*wave, *unknown]
+        if wave or sure or scored:
+            return list(dict.fromkeys([*wave, *sure]))
         # Nothing fits, so the smallest is scored as the one that comes closest.
         smallest = min([*self._scored(), *left], key=lambda each: each.size_mb or 0.0, default=None)
         return [smallest] if smallest in left and smallest is not None else []

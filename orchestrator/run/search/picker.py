@@ -73,6 +73,8 @@ class Picker(BaseSearch):
     def _steps(self, entry: _Entry) -> Iterator[list[Task]]:
         contest = entry.contest
         kept = {name for name, trial in entry.trials.items() if self._is_kept(trial)}
+        for entrant in contest.entrants:
+            entrant.kept = entrant.name in kept
         yield from self._forecast(entry)
         for number, wave in enumerate(contest.waves()):
             if number == 0:  # the kept trials that do not race give idle workers something to do

@@ -171,7 +171,7 @@ def test_a_dry_run_saves_a_spec_and_never_replaces_an_edited_one(model, tmp_path
         (["--out", "notes.txt"], "exists already"),
         (["--out", "notes.txt/inside"], "cannot"),
         (["--out", "new", "--results", "new/results"], "would hold the results"),
-        (["--data", "short.txt"], "too short"),
+        (["--data", "short.txt"], "give a longer file"),
         (["--data", "missing.txt"], "missing.txt"),
     ],
 )

@@ -56,6 +56,12 @@ def test_kept_trials_are_scored_once_whatever_their_fate(search, goal):
     assert len(ids) == len(set(ids))
 
 
+def test_a_kept_trial_races_whatever_its_forecast_if_it_fits(search):
+    search.change(search={"max_size_mb": 5, "keep": {"bits": [2, 8], "tune": 0}})
+    search.execute()
+    assert {event["name"] for event in search.events("validate")} == {"validate 2", "validate 4"}
+
+
 def test_a_candidate_that_fails_gets_its_true_status_and_the_next_is_picked(search):
     search.script({"validate 4": "raise", "run 4": "raise"})
     assert picked(search, search.execute()) == (3, "fixed_tune8", True)
