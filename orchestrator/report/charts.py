@@ -53,16 +53,17 @@ def size_chart(
     plot.line(
         [point for (x, y), end in zip(corners, ends, strict=False) for point in ((x, y), (end, y))], "front"
     )
+    # A label goes under the points, so that it hides none.
+    for key, row in {row["trial_key"]: row for row in [*others, picked]}.items():
+        if math.isfinite(ranking.size(row)):
+            kind = "call-out picked" if row is picked else "call-out"
+            plot.parts.append(tag("g", _call_out(plot, ranking, row), class_=kind, data_trial=key))
     on_front = {row["trial_key"] for row in front}
     rows.reverse()  # what is drawn last lies on top
     crowd = {row["trial_key"] for row in rows if row["function"] and not row["calibration"]}
     for row in sorted(rows, key=lambda row: (row["trial_key"] in on_front, row["trial_key"] not in crowd)):
         kind = "" if row["trial_key"] in on_front else "faint"
         plot.parts.append(_point(ranking, row, plot.x(ranking.size(row)), plot.y(row[column]), series, kind))
-    for key, row in {row["trial_key"]: row for row in [*others, picked]}.items():
-        if math.isfinite(ranking.size(row)):
-            kind = "call-out picked" if row is picked else "call-out"
-            plot.parts.append(tag("g", _call_out(plot, ranking, row), class_=kind, data_trial=key))
     return plot.svg(f"{ranking.metric.label} against {ranking.size_label}, with the Pareto front", style)
 
 

@@ -95,7 +95,7 @@ def mark(x: float, y: float, series: int | None, kind: str = "", **attributes: o
     shape, style = (
         (_CROSS, "cross")
         if series is None
-        else (_SHAPES[(series + series // COLOURS) % len(_SHAPES)], f"mark s{series % COLOURS}")
+        else (_SHAPES[(series + series // len(_SHAPES)) % len(_SHAPES)], f"mark s{series % COLOURS}")
     )
     return tag(
         "path",

@@ -11,7 +11,7 @@ from tests.orchestrator.report.pages import page_of, texts
 from tests.orchestrator.rows import comb, row, store_run
 
 FUNCTIONS = ("asinh", "log", "erf", "tanh", "atan", "sqrt", "sinh")
-PILE = [filed(comb(function, kl=0.1), 100.0) for function in FUNCTIONS]  # all at one place
+PILE = [filed(comb(name, kl=0.1), 100.0, position_kl=[0.1]) for name in FUNCTIONS]  # all at one place
 BROKEN = {"status": "collapsed", "error": "broken"}
 ROWS = [row("base"), filed(row(bits=8), 165.0, growth=1.5), *PILE, filed(row(bits=2, **BROKEN), 70.0)]
 CHARTS = "figure .chart:visible"
@@ -80,7 +80,7 @@ def test_tab_reaches_every_chart_and_the_arrows_every_point(visit, tmp_path):
             tips.append(tip)
             page.keyboard.press("ArrowRight")
         counts.append(len(tips))
-    size, bits, positions, heat, history = len(ROWS) - 1, 2, 6 * 9, len(PILE), 5 * 2
+    size, bits, positions, heat, history = len(ROWS) - 1, 2, 9 + 5, len(PILE), 5 * 2
     assert counts == [size, bits, positions, heat, history, history, history]
 
     page.locator(CHARTS).first.focus()

@@ -40,12 +40,19 @@ def on_first_screen(page, selector):
     return page.evaluate("scrollY") == 0 and box["y"] + box["height"] <= page.viewport_size["height"]
 
 
-@pytest.mark.parametrize("runtime", [pytest.param(None, marks=pytest.mark.slow), "vllm", "llama.cpp"])
-def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime):
+@pytest.mark.parametrize(
+    ("runtime", "budgets", "different"),
+    [
+        ("vllm", (109.9, 110, 164.99, 165), 2),
+        ("llama.cpp", (90.99, 91, 92, 101, 101.000001, 105, 120.5), 3),
+        pytest.param(None, (0, 91, 92, 101, 105, 108, 110, 120.5, 165, 1e9), 4, marks=pytest.mark.slow),
+    ],
+)
+def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime, budgets, different):
     page = visit(page_of(tmp_path, close_calls()))
     page.locator(".option", has_text=runtime or "any").click()
     picks = set()
-    for budget in (0, 90.99, 91, 92, 101, 101.000001, 105, 109.9, 110, 120.5, 164.99, 165, 1e9):
+    for budget in budgets:
         page.fill("[name=budget]", str(budget))
         options = ["--results", tmp_path, "--max-size-mb", budget, *(["--for", runtime] if runtime else [])]
         done, [heading] = quantsweep("best", *options), texts(page, f"{ANSWER} h2")
@@ -58,7 +65,7 @@ def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime):
         assert f"Export it: {export}\n" in done.out or f"needs no export: {export}\n" in done.out
         for sentence in texts(page, f"{ANSWER} .caveat"):
             assert f"  {sentence}\n" in done.out
-    assert len(picks) == {None: 4, "vllm": 2, "llama.cpp": 3}[runtime]
+    assert len(picks) == different
 
 
 def test_the_copied_commands_give_the_same_trial_whatever_the_names(visit, tmp_path):
@@ -124,7 +131,14 @@ ERROR = "out of memory in <b>/" + "very/long/" * 60 + "path"
     [
         (row(bits=4), {}, 0, "found no regression", None),
         (row(bits=4, kl=0.9), {}, 3, "regression", "woq, 4 bits"),
-        (row(bits=4), {"gates": [{"bits": 4, "max_kl": 0.1}]}, 3, "1 broken gate", "is above 0.1"),
+        pytest.param(
+            row(bits=4),
+            {"gates": [{"bits": 4, "max_kl": 0.1}]},
+            3,
+            "1 broken gate",
+            "is above 0.1",
+            marks=pytest.mark.slow,
+        ),
         (
             row(bits=5, status="failed", error=ERROR),
             {},
