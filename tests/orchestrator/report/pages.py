@@ -11,6 +11,12 @@ def page_of(results, rows, nights=1):
     return write_reports(results)[-1].with_name("m.html")
 
 
+def follow(page, link):
+    """Clicks a link, and waits until the next page has run its scripts."""
+    with page.expect_event("load"):
+        page.get_by_role("link", name=link).click()
+
+
 def texts(page, selector):
     """The text of every match that is shown."""
     return page.eval_on_selector_all(

@@ -12,7 +12,7 @@ from orchestrator.report import write_reports
 from orchestrator.store import read_manifests
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.query.test_shipping import VLLM, filed, shipping_rows, without_bits
-from tests.orchestrator.report.pages import copy, page_of, texts
+from tests.orchestrator.report.pages import copy, follow, page_of, texts
 from tests.orchestrator.rows import WINDOWS, comb, row, store_run
 
 ANSWER = ".answer:not([hidden])"
@@ -73,7 +73,7 @@ def test_the_copied_commands_give_the_same_trial_whatever_the_names(visit, tmp_p
     rows = [filed(row(bits=bits, model=label, dataset=label), 20.0 * bits, VLLM) for bits in (4, 6, 8)]
     store_run(results, [row(model="other"), *rows, row(model=label, dataset="z")])
     page = visit(write_reports(results)[-1])
-    page.get_by_role("link", name=label).click()
+    follow(page, label)
     for runtime, budget, bits in [(None, None, 6), ("transformers", 119, 4), ("vllm", "", 8)]:
         if runtime:
             ask(page, runtime, budget)
@@ -146,12 +146,13 @@ ERROR = "out of memory in <b>/" + "very/long/" * 60 + "path"
             "1 failed trial",
             "woq, 5 bits: out of memory in <b>",
         ),
-        (
+        pytest.param(
             row(bits=4),
             {"gates": [{"bits": 7, "max_kl": 1}]},
             2,
             "quality was not checked",
             "matches no trial",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -168,8 +169,7 @@ def test_the_last_night_and_the_pick_share_a_phones_first_screen(
     if last.get("error"):
         page.tap(".night summary")
         assert texts(page, ".night li") == [f"m on text: woq, 5 bits: {ERROR}"]
-    page.get_by_role("link", name="All models").tap()
-    page.wait_for_url("**/index.html")
+    follow(page, "All models")
     assert headline in texts(page, ".night h2")[0]
 
 

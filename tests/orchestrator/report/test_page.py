@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.report import write_reports
 from tests.orchestrator.query.test_shipping import shipping_rows
-from tests.orchestrator.report.pages import column, page_of, shown_trials, texts
+from tests.orchestrator.report.pages import column, follow, page_of, shown_trials, texts
 from tests.orchestrator.rows import comb, large_sweep, row, store_run
 
 
@@ -92,8 +92,7 @@ def test_a_phone_shows_readable_charts_and_never_scrolls_sideways(visit, tmp_pat
         "charts => charts.map((chart) => parseFloat(getComputedStyle(chart).fontSize) * chart.getScreenCTM().a)"
     )
     assert len(sizes) == 5 and min(sizes) > 10
-    page.get_by_role("link", name="All models").tap()
-    page.wait_for_url("**/index.html")
+    follow(page, "All models")
 
 
 def test_labels_stay_text_and_each_dataset_has_its_own_ranking(visit, tmp_path):
@@ -101,7 +100,7 @@ def test_labels_stay_text_and_each_dataset_has_its_own_ranking(visit, tmp_path):
     rows = [row(model=label, dataset=label, notes=label), row(model=label, bits=8, dataset="z")]
     store_run(tmp_path, [*rows, comb(model=label, dataset=label, status="collapsed", error=label)])
     page = visit(write_reports(tmp_path)[-1])
-    page.get_by_role("link", name=label).click()
+    follow(page, label)
     assert (page.text_content("h1"), column(page, "Rank")) == (label, ["1", "1", "–"])
     assert texts(page, ".verdict h2") == ["Ship woq, 4 bits"] and label in texts(page, ".caveat")
     page.click(".wide .cross[data-key]")
