@@ -19,6 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -86,13 +87,20 @@ class Campaign:
     """One sweep after another into the same results. After a fault, the same command is run again."""
 
     def __init__(
-        self, folder: Path, results: str, cluster: LoopbackCluster, server: S3Server, rng: random.Random
+        self,
+        folder: Path,
+        results: str,
+        faults: list[str],
+        cluster: LoopbackCluster,
+        server: S3Server,
+        rng: random.Random,
     ) -> None:
         self.folder, self.results, self.cluster, self.server, self.rng = folder, results, cluster, server, rng
+        self.faults, self.to_come = faults, list(faults)
         folder.mkdir()
         (folder / "text.txt").write_text("the stand-in reads none of this\n" * 500)
         (folder / "receipts").touch()
-        self.sweeps = self.starts = self.in_compaction = 0
+        self.sweeps = self.starts = self.on_ray = self.in_compaction = 0
         self.known: set[str] = set()
         """Every row that a driver was told is stored, or that a reader has seen."""
         self.lost: set[str] = set()
@@ -108,15 +116,19 @@ class Campaign:
         self.start()
 
     def start(self) -> None:
+        """Workers are slow to start, so a driver uses Ray only if one of them is to be killed before it is."""
+        on_ray = "worker" in takewhile(("worker", "server").__contains__, self.to_come)
+        where = ["--address", self.cluster.address] if on_ray else ["--in-process"]
         code = "import sys; from benchmarks.chaos import drive; drive(*sys.argv[1:])"
         command = [sys.executable, "-c", code, self.folder / "receipts", "run", self.folder / "spec.json"]
         with (self.folder / "output.txt").open("wb") as log:
             self.driver = subprocess.Popen(
-                [*command, "--results", self.results, "--address", self.cluster.address],
+                [*command, "--results", self.results, *where],
                 stdout=log,
                 stderr=log,
             )
         self.starts += 1
+        self.on_ray += on_ray
 
     def receipts(self) -> list[str]:
         return (self.folder / "receipts").read_text().split("\n")[:-1]
@@ -148,17 +160,22 @@ class Campaign:
         time.sleep(self.rng.uniform(0, 0.1))
         if fault == "worker":
             self.running_until(self.kill_a_worker)
-        elif fault == "disk":
+        else:
+            self.running_until(self.is_ending if fault == "ending driver" else lambda: True)
+        self.to_come.pop(0)
+        if fault == "disk":
             self.fill_the_disk()
         elif fault == "server":
             self.drop_the_server()
-        else:
-            self.running_until(self.is_ending if fault == "ending driver" else lambda: True)
-            self.driver.kill()
-            self.driver.wait()
-            self.in_compaction += self.is_compacting()
-            self.check()
-            self.start()
+        elif fault != "worker":
+            self.kill_the_driver()
+
+    def kill_the_driver(self) -> None:
+        self.driver.kill()
+        self.driver.wait()
+        self.in_compaction += self.is_compacting()
+        self.check()
+        self.start()
 
     def kill_a_worker(self) -> bool:
         for process in self.cluster.processes(self.cluster.nodes[0]):
@@ -216,10 +233,10 @@ class Campaign:
             return True
         return False
 
-    def run(self, faults: list[str]) -> bool:
+    def run(self) -> bool:
         """Prints what came of the faults, and returns whether all is well."""
         try:
-            for number, fault in enumerate(faults, 1):
+            for number, fault in enumerate(self.faults, 1):
                 self.strike(fault)
                 print(f"{number}: {fault}; {len(self.known)} rows, {len(self.lost)} lost", file=sys.stderr)
             self.ended()
@@ -229,10 +246,10 @@ class Campaign:
 
         rows, plain = self.check(), pd.read_parquet(f"{self.results}/trials")["trial_id"]
         print(
-            f"{self.folder.name}: {', '.join(f'{n} × {fault}' for fault, n in sorted(Counter(faults).items()))}"
+            f"{self.folder.name}: {', '.join(f'{n} × {fault}' for fault, n in sorted(Counter(self.faults).items()))}"
         )
         print(
-            f"  {self.starts} drivers ran {self.sweeps} sweeps; {self.in_compaction} were killed in a compaction"
+            f"  {self.starts} drivers ({self.on_ray} on Ray) ran {self.sweeps} sweeps; {self.in_compaction} were killed in a compaction"
         )
         print(
             f"  {rows} rows of {self.sweeps * TRIALS} trials: {len(self.lost)} lost, {len(self.doubled)} doubled"
@@ -265,7 +282,7 @@ def main() -> int:
                 fault for fault, times in FAULTS[name].items() for _ in range(round(times * args.scale))
             ]
             rng.shuffle(faults)
-            passed &= Campaign(folder / name, results, cluster, server, rng).run(faults)
+            passed &= Campaign(folder / name, results, faults, cluster, server, rng).run()
     return 0 if passed else 1
 
 

@@ -12,6 +12,8 @@ import fsspec
 from orchestrator.redact import redact
 from orchestrator.store.files import StoreError
 
+_CONDITIONAL_TRIES = 3  # the winner of a race may be still on its way, or deleted already
+
 
 class _Service(NamedTuple):
     extra: str
@@ -71,16 +73,17 @@ class ObjectStore:
 
     def put_if_absent(self, key: str, content: bytes) -> bool:
         """Returns whether the object holds this content, which must be unlike any other process's."""
-        try:
-            with self._request("write", key):
-                self._files.pipe_file(key, content, mode="create")
-        except StoreError as refusal:
-            # Servers word a lost race differently, and a client that retries may lose it to its own first try.
+        for _ in range(_CONDITIONAL_TRIES):
             try:
+                with self._request("write", key):
+                    self._files.pipe_file(key, content, mode="create")
+                return True
+            except StoreError as error:
+                refusal = error
+            # Servers word a lost race differently, and a client that retries may lose it to its own first try.
+            with suppress(FileNotFoundError):
                 return self.get(key) == content
-            except FileNotFoundError:
-                raise refusal from refusal.__cause__
-        return True
+        raise refusal
 
     def delete(self, key: str) -> None:
         """Removes an object, if it is there."""
