@@ -248,9 +248,8 @@ class Campaign:
         print(
             f"{self.folder.name}: {', '.join(f'{n} × {fault}' for fault, n in sorted(Counter(self.faults).items()))}"
         )
-        print(
-            f"  {self.starts} drivers ({self.on_ray} on Ray) ran {self.sweeps} sweeps; {self.in_compaction} were killed in a compaction"
-        )
+        print(f"  {self.starts} drivers ({self.on_ray} on Ray) ran {self.sweeps} sweeps")
+        print(f"  {self.in_compaction} of them were killed in a compaction")
         print(
             f"  {rows} rows of {self.sweeps * TRIALS} trials: {len(self.lost)} lost, {len(self.doubled)} doubled"
         )
