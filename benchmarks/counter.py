@@ -1,6 +1,7 @@
 """Counts what code would ask of a GPU, by running it on meta tensors, and prices that for an H100."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from quant.formats.kernels.gpu import launch
 
@@ -21,6 +21,7 @@ LAUNCH_S, TRITON_LAUNCH_S, HOST_READ_S = 10e-6, 40e-6, 50e-6
 ROUNDING_S_PER_COLUMN = 5e-6  # a chain of dependent loads
 SORT_PASSES = 8  # over the keys and their indices
 
+_CONTAINERS = (tuple, list, dict)
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "_weight_int4pack_mm"}
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}  # these read only what they return
@@ -88,7 +89,7 @@ class Counter(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if any(kind is not Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # torchao's tensors come back as the plain ones inside them
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if _is_composite(func):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -109,9 +110,7 @@ class Counter(TorchDispatchMode):
         outputs = _on_device(result)
         self._allocated(outputs)
         if name not in _ALLOCATIONS:
-            uploaded = sum(
-                t.nbytes for t in tree_leaves(args) if isinstance(t, Tensor) and t.is_cpu and t.ndim
-            )
+            uploaded = sum(t.nbytes for t in _leaves(args) if isinstance(t, Tensor) and t.is_cpu and t.ndim)
             self.costs.operations += 1
             self.costs.bytes_uploaded += uploaded
             self.costs.seconds += uploaded / HOST_BYTES_PER_S
@@ -133,7 +132,7 @@ class Counter(TorchDispatchMode):
             return kwargs.get("out", args[0])
         if func.overloadpacket.__name__ == "_weight_int4pack_mm":  # its meta kernel insists on CUDA
             return args[0].new_empty(len(args[0]), args[3].shape[1])
-        key = repr([func, *map(_layout, tree_leaves((args, kwargs)))])
+        key = repr([func, *map(_layout, _leaves((args, kwargs)))])
         if func.overloadpacket.__name__ != "_unsafe_view" and key in self._layouts:
             size, stride, dtype = self._layouts[key]
             return torch.empty_strided(size, stride, dtype=dtype, device="meta")
@@ -153,8 +152,25 @@ class Counter(TorchDispatchMode):
         self._live_bytes -= size
 
 
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    return func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def _leaves(values: Any) -> list[Any]:
+    """Flattens an operation's arguments or results. Torch's own `tree_leaves` would take a third of the time."""
+    if isinstance(values, dict):
+        values = list(values.values())
+    if not isinstance(values, _CONTAINERS):
+        return [values]
+    found = []
+    for value in values:
+        found += _leaves(value) if isinstance(value, _CONTAINERS) else [value]
+    return found
+
+
 def _on_device(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta]
+    return [value for value in _leaves(values) if isinstance(value, Tensor) and value.is_meta]
 
 
 def _layout(value: Any) -> Any:
