@@ -28,11 +28,8 @@ WITH_EXAMPLES = sorted(
 )
 MANUAL = [page for page in PAGES if page.startswith("docs/")]
 NOT_YET_OPENING_WITH_A_COMMAND = {
-    "docs/clusters.md",
-    *(
-        f"docs/reference/{name}.md"
-        for name in ("calibration", "faults", "gguf", "reports", "results", "search", "serving", "upgrading")
-    ),
+    f"docs/reference/{name}.md"
+    for name in ("calibration", "faults", "gguf", "results", "search", "serving", "upgrading")
 }
 # The plug-in's page is run by its own tests, with the plug-in installed.
 PLUG_INS = "docs/plugins.md"

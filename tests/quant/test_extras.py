@@ -44,8 +44,9 @@ def test_a_missing_module_is_named_with_its_extra(monkeypatch, extra, module):
 
 NEEDING = {
     "compressed-tensors": {"methods": [{"method": "checkpoint", "path": "./theirs"}]},
-    "tasks": {"methods": ["nf4"], "eval": {"tasks": ["arc_easy"]}},
+    "tasks": {"eval": {"tasks": ["arc_easy"]}},
 }
+RESULTS = {"gcs": "gs://bucket/results", "s3": "s3://bucket/results"}
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
@@ -56,9 +57,9 @@ def test_a_run_that_needs_a_missing_extra_says_so_before_any_trial(
     config = json.loads((shutil.copytree(llama_dir, tmp_path / "theirs") / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "compressed-tensors"}
     Path("theirs/config.json").write_text(json.dumps(config))
-    spec = {"models": [str(llama_dir)], "datasets": [str(text_file)]} | NEEDING[extra]
-    Path("spec.json").write_text(json.dumps(spec))
+    spec = {"models": [str(llama_dir)], "datasets": [str(text_file)], "methods": ["nf4"]}
+    Path("spec.json").write_text(json.dumps(spec | NEEDING.get(extra, {})))
     monkeypatch.setitem(sys.modules, EXTRAS[extra][-1], None)
-    done = quantsweep("run", "spec.json", "--in-process")
+    done = quantsweep("run", "spec.json", "--in-process", "--results", RESULTS.get(extra, "results"))
     assert done.code == 2 and f"pip install 'quantsweep[{extra}]'" in done.err
     assert not list(Path().glob("results/trials/*.parquet"))
