@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
@@ -71,7 +72,19 @@ def run_night(spec: SweepSpec, options: RunOptions, alert: Callable[[str], None]
         resources = spec.resources.model_copy(
             update={"wait_timeout": spec.resources.wait_timeout or WAIT_SECONDS}
         )
-        return _run(spec.model_copy(update={"resources": resources}), options)
+        try:
+            return _run(spec.model_copy(update={"resources": resources}), options)
+        except Exception as error:
+            with suppress(QuantsweepError):  # the night's own error comes first
+                _report_error(spec, options, error)
+            raise
+
+
+def _report_error(spec: SweepSpec, options: RunOptions, error: Exception) -> None:
+    """Without this, the reports would go on showing the night before."""
+    with editing(options.results, spec.name) as state:
+        state.night_error = redact(str(error) if isinstance(error, QuantsweepError) else repr(error))
+    write_reports(options.results, [model.name for model in spec.models])
 
 
 def _refuse_hung(spec: SweepSpec, holder: Holder) -> None:
@@ -134,6 +147,7 @@ def _begin(spec: SweepSpec, options: RunOptions) -> datetime:
             )
             began = began if read_rows(options.results, ["run_id"], recent).num_rows else None
         state.night_started_at = began = began or now
+        state.night_error = None
     return began
 
 

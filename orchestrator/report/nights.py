@@ -45,11 +45,15 @@ def _notices(state: SweepState, rows: Sequence[Row]) -> list[Notice]:
     last = [_judged(state, state.verdict, rows)] if state.verdict else []
     if not state.night_started_at:
         return last
+    failures = [notice for notice in last if notice.outcome == "failed"]
+    if state.night_error:
+        headline = "The newest nightly run stopped with an error"
+        return [Notice(state, "failed", headline, state.night_started_at, [state.night_error]), *failures]
     why = "It was still at work when this page was written, or it was" if state.holder else "It was"
     reasons = [f"{why} cut short. `quantsweep status` says how far it got."]
     headline = "The newest nightly run has no verdict"
     unfinished = Notice(state, "unfinished", headline, state.night_started_at, reasons)
-    return [unfinished, *(notice for notice in last if notice.outcome == "failed")]
+    return [unfinished, *failures]
 
 
 def _judged(state: SweepState, verdict: Verdict, rows: Sequence[Row]) -> Notice:

@@ -51,6 +51,8 @@ class SweepState(BaseModel):
     """The run that every night is compared with."""
     night_started_at: datetime | None = None
     """This is set while a night is under way, and so stays set after one was cut off."""
+    night_error: str | None = None
+    """The error that stopped the newest night before its verdict."""
     verdict: Verdict | None = None
     holder: Holder | None = None
     """This is set while the lock is held, and so stays set after its holder was killed outright."""

@@ -180,6 +180,24 @@ def test_an_accepted_night_is_not_said_to_have_found_nothing(nightly, tmp_path):
     assert "the last nightly run is the baseline" in page and "no regression" not in page
 
 
+def test_a_night_that_cannot_read_its_model_replaces_the_pass_before_it(
+    visit, nightly, tmp_path, monkeypatch
+):
+    assert nightly(*GOOD) == 0
+    monkeypatch.undo()
+    (tmp_path / "emptied").mkdir()
+    spec = json.loads((tmp_path / "s.json").read_text()) | {"models": [{"name": "m", "path": "./emptied"}]}
+    (tmp_path / "s.json").write_text(json.dumps(spec))
+    done = quantsweep("nightly", tmp_path / "s.json", "--results", tmp_path, "--in-process")
+    page = visit(tmp_path / "reports" / "m.html")
+    [reason] = texts(page, ".night li")
+    assert done.code == 2 and texts(page, ".night .pill") == ["failed"]
+    assert "emptied" in reason and reason.removesuffix("…") in done.err
+    assert nightly(*GOOD) == 0
+    page.reload()
+    assert texts(page, ".night .pill") == ["passed"]
+
+
 def test_a_night_that_was_cut_short_is_no_pass_and_other_models_do_not_show_it(
     visit, nightly, tmp_path, monkeypatch
 ):
