@@ -1,4 +1,4 @@
-"""The README's way from a LoRA folder and one file of chats to an export that chats with its own template."""
+"""The manual's way from a LoRA folder and one file of chats to an export that chats with its own template."""
 
 import json
 import random
