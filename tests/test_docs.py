@@ -27,10 +27,7 @@ WITH_EXAMPLES = sorted(
     if ">>> " in path.read_text(encoding="utf-8")
 )
 MANUAL = [page for page in PAGES if page.startswith("docs/")]
-NOT_YET_OPENING_WITH_A_COMMAND = {
-    f"docs/reference/{name}.md"
-    for name in ("calibration", "faults", "gguf", "results", "search", "serving", "upgrading")
-}
+NOT_YET_OPENING_WITH_A_COMMAND = {f"docs/reference/{name}.md" for name in ("faults", "results", "upgrading")}
 # The plug-in's page is run by its own tests, with the plug-in installed.
 PLUG_INS = "docs/plugins.md"
 SPECS = [
@@ -181,12 +178,11 @@ ROWS = {
 }
 AFTER_A_SWEEP = {"docs/queries.md", "docs/reference/best.md", "docs/reference/export.md"}
 PYTHON_RUN_ELSEWHERE = {
-    "README.md": "tests/test_fine_tuned.py",
     PLUG_INS: "tests/quant/methods/test_plugins.py",
     "docs/queries.md": "tests/orchestrator/store/test_frame.py",
 }
 # The others would change the crontab or the shell's settings.
-RUN_COMMANDS = {"-h", "init", "schema", "functions", "plan", "run", "status", "best", "export"}
+RUN_COMMANDS = {"-h", "auto", "init", "schema", "functions", "plan", "run", "status", "best", "export"}
 
 
 @pytest.fixture(scope="module")
@@ -221,7 +217,7 @@ class Reader:
         if not arguments or arguments[0] not in RUN_COMMANDS:
             return None
         arguments = [self.trial_id if word == "TRIAL_ID" else word for word in arguments]
-        done = quantsweep(*arguments, *["--in-process"] * (arguments[0] == "run"))
+        done = quantsweep(*arguments, *["--in-process"] * (arguments[0] in ("run", "auto")))
         assert done.code == 0, f"{shlex.join(words)}\n{done.out}{done.err}"
         if arguments[0] == "best":
             self.trial_id = re.search(r"quantsweep export (\w+)", done.out)[1]
@@ -250,6 +246,14 @@ def test_a_pages_examples_run_on_a_tiny_model(page, users_folder, tmp_path, monk
     reader.follows(page)
     statuses = list(load_results("results", latest=False).status) if Path("results").exists() else []
     assert statuses == ["ok"] * ROWS[page]
+
+
+@pytest.mark.slow
+def test_the_examples_of_auto_each_write_a_model(users_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(users_folder, tmp_path / "user"))
+    Reader().follows("docs/pick.md")
+    assert len(list(Path().glob("*-llama.cpp*/*.gguf"))) == 3
+    assert Path("served/model.safetensors").exists()
 
 
 def test_no_page_has_python_that_nothing_runs():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Workers, print_table
+from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Workers, print_table, runtime_names
 from orchestrator.cli.spec_flags import DEFAULT_DATA
 from orchestrator.text import count, describe_row, printable
 from quant.errors import InputError, UnsupportedError
@@ -38,7 +38,10 @@ def auto(
         str, typer.Argument(metavar="MODEL", help="A Hub id, a preset, a folder or a LoRA adapter.")
     ],
     runtime: Annotated[
-        str, typer.Option("--for", metavar="RUNTIME", help="llama.cpp, vllm or transformers.")
+        str,
+        typer.Option(
+            "--for", metavar="RUNTIME", autocompletion=runtime_names, help="llama.cpp, vllm or transformers."
+        ),
     ] = "llama.cpp",
     max_size_mb: Annotated[
         float | None,

@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
+from orchestrator.methods import Runtime
 from orchestrator.text import printable
 
 DEFAULT_RESULTS = "results"
@@ -48,6 +49,11 @@ Workers = Annotated[
     int | None, typer.Option("--workers", min=1, max=4096, metavar="N", help="Use at most N workers.")
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for nodes if the cluster has none that fit.")]
+
+
+def runtime_names() -> list[str]:
+    """What a shell completes `--for` to."""
+    return list(get_args(Runtime))
 
 
 def print_json(value: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json
+from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json, runtime_names
 from orchestrator.text import count, printable
 
 
@@ -96,7 +96,12 @@ def best(
     ] = None,
     runtime: Annotated[
         str | None,
-        typer.Option("--for", metavar="RUNTIME", help="Only what vllm, llama.cpp or transformers loads."),
+        typer.Option(
+            "--for",
+            metavar="RUNTIME",
+            autocompletion=runtime_names,
+            help="Only what vllm, llama.cpp or transformers loads.",
+        ),
     ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="LABEL", help="Default: an answer for each.")] = None,
     setting: Annotated[

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from orchestrator.methods import Runtime
 from orchestrator.spec.grid import as_list
 from orchestrator.spec.selector import check_selector
 from quant.config import Frozen
@@ -101,7 +102,7 @@ class Search(Frozen):
     """A fit whose error is over this many times the best is dropped before the race. None turns this off."""
     budget: Seconds | None = None
     """Racing may take this much wall time. When it is up, the evidence so far picks the finalists."""
-    runtime: Literal["llama.cpp", "vllm", "transformers"] | None = None
+    runtime: Runtime | None = None
     """Only a trial that this runtime loads can be picked."""
     max_size_mb: float | None = Field(default=None, gt=0)
     """The pick is the trial with the lowest KL among those whose file is at most this large."""
