@@ -89,7 +89,7 @@ def propose(
     candidates = choose_candidates(skeleton, goal)
     effort = _fitted(EFFORTS[effort_name], resolved, corpus, dataset.name)
     compared = [*filter(None, [candidates.usual]), *candidates.trade_off]
-    raced = 3 if goal.max_kl else 1 if goal.runtime == "llama.cpp" else 4
+    raced = effort.finalists if goal.max_kl is None and goal.runtime == "llama.cpp" else 4
     seconds = effort.seconds(skeleton.parameters, int(node.cpus), int(node.gpus), raced, len(compared))
     limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}
     document = {

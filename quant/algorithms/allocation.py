@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from quant.algorithms.gptq import HessianFactor, damped_diagonal
+from quant.algorithms.gptq import damped_diagonal
 from quant.formats.base import Format, Parameters
 from quant.formats.levels import grouped
 
@@ -27,13 +27,13 @@ def expected_harms(
     fit: Callable[[Format, Tensor, Tensor], Parameters],
     weight: Tensor,
     hessian: Tensor,
-    factor: HessianFactor,
+    cost: Tensor,
     fisher: Tensor,
 ) -> Tensor:
     """Estimates from a sample of rows what each format would add to the loss, with GPTQ rounding.
 
     `fit` is given a format, the groups and their columns' importance. GPTQ need not be run, since it leaves about
-    the errors of plain rounding, each at its column's `factor.cost`. Rows are drawn by their share of the harm,
+    the errors of plain rounding, each at its column's `cost`. Rows are drawn by their share of the harm,
     which in a head falls mostly on the few common tokens.
     """
     if not formats:
@@ -47,7 +47,7 @@ def expected_harms(
         groups = grouped(weight[rows], format.group_size)
         parameters = fit(format, groups, grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0))
         errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
-        harms.append((errors[:, : weight.shape[1]].square() @ factor.cost / sizes[rows]).mean() * shares[-1])
+        harms.append((errors[:, : weight.shape[1]].square() @ cost / sizes[rows]).mean() * shares[-1])
     return torch.stack(harms)
 
 

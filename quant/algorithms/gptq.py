@@ -13,6 +13,7 @@ from quant.formats.levels import Levels
 
 DAMPING = 0.01
 BLOCK = 64
+_AMPLE_TOKENS = 2.5  # with so many for each column, overfitting is too small to be worth inverting the factor
 
 
 def damped_diagonal(hessian: Tensor) -> Tensor:
@@ -76,6 +77,22 @@ class HessianFactor:
         del lower
         diagonal = upper.diagonal().clone()
         return cls(order, upper.div_(diagonal).T.contiguous(), diagonal.square()[order.argsort()])
+
+    def cost_on_new_text(self, hessian: Tensor, tokens: int) -> Tensor:
+        """`cost`, for text other than the `tokens` that the Hessian was summed over.
+
+        A column's cost is the residual of a ridge regression on the later columns. With few tokens for each
+        column that regression overfits, so the residual is corrected by generalized cross-validation.
+        """
+        if tokens >= _AMPLE_TOKENS * len(self.cost):
+            return self.cost
+        identity = torch.eye(len(self.cost), dtype=self.carry.dtype, device=self.carry.device)
+        inverse = torch.linalg.solve_triangular(self.carry, identity, upper=False, unitriangular=True)
+        cost, damping = self.cost[self.order], (damped_diagonal(hessian) - hessian.diagonal()).mean()
+        penalty = (damping * inverse.square_().sum(dim=0)).clamp_(max=cost)
+        added = 1 - penalty / cost  # the degrees of freedom that each column adds
+        free = (1 - (added.sum() - added.cumsum(dim=0)) / tokens).clamp_(min=0.1)
+        return (penalty + (cost - penalty) / free.square())[self.order.argsort()]
 
     def solve(self, matrix: Tensor) -> Tensor:
         """Returns matrix · H⁻¹, where H is the damped Hessian."""

@@ -18,7 +18,7 @@ from quant.packing import decode_scale
 from quant.progress import advance
 from quant.stored import StoredWeight
 
-LEARNING_RATE = 1e-3  # as a share of each scale, at 4 bits. It halves with each further bit.
+LEARNING_RATE = 1e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
 _STEP_TOKENS = 512
 _HELD_OUT = 8  # one calibration window in so many is kept out of the training
 
@@ -122,19 +122,38 @@ def tune(
         for w in trainable.values()
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    rates, share = [group["lr"] for group in optimizer.param_groups], None
     with torch.enable_grad(), recomputed(student):
         for step, place in enumerate(drawn):
             advance(step, steps)
             loss = divergence(training[place], targets[place])
             if loss.requires_grad:  # it does not if only experts were selected and none of them ran
                 loss.backward()
+                share = share or _safe_share(optimizer, loss)
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * share * (1 - step / steps)
             optimizer.step()
             optimizer.zero_grad()
-            decay.step()
     after = held_out_kl()
     tuned = {layer: weight.result() for layer, weight in trainable.items()} if after < before else {}
     return Tuned({**weights, **tuned}, before, after)
+
+
+def _safe_share(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+    """The share of the learning rates at which Adam's first step would, to first order, remove no more than the loss.
+
+    A longer step overshoots, and the closer the model is to the original, the shorter that step is.
+    """
+    removed = sum(
+        (
+            group["lr"] * change.grad.abs().sum()
+            for group in optimizer.param_groups
+            for change in group["params"]
+            if change.grad is not None
+        ),
+        torch.tensor(1e-30, device="cpu"),
+    )
+    return min(1.0, abs(loss.item()) / removed.item())
 
 
 def _pieces(ids: Tensor) -> Sequence[Tensor]:

@@ -184,6 +184,7 @@ class CodebookMethod(Method):
     ) -> dict[Layer, dict[Format, float]]:
         """What each of a layer's possible formats is expected to add to the loss. Trials on a node share the table."""
         formats = {layer: self.possible_formats(layer) for layer in layers}
+        tokens = sum(batch["input_ids"].numel() for batch in calibration.batches)
 
         def weigh() -> dict[Layer, Tensor]:
             fisher, found = calibration.sensitivities(original, layers, self.seed), {}
@@ -191,8 +192,9 @@ class CodebookMethod(Method):
                 for layer in group:
                     job = self.completed(Job(layer, original.weight(layer), 0, hessian, factor))
                     assert job.hessian is not None and job.factor is not None
+                    cost = job.factor.cost_on_new_text(job.hessian, tokens)
                     found[layer] = expected_harms(
-                        formats[layer], partial(fit, job), job.weight, job.hessian, job.factor, fisher[layer]
+                        formats[layer], partial(fit, job), job.weight, job.hessian, cost, fisher[layer]
                     )
             return found
 

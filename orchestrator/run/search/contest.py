@@ -126,9 +126,12 @@ class Contest:
         return [smallest] if smallest in left and smallest is not None else []
 
     def _near_the_best(self, left: list[Candidate], scored: list[Candidate]) -> list[Candidate]:
-        """Those whose forecast is near the best one. A candidate that failed no longer sets the mark."""
-        forecasts = [each.forecast for each in (*left, *scored) if each.forecast is not None]
-        return [each for each in left if (each.forecast or 0) / self._screen <= min(forecasts)]
+        """The best forecasts, one for each finalist, and those near the very best. Failed candidates do not count."""
+        forecasts = sorted(each.forecast for each in (*left, *scored) if each.forecast is not None)
+        best = forecasts[: self.rules.finalists]
+        return [
+            each for each in left if each.forecast in best or (each.forecast or 0) / self._screen <= best[0]
+        ]
 
     def _near_the_limit(
         self, left: list[Candidate], scored: list[Candidate], limit: float

@@ -84,6 +84,13 @@ def test_only_finalists_are_tuned_and_tuning_can_change_the_pick():
     }
 
 
+def test_a_forecast_never_decides_alone():
+    contest, waves = play(
+        {"a": (9, 0.4, 1, 0.4), "b": (9, 0.3, 3, 0.3), "c": (9, 0.9, 4, 0.9)}, max_size_mb=10
+    )
+    assert (waves[0], contest.finalists[0].name) == (["a", "b"], "b")
+
+
 def test_tuning_can_bring_a_smaller_file_within_the_kl():
     truth = {"small": (5, 0.11, 0.11, 0.07), "large": (6, 0.06, 0.06, 0.05)}
     assert play(truth, max_kl=0.1)[0].finalists[0].name == "small tuned"
@@ -106,7 +113,7 @@ def test_if_nothing_meets_the_goal_the_closest_is_named(limits, closest):
 
 
 def test_a_collapsed_favourite_gives_way_to_the_next():
-    contest, waves = play({"a": (9, math.nan, 1, 0.1), "b": (9, 0.5, 5, 0.5)}, max_size_mb=10)
+    contest, waves = play({"a": (9, math.nan, 1, 0.1), "b": (9, 0.5, 5, 0.5)}, max_size_mb=10, finalists=1)
     assert waves == [["a"], ["b"], ["b tuned"]]
     assert [each.name for each in contest.finalists] == ["b"]
     assert "not finite" in contest.drops()[0].reason
