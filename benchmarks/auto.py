@@ -22,7 +22,7 @@ import yaml
 from benchmarks import llama_cpp, real
 from orchestrator.query.runs import rows_of
 from orchestrator.store import read_manifests
-from orchestrator.store.location import results_folder
+from orchestrator.store.location import locate
 from quant.config.hardware import cache_dir
 
 BUDGETS = {real.SMOL: [92.0, 100.0], "distilbert/distilgpt2": [60.0, 66.0]}
@@ -41,7 +41,7 @@ def quantsweep(folder: Path, cache: str, *arguments: object) -> float:
 
 def last_run(folder: Path) -> tuple[Any, list[dict[str, Any]]]:
     """The manifest and the measured rows of the newest run."""
-    results = results_folder(folder)
+    results = locate(folder)
     manifest = read_manifests(results)[-1]
     return manifest, [row for row in rows_of(results, manifest)[0] if row["status"] == "ok"]
 
