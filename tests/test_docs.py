@@ -27,7 +27,6 @@ WITH_EXAMPLES = sorted(
     if ">>> " in path.read_text(encoding="utf-8")
 )
 MANUAL = [page for page in PAGES if page.startswith("docs/")]
-NOT_YET_OPENING_WITH_A_COMMAND = {f"docs/reference/{name}.md" for name in ("faults", "results", "upgrading")}
 # The plug-in's page is run by its own tests, with the plug-in installed.
 PLUG_INS = "docs/plugins.md"
 SPECS = [
@@ -77,7 +76,7 @@ def test_the_index_lists_every_page():
     assert [page for page in MANUAL if (ROOT / page).resolve() not in listed] == ["docs/README.md"]
 
 
-@pytest.mark.parametrize("page", sorted(set(MANUAL) - NOT_YET_OPENING_WITH_A_COMMAND))
+@pytest.mark.parametrize("page", MANUAL)
 def test_a_page_opens_with_a_command(page):
     """At most one paragraph stands between the title and a block of shell."""
     assert re.match(r"# .+\n\n(([^`|#\n].*\n)(.+\n)*\n)?```sh\n", PAGES[page])
