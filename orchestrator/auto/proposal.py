@@ -25,6 +25,7 @@ from quant.data.corpus import TextData
 from quant.errors import InputError
 
 _CHARACTERS_PER_TOKEN = 8  # more than usual text has, so that the start of a long text holds enough tokens
+_MOST_BYTES_PER_WEIGHT = 1.2
 _SHORTEST_TIMEOUT_HOURS = 2
 _HEADING = "# Written by `quantsweep auto`. You can edit it, run it with `quantsweep run`, or schedule it.\n"
 
@@ -38,6 +39,8 @@ class Proposal:
     effort: Effort
     effort_name: str
     seconds: float
+    weight_bytes: float
+    """At most this much is cached by the trials that are scored in full."""
     document: dict[str, Any]
     """The spec, as it is saved."""
 
@@ -112,7 +115,8 @@ def propose(
         },
         "resources": {"timeout": f"{max(_SHORTEST_TIMEOUT_HOURS, math.ceil(4 * seconds / 3600))}h"},
     }
-    return Proposal(resolved, candidates, effort, effort_name, seconds, document)
+    weight_bytes = (effort.finalists + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
+    return Proposal(resolved, candidates, effort, effort_name, seconds, weight_bytes, document)
 
 
 def save_spec(proposal: Proposal, folder: Path) -> Path:

@@ -16,7 +16,7 @@ import typer
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Workers, print_table, runtime_names
 from orchestrator.cli.spec_flags import DEFAULT_DATA
 from orchestrator.text import count, describe_row, printable
-from quant.errors import InputError, UnsupportedError
+from quant.errors import InputError, QuantsweepError
 
 if TYPE_CHECKING:
     from orchestrator.auto.evidence import Evidence
@@ -99,9 +99,11 @@ def auto(
     from orchestrator.store.files import safe_name
     from orchestrator.store.schema import SCHEMA
     from quant.models.loading import silence_libraries
+    from quant.runtime.weight_cache import make_room
 
     silence_libraries()
     node = local_node()
+    export_device = None if node.gpus else "cpu"  # in case the pick's weights stay on another node
     if joined := bool(address or os.environ.get("RAY_ADDRESS")):  # a cluster is taken to have GPUs
         node = replace(node, gpus=node.gpus or 1)
     try:
@@ -120,6 +122,7 @@ def auto(
 
     if workers is None and not node.gpus:
         workers = 1 if in_process else max(1, int(node.cpus) // _CORES_PER_WORKER)
+    make_room(proposal.weight_bytes)
     manifest = execute(proposal.spec, RunOptions(results, address, workers, in_process=in_process))
     (pick,), (rows, _) = manifest.picks, rows_of(results, manifest, SCHEMA.names)
     evidence = Evidence.of(proposal, pick, rows)
@@ -127,7 +130,7 @@ def auto(
         broken = [row for row in (*evidence.finalists, *rows) if row["status"] not in ("ok", "pruned")]
         cause = f"{describe_row(broken[0])} is {broken[0]['status']}: {broken[0]['error']}" if broken else ""
         _say(
-            f"error: no candidate gave a working model. {cause or ' '.join(manifest.environment['warnings'])}"
+            f"error: the search found no working model. {cause or ' '.join(manifest.environment['warnings'])}"
         )
         _say(f"`quantsweep status {manifest.run_id}` lists every trial with its log.")
         raise typer.Exit(1)
@@ -135,7 +138,7 @@ def auto(
         _print_miss(evidence, results)
         raise typer.Exit(NOT_MET)
     if not _holds(folder, evidence.finalists[0]["trial_id"]):
-        _write(evidence, results, folder, trust_remote_code)
+        _write(evidence, results, folder, export_device, trust_remote_code)
     _print_evidence(evidence)
     _print_file(evidence, folder)
 
@@ -186,7 +189,9 @@ def _announce(
     _say(f"The spec is in {os.path.relpath(spec_path)}.")
 
 
-def _write(evidence: "Evidence", results: Results, folder: Path, trust_remote_code: bool) -> None:
+def _write(
+    evidence: "Evidence", results: Results, folder: Path, device: str | None, trust_remote_code: bool
+) -> None:
     """Exports the pick, times the finalists if it can, and adds the evidence to the model card."""
     from orchestrator.auto.llama_bench import find_llama_bench, time_file
     from orchestrator.cli.export import export_row
@@ -196,7 +201,7 @@ def _write(evidence: "Evidence", results: Results, folder: Path, trust_remote_co
 
     format, pick = EXPORT_FORMATS[evidence.proposal.candidates.goal.runtime], evidence.finalists[0]
     with staged(folder) as staging:
-        export_row(results, pick, staging, format, None, trust_remote_code)
+        export_row(results, pick, staging, format, device, trust_remote_code)
         if format == "gguf" and (program := find_llama_bench()):
             _say(f"Timing {count(len(evidence.timed), 'file')} with llama-bench.")
             try:
@@ -204,10 +209,10 @@ def _write(evidence: "Evidence", results: Results, folder: Path, trust_remote_co
                     with tempfile.TemporaryDirectory(dir=staging) as other:
                         where = staging if row is pick else Path(other)
                         if row is not pick:
-                            export_row(results, row, where, format, None, trust_remote_code)
+                            export_row(results, row, where, format, device, trust_remote_code)
                         evidence.speeds[row["trial_id"]] = time_file(program, next(where.glob("*.gguf")))
-            except UnsupportedError as cause:
-                _say(f"warning: {cause}")
+            except QuantsweepError as cause:
+                _say(f"warning: not every file was timed: {cause}")
         sentences = [*evidence.sentences(), f"The search's spec has the hash {evidence.proposal.digest}."]
         append_section(staging, "Why this file", *evidence.table(), sentences)
 

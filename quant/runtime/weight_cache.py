@@ -28,7 +28,7 @@ from quant.models.memory import held_bytes
 from quant.runtime.pipeline import Quantized
 from quant.stored import DenseWeight, StoredWeight
 
-_BUDGET_GB = "QUANTSWEEP_WEIGHTS_GB"
+_BUDGET_GB, _DEFAULT_GB = "QUANTSWEEP_WEIGHTS_GB", 50
 _SPARE_BYTES = 2 * 10**9  # left free on the disk
 
 
@@ -40,11 +40,17 @@ def _path(trial_id: str, errors: Sequence[LayerError]) -> Path:
 
 def _budget_bytes() -> float:
     try:
-        return float(os.environ.get(_BUDGET_GB) or 50) * 1e9
+        return float(os.environ.get(_BUDGET_GB) or _DEFAULT_GB) * 1e9
     except ValueError:
         raise InputError(
             f"{_BUDGET_GB} is {os.environ[_BUDGET_GB]!r}; set it to a number of gigabytes"
         ) from None
+
+
+def make_room(size: float) -> None:
+    """Raises the default budget to this many bytes, for this process and those that it starts."""
+    if size > 1e9 * _DEFAULT_GB:
+        os.environ.setdefault(_BUDGET_GB, str(size / 1e9))
 
 
 def _checksum(tensors: Mapping[str, Tensor], description: str) -> str:

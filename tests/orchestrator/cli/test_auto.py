@@ -139,6 +139,13 @@ def test_a_size_that_nothing_fits_is_answered_at_once_with_one_that_works(auto, 
     assert the_pick()[0].file_size_mb <= float(smallest)
 
 
+def test_the_pick_is_not_quantized_again_where_it_outgrows_the_default_cache(auto, monkeypatch):
+    monkeypatch.setattr("quant.runtime.weight_cache._DEFAULT_GB", 1e-6)
+    monkeypatch.setattr(os, "environ", os.environ | {"QUANTSWEEP_CACHE": str(Path("cache").absolute())})
+    done = auto("--max-size-mb", 0.1)
+    assert done.code == 0 and "again" not in done.err
+
+
 def test_chats_are_enough(auto, tmp_path):
     chat_model = tiny_model(tmp_path / "chatty", chat_template=CHAT_TEMPLATE)
     write_chats("chats.jsonl", tiny_chats(count=120))
