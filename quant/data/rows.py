@@ -141,7 +141,7 @@ def cutoff(rows: Iterable[Row], source: object) -> float:
     if len(draws) < 2:
         raise InputError(
             f"{source} is too small to hold a part of it out for calibration or search; "
-            "name other data, as in `calibration: {path: ./other.txt}`"
+            "give a longer file or, in a spec, name other data, as in `calibration: {path: ./other.txt}`"
         )
     return min(max(1 / HELD_OUT, draws[max(1, len(draws) // 8)]), draws[max(1, len(draws) // 3)])
 
