@@ -118,7 +118,7 @@ class Rows:
         if not (apart := without_overlap(held, scored)):
             raise InputError(
                 f"every held-out part of {self.source} repeats a part that is scored; "
-                "give a longer file or, in a spec, name other data, as in `calibration: {path: ./other.txt}`"
+                "give a more varied file or, in a spec, name other data, as in `calibration: {path: ./other.txt}`"
             )
         return self._data(apart)
 
