@@ -11,7 +11,7 @@ _WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
 _TUNING_TOKENS = 512
 
 # Parameters × tokens of a forward pass in a second. The GPU's figure is a guess.
-_CORE_RATE, _GPU_RATE = 2.5e10, 2e13
+_CORE_RATE, _GPU_RATE = 1.8e10, 2e13
 _STATISTICS_PASSES = 4.5  # over the calibration text
 _QUANTIZING_TOKENS = {"cpu": 4096, "cuda": 65536}  # a forward pass over these takes as long as quantizing
 _TUNING_PASSES = 4
