@@ -9,7 +9,7 @@ import torch
 import transformers
 import yaml
 
-from benchmarks.llama_cpp import score, score_file
+from benchmarks.llama_cpp import read_back, score, score_file
 from orchestrator.auto.effort import EFFORTS
 from orchestrator.auto.llama_bench import find_llama_bench
 from orchestrator.spec import SweepSpec
@@ -144,6 +144,29 @@ def test_the_pick_is_not_quantized_again_where_it_outgrows_the_default_cache(aut
     monkeypatch.setattr(os, "environ", os.environ | {"QUANTSWEEP_CACHE": str(Path("cache").absolute())})
     done = auto("--max-size-mb", 0.1)
     assert done.code == 0 and "again" not in done.err
+
+
+def test_an_adapter_and_chats_give_a_gguf_of_the_merged_model_with_its_template(auto, model):
+    import gguf
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(load_model(model), config)
+    adapted.save_pretrained("my-lora")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained("my-lora")
+    write_chats("chats.jsonl", tiny_chats(count=60))
+    done = auto("--max-size-mb", 0.2, "--out", "small", model="./my-lora", data="chats.jsonl")
+    assert done.code == 0, done.err
+    (file,) = Path("small").glob("*.gguf")
+    assert gguf.GGUFReader(file).fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
+    exported, windows = read_back(file, str(model)), torch.randint(700, (2, 32))
+    merged, base = (
+        score(each, exported, windows).kl for each in (adapted.merge_and_unload(), load_model(model))
+    )
+    assert merged < base / 10
 
 
 def test_chats_are_enough(auto, tmp_path):
