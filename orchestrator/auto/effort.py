@@ -61,11 +61,17 @@ class Effort:
             validation_windows=max(4, self.validation_windows * self.window // window),
         )
 
-    def seconds(self, parameters: int, cores: int, gpus: int, raced: int, compared: int) -> float:
-        """A rough wall time, if so many candidates race and so many others are scored for comparison."""
+    def seconds(
+        self, parameters: int, cores: int, gpus: int, raced: int, compared: int, forecasts: float
+    ) -> float:
+        """A rough wall time, if so many candidates race and so many others are scored for comparison.
+
+        The forecasts take as long as quantizing the model `forecasts` times.
+        """
         quantizing = _QUANTIZING_TOKENS["cuda" if gpus else "cpu"]
         validation = self.validation_windows * self.window
         shared = _STATISTICS_PASSES * self.calibration_windows * self.window + validation + self.test_tokens
+        shared += forecasts * quantizing
         tuning = _TUNING_PASSES * self.tune * min(self.window, _TUNING_TOKENS) + validation
         racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
         finishing = min(raced, self.finalists) * (tuning + self.test_tokens)

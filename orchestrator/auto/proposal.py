@@ -3,9 +3,10 @@
 import io
 import math
 import os
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -24,8 +25,13 @@ from quant.data import ChatData
 from quant.data.corpus import TextData
 from quant.errors import InputError
 
+if TYPE_CHECKING:
+    from quant.runtime.skeleton import Skeleton
+
 _CHARACTERS_PER_TOKEN = 8  # more than usual text has, so that the start of a long text holds enough tokens
 _MOST_BYTES_PER_WEIGHT = 1.2
+_RUNGS_RACED = 4
+_FORECAST_ROWS = 2000  # a forecast of mixed widths costs as much as quantizing this many rows of each layer
 _SHORTEST_TIMEOUT_HOURS = 2
 _HEADING = "# Written by `quantsweep auto`. You can edit it, run it with `quantsweep run`, or schedule it.\n"
 
@@ -92,8 +98,7 @@ def propose(
     candidates = choose_candidates(skeleton, goal)
     effort = _fitted(EFFORTS[effort_name], resolved, corpus, dataset.name)
     compared = [*filter(None, [candidates.usual]), *candidates.trade_off]
-    raced = effort.finalists if goal.max_kl is None and goal.runtime == "llama.cpp" else 4
-    seconds = effort.seconds(skeleton.parameters, int(node.cpus), int(node.gpus), raced, len(compared))
+    seconds = _seconds(effort, candidates, skeleton, node, len(compared))
     limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}
     document = {
         "name": f"auto-{goal.folder_name(resolved.name)}"[:MAX_LABEL],
@@ -132,6 +137,21 @@ def save_spec(proposal: Proposal, folder: Path) -> Path:
     except OSError as error:
         raise InputError(f"cannot save the spec beside {folder}: {error.strerror}") from error
     return path
+
+
+def _seconds(
+    effort: Effort, candidates: Candidates, skeleton: "Skeleton", node: Node, compared: int
+) -> float:
+    """Candidates that fill one budget with mixed widths are close in their forecasts, so nearly all of them race."""
+    mixed = sum("target_bits" in entry for entry in candidates.entries)
+    if candidates.goal.max_kl is None:
+        raced, tables = max(effort.finalists, mixed), mixed
+    else:
+        raced, tables = _RUNGS_RACED, min(1, mixed)
+    share = _FORECAST_ROWS / statistics.fmean(layer.rows for layer in skeleton.layers)
+    return effort.seconds(
+        skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables * share
+    )
 
 
 def _checked(document: dict[str, Any]) -> SweepSpec:
