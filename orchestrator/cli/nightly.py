@@ -57,15 +57,21 @@ def nightly(
         try:
             from orchestrator.nightly.night import run_night
             from orchestrator.options import RunOptions
-            from orchestrator.spec import SweepSpec
 
             options = RunOptions(
                 results=results, address=address, workers=workers, wait=wait, in_process=in_process
             )
-            night = run_night(SweepSpec.from_file(spec), options, alert)
+            night = run_night(spec, options, alert)
         except BaseException as error:
             with interrupts.held():
                 announce(_cut_short(spec.name, f"The nightly run of {spec.name}", error))
+            if isinstance(
+                error, Exception
+            ):  # after the webhook, since a hung night may hold the reports' lock
+                from orchestrator.nightly.errors import report_error
+
+                with suppress(QuantsweepError, OSError):  # the night's own error comes first
+                    report_error(results, spec, _cause(error))
             raise
         with interrupts.held():
             if night is None:
@@ -169,8 +175,11 @@ def _cut_short(name: str, subject: str, error: BaseException) -> "Ending":
 
     if isinstance(error, KeyboardInterrupt | SystemExit):
         return Ending(name, 130, f"{subject} was interrupted. Start it again to continue.")
-    cause = str(error) if isinstance(error, QuantsweepError) else repr(error)
-    return Ending(name, 2, f"{subject} stopped with an error", {"Error": cause.splitlines()})
+    return Ending(name, 2, f"{subject} stopped with an error", {"Error": _cause(error).splitlines()})
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, QuantsweepError) else repr(error)
 
 
 def _write_for_ci(ending: "Ending", junit: Path | None, summary: Path | None) -> bool:

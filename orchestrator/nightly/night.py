@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pyarrow.compute as pc
 
@@ -59,8 +59,9 @@ class Night:
         return printable(headline)
 
 
-def run_night(spec: SweepSpec, options: RunOptions, alert: Callable[[str], None]) -> Night | None:
+def run_night(spec_file: Path, options: RunOptions, alert: Callable[[str], None]) -> Night | None:
     """Runs one night, or returns None if another process is at it. `alert` is told at once of a killed night."""
+    spec = SweepSpec.from_file(spec_file)
     with night_lock(options.results, spec.name) as attempt:
         if attempt.held_by:
             _refuse_hung(spec, attempt.held_by)
@@ -72,19 +73,9 @@ def run_night(spec: SweepSpec, options: RunOptions, alert: Callable[[str], None]
         resources = spec.resources.model_copy(
             update={"wait_timeout": spec.resources.wait_timeout or WAIT_SECONDS}
         )
-        try:
-            return _run(spec.model_copy(update={"resources": resources}), options)
-        except Exception as error:
-            with suppress(QuantsweepError):  # the night's own error comes first
-                _report_error(spec, options, error)
-            raise
-
-
-def _report_error(spec: SweepSpec, options: RunOptions, error: Exception) -> None:
-    """Without this, the reports would go on showing the night before."""
-    with editing(options.results, spec.name) as state:
-        state.night_error = redact(str(error) if isinstance(error, QuantsweepError) else repr(error))
-    write_reports(options.results, [model.name for model in spec.models])
+        with editing(options.results, spec.name) as state:
+            state.spec_file = str(spec_file.absolute())
+        return _run(spec.model_copy(update={"resources": resources}), options)
 
 
 def _refuse_hung(spec: SweepSpec, holder: Holder) -> None:
@@ -123,7 +114,7 @@ def _run(spec: SweepSpec, options: RunOptions) -> Night:
     if baseline is None and not judgement.unchecked:
         judgement.unchecked.append(Finding("no trial was measured, or its row cannot be read"))
     with editing(results, spec.name) as state:
-        state.night_started_at = None
+        state.night_started_at = state.night_error = None
         state.verdict = Verdict(
             run_id=run.run_id,
             started_at=run.started_at,

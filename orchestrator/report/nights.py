@@ -43,12 +43,12 @@ def table_notices(table: Table, states: list[SweepState], past: pa.Table) -> lis
 def _notices(state: SweepState, rows: Sequence[Row]) -> list[Notice]:
     """A night without a verdict hides an earlier pass, but not an earlier failure."""
     last = [_judged(state, state.verdict, rows)] if state.verdict else []
+    failures = [notice for notice in last if notice.outcome == "failed"]
+    if error := state.night_error:
+        headline = "The newest nightly run stopped with an error"
+        return [Notice(state, "failed", headline, error.at, [error.text]), *failures]
     if not state.night_started_at:
         return last
-    failures = [notice for notice in last if notice.outcome == "failed"]
-    if state.night_error:
-        headline = "The newest nightly run stopped with an error"
-        return [Notice(state, "failed", headline, state.night_started_at, [state.night_error]), *failures]
     why = "It was still at work when this page was written, or it was" if state.holder else "It was"
     reasons = [f"{why} cut short. `quantsweep status` says how far it got."]
     headline = "The newest nightly run has no verdict"

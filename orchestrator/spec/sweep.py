@@ -60,6 +60,14 @@ def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
     return check_selector(entry, {key: [source.name for source in info.data[f"{key}s"]] for key in known})
 
 
+def read_named(path: Path) -> Document:
+    """Reads a spec file without checking it. A sweep that has no name takes the file's."""
+    document = read_document(path)
+    if isinstance(document.data, dict) and document.data.get("name") is None:
+        document.data["name"] = path.stem
+    return document
+
+
 class SweepSpec(Frozen):
     """Which models are quantized by which methods, and how they are scored. See docs/reference/spec.md."""
 
@@ -87,10 +95,7 @@ class SweepSpec(Frozen):
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a YAML or JSON spec. Its relative paths start at its own folder."""
         path = Path(path)
-        document = read_document(path)
-        if isinstance(document.data, dict) and document.data.get("name") is None:
-            document.data["name"] = path.stem
-        return cls.from_document(document, str(path), path.absolute().parent)
+        return cls.from_document(read_named(path), str(path), path.absolute().parent)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

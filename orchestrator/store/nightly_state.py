@@ -45,14 +45,23 @@ class Holder(BaseModel):
     pid: int | None = None
 
 
+class NightError(BaseModel):
+    """What stopped a night before its verdict, or kept it from beginning."""
+
+    at: datetime
+    text: str
+
+
 class SweepState(BaseModel):
     sweep: str
+    spec_file: str | None = None
+    """The file that the last night read, by which the sweep is known when that file can no longer be read."""
     baseline: str | None = None
     """The run that every night is compared with."""
     night_started_at: datetime | None = None
     """This is set while a night is under way, and so stays set after one was cut off."""
-    night_error: str | None = None
-    """The error that stopped the newest night before its verdict."""
+    night_error: NightError | None = None
+    """This is set until a later night begins or gives a verdict."""
     verdict: Verdict | None = None
     holder: Holder | None = None
     """This is set while the lock is held, and so stays set after its holder was killed outright."""

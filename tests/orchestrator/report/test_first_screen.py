@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from orchestrator.nightly import night
 from orchestrator.report import write_reports
 from orchestrator.store import read_manifests
+from orchestrator.store.nightly_state import editing, night_lock, read_states
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.query.test_shipping import VLLM, filed, shipping_rows, without_bits
 from tests.orchestrator.report.pages import copy, follow, page_of, texts
@@ -180,22 +182,55 @@ def test_an_accepted_night_is_not_said_to_have_found_nothing(nightly, tmp_path):
     assert "the last nightly run is the baseline" in page and "no regression" not in page
 
 
-def test_a_night_that_cannot_read_its_model_replaces_the_pass_before_it(
-    visit, nightly, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda spec: json.dumps(spec | {"models": [{"name": "m", "path": "./emptied"}]}), "emptied"),
+        (lambda spec: json.dumps(spec | {"datasets": ["./gone.txt"]}), "gone.txt"),
+        (lambda spec: json.dumps(spec | {"methods": ["nf5"]}), "nf5"),
+        (lambda spec: json.dumps(spec)[:-1], "not valid JSON"),
+        (lambda spec: "[]", "a spec is a mapping"),
+        (lambda spec: None, "cannot read the spec"),
+    ],
+)
+def test_a_night_that_stops_with_an_error_replaces_the_pass_before_it(
+    visit, nightly, tmp_path, monkeypatch, spoil, cause
 ):
     assert nightly(*GOOD) == 0
     monkeypatch.undo()
     (tmp_path / "emptied").mkdir()
-    spec = json.loads((tmp_path / "s.json").read_text()) | {"models": [{"name": "m", "path": "./emptied"}]}
-    (tmp_path / "s.json").write_text(json.dumps(spec))
-    done = quantsweep("nightly", tmp_path / "s.json", "--results", tmp_path, "--in-process")
+    spec = tmp_path / "s.json"
+    text = spoil(json.loads(spec.read_text()))
+    spec.write_text(text) if text else spec.unlink()
+    done = quantsweep("nightly", spec, "--results", tmp_path, "--in-process")
     page = visit(tmp_path / "reports" / "m.html")
     [reason] = texts(page, ".night li")
     assert done.code == 2 and texts(page, ".night .pill") == ["failed"]
-    assert "emptied" in reason and reason.removesuffix("…") in done.err
+    assert cause in reason and cause in done.err
     assert nightly(*GOOD) == 0
     page.reload()
     assert texts(page, ".night .pill") == ["passed"]
+
+
+def test_a_refused_spec_is_known_by_its_name_wherever_it_lies_and_fails_no_other_sweep(nightly, tmp_path):
+    def refused(text):
+        (tmp_path / "moved.yaml").write_text(text)
+        assert quantsweep("nightly", tmp_path / "moved.yaml", "--results", tmp_path).code == 2
+        return "stopped with an error" in (tmp_path / "reports" / "m.html").read_text()
+
+    assert nightly(*GOOD) == 0
+    assert [refused("name: other"), refused("name: [s"), refused("name: s")] == [False, False, True]
+    assert [state.sweep for state in read_states(tmp_path)] == ["s"]
+
+
+def test_a_lock_that_is_held_too_long_replaces_the_pass_before_it(nightly, tmp_path):
+    assert nightly(*GOOD) == 0
+    with night_lock(tmp_path, "s"):
+        with editing(tmp_path, "s") as state:
+            state.holder.since -= timedelta(days=1)
+        assert quantsweep("nightly", tmp_path / "s.json", "--results", tmp_path).code == 2
+    page = (tmp_path / "reports" / "m.html").read_text()
+    assert "has held the lock" in page and "is the baseline" not in page
 
 
 def test_a_night_that_was_cut_short_is_no_pass_and_other_models_do_not_show_it(
