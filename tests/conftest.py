@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 
 RAY_FILES = {"test_cluster.py", "test_embedded.py"}
+# These start first, so that neither process is left with a long file at the end.
+LONG_FILES = {*RAY_FILES, "test_gpu_costs.py", "test_triton.py"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,7 +21,7 @@ def pytest_collection_modifyitems(config, items):
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             item.add_marker(pytest.mark.xdist_group("ray" if item.path.name in RAY_FILES else item.path.stem))
-        items.sort(key=lambda item: item.path.name not in RAY_FILES)  # they take longest
+        items.sort(key=lambda item: item.path.name not in LONG_FILES)
 
 
 def pytest_runtest_setup(item):

@@ -58,6 +58,7 @@ def test_a_cold_worker_uploads_the_weights_once(costs):
     assert costs["first gptq"].bytes_uploaded < 10**7
 
 
+@pytest.mark.slow
 def test_70_billion_weights_go_through_80_gb():
     with counted_worker(SHAPES["70B"], tokens=10 * 2048) as worker:
         base, cold = worker.run({"method": "base"})

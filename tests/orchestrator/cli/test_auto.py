@@ -130,7 +130,7 @@ def test_a_kl_that_nothing_meets_names_the_closest_and_writes_nothing(auto):
     assert next(Path("DIR").glob("*.gguf")).stat().st_size == round(the_pick()[0].file_size_mb * 1e6)
 
 
-@pytest.mark.parametrize("runtime", ["llama.cpp", "transformers"])
+@pytest.mark.parametrize("runtime", ["llama.cpp", pytest.param("transformers", marks=pytest.mark.slow)])
 def test_a_size_that_nothing_fits_is_answered_at_once_with_one_that_works(auto, runtime):
     done = auto("--for", runtime, "--max-size-mb", 0.01)
     assert (done.code, os.listdir()) == (3, ["notes.txt"])
@@ -169,6 +169,7 @@ def test_an_adapter_and_chats_give_a_gguf_of_the_merged_model_with_its_template(
     assert merged < base / 10
 
 
+@pytest.mark.slow
 def test_chats_are_enough(auto, tmp_path):
     chat_model = tiny_model(tmp_path / "chatty", chat_template=CHAT_TEMPLATE)
     write_chats("chats.jsonl", tiny_chats(count=120))

@@ -99,6 +99,7 @@ def test_a_new_node_gets_work_and_its_loss_costs_no_row(cluster, sweep):
     assert [row["trial_id"] for row in sweep.rows() if row["attempts"] > 1] == [lost["trial_id"]]
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_results_folder(cluster, sweep):
     sweep.change(methods=SIX)
     sweep.script({"run": "gate"})
@@ -140,6 +141,7 @@ def test_after_kill_9_at_any_moment_the_same_command_runs_exactly_the_missing(cl
     assert len(sweep.rows()) == len({row["trial_id"] for row in sweep.rows()}) == 281
 
 
+@pytest.mark.slow
 def test_a_request_that_no_node_meets_exits_or_waits_for_one(cluster, sweep):
     sweep.change(resources=PINNED | {"accelerator_type": "H100", "gpus": 0.5})
     message = sweep.run(expect=2)
@@ -153,6 +155,7 @@ def test_a_request_that_no_node_meets_exits_or_waits_for_one(cluster, sweep):
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs /proc")
+@pytest.mark.slow
 def test_a_node_without_the_model_or_with_other_libraries_is_named(cluster, sweep):
     # This path is the model only where the current folder is the sweep's: in the driver, and on one node.
     sweep.change(models=["/proc/self/cwd/model"], methods=SIX)
@@ -191,6 +194,7 @@ def test_a_search_is_spread_over_workers_and_outlives_one(cluster, sweep):
     assert all(row["shared_timing"] for row in sweep.rows() if row["status"] == "ok")
 
 
+@pytest.mark.slow
 def test_a_sibling_that_kills_its_worker_takes_no_other_trial_with_it(cluster, sweep):
     sweep.change(
         methods=[{"method": "comb", "function": ["sin", "cos", "tan"], "bits": 4}], resources={"retries": 0}

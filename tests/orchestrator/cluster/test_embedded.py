@@ -70,7 +70,7 @@ def test_a_real_sweep_is_quiet_and_a_trial_scores_the_same_alone(sweep, llama_di
     "number, group",
     [
         (signal.SIGINT, True),
-        (signal.SIGTERM, False),
+        pytest.param(signal.SIGTERM, False, marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
         (signal.SIGKILL, False),
     ],

@@ -22,7 +22,10 @@ def run(llama_dir, text_file, calibration_file):
     [
         {"method": "woq", "bits": 2},
         {"method": "gptq", "bits": 2},
-        {"method": "comb", "bits": 2, "function": "asinh", "params": "ones_naive", "column_scales": True},
+        pytest.param(
+            {"method": "comb", "bits": 2, "function": "asinh", "params": "ones_naive", "column_scales": True},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_tuning_lowers_the_kl_of_unseen_text_at_the_same_size(run, settings):

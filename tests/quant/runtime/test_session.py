@@ -209,6 +209,7 @@ def test_a_budget_below_the_narrowest_codes_is_skipped(llama_dir, text_file, cal
     assert (row.status, row.error) == ("skipped", "target_bits is 2.1, but 2-bit codes take 2.222 here")
 
 
+@pytest.mark.slow
 def test_target_bits_and_auto_choose_per_layer(llama_dir, text_file, calibration_file):
     settings = {"method": "comb", "function": "auto", "params": "naive", "target_bits": 4.6}
     row = Session("cpu").run(*tiny_trial(llama_dir, text_file, calibration_file, **settings))

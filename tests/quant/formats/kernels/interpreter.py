@@ -13,9 +13,21 @@ on_each_device = pytest.mark.parametrize(
 )
 
 
-def passed_under_the_interpreter(file, keyword):
+def passed_under_the_interpreter(file, keyword, marks="not slow"):
     """Triton chooses between compiling and interpreting when it is imported, hence a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file, "-k", keyword]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        file,
+        "-k",
+        keyword,
+        "-m",
+        marks,
+    ]
     done = subprocess.run(
         command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
     )

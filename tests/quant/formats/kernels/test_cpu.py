@@ -18,6 +18,7 @@ from quant.packing import encode_scale, pack
 from tests.quant.formats.kernels.weights import (
     FUNCTIONS,
     LAYOUTS,
+    WIDTHS,
     assert_matches_plain,
     packed_weight,
     random_weight,
@@ -40,7 +41,7 @@ def threads():
 
 
 @pytest.mark.parametrize("function", [None, "asinh"])
-@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("bits", WIDTHS)
 def test_every_width_and_layout_matches_the_plain_path(path, bits, function):
     for layout in LAYOUTS:
         assert_matches_plain(random_weight(bits=bits, function=function, **layout), path)

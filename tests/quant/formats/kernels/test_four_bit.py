@@ -86,7 +86,12 @@ def test_values_where_a_huge_input_meets_a_weight_of_zero(device, group_size, ze
 @pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")
 @pytest.mark.parametrize(
     "form, capability, budget",
-    [("rows", 80, 4), ("groups", 90, 4), ("curved rows", 90, 5.5), ("curved groups", 80, 15)],
+    [
+        pytest.param("rows", 80, 4, marks=pytest.mark.slow),
+        ("groups", 90, 4),
+        pytest.param("curved rows", 90, 5.5, marks=pytest.mark.slow),
+        ("curved groups", 80, 15),
+    ],
 )
 def test_the_machine_code_stays_lean(form, capability, budget, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

@@ -7,7 +7,13 @@ from quant.errors import DeviceError
 from quant.formats import kernels
 from quant.packing import pack
 from tests.quant.formats.kernels.interpreter import INTERPRETING, on_each_device, passed_under_the_interpreter
-from tests.quant.formats.kernels.weights import FUNCTIONS, LAYOUTS, assert_matches_plain, random_weight
+from tests.quant.formats.kernels.weights import (
+    FUNCTIONS,
+    LAYOUTS,
+    WIDTHS,
+    assert_matches_plain,
+    random_weight,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -19,13 +25,16 @@ def triton_weight(device, *args, **settings):
 
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
-def test_the_checks_pass_under_the_interpreter():
-    assert passed_under_the_interpreter(__file__, "plain_path") == len(FUNCTIONS) + 17
+@pytest.mark.parametrize(
+    ("marks", "checks"), [("not slow", len(FUNCTIONS) + 9), pytest.param("slow", 8, marks=pytest.mark.slow)]
+)
+def test_the_checks_pass_under_the_interpreter(marks, checks):
+    assert passed_under_the_interpreter(__file__, "plain_path", marks) == checks
 
 
 @on_each_device
 @pytest.mark.parametrize("function", [None, "asinh"])
-@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("bits", WIDTHS)
 def test_every_width_and_layout_matches_the_plain_path(device, bits, function):
     for layout in LAYOUTS:
         assert_matches_plain(triton_weight(device, bits=bits, function=function, **layout), "triton")

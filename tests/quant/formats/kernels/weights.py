@@ -1,5 +1,6 @@
 """Random packed weights, made without any fitting, and the comparison of a kernel with the plain path."""
 
+import pytest
 import torch
 
 from quant.config.functions import POOL
@@ -11,6 +12,7 @@ from quant.formats.uniform import UniformFormat
 from quant.packing import encode_scale, pack
 
 FUNCTIONS = [*(function.name for function in POOL), "log(sin)", "tanh(sqrt(asinh))"]
+WIDTHS = [3, 4, 8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (2, 5, 6, 7))]
 LAYOUTS = [
     {"rows": 1, "columns": 1},
     {"rows": 17, "columns": 64},
