@@ -14,29 +14,45 @@ from benchmarks.random_llama import SHAPES, TARGETS
 BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 19
 
 
-@pytest.fixture(scope="module")
-def costs():
-    """Those of warm trials on all 32 blocks, which are alike, from models with one block and with two."""
+# The quick tests count the rounding of activations and GPTQ in other number formats.
+SLOW = {"fp8-static-kv", "mxfp4-w4a4", "fp8-gptq", "nvfp4-gptq"}
+
+
+def counted(names):
+    """The costs of warm trials on all 32 blocks, which are alike, from models with one block and with two."""
     found = []
     for blocks in (1, 2):
         with counted_worker(SHAPES["8B"] | {"num_hidden_layers": blocks}) as worker:
-            counted = {"bare": worker.bare_pass(), "cold": worker.run({"method": "base"})[1]}
-            counted["first gptq"] = worker.run(TARGETS["gptq"][0])[1]
+            first = {"bare": worker.bare_pass(), "cold": worker.run({"method": "base"})[1]}
+            first["first gptq"] = worker.run(TARGETS["gptq"][0])[1]
             worker.run(TARGETS["ao_woq"][0])  # the first to use torchao's layout learns it
             worker.run(TARGETS["gguf"][0])  # its statistics cover the head too
-            found.append(counted | {name: worker.run(settings)[1] for name, (settings, _) in TARGETS.items()})
+            found.append(first | {name: worker.run(TARGETS[name][0])[1] for name in TARGETS if name in names})
     pairs = {
         name: zip(*(dataclasses.astuple(each[name]) for each in found), strict=True) for name in found[0]
     }
     return {name: Costs(*(a + (BLOCKS - 1) * (b - a) for a, b in pair)) for name, pair in pairs.items()}
 
 
+@pytest.fixture(scope="module")
+def costs():
+    return counted(TARGETS.keys() - SLOW)
+
+
+@pytest.fixture(scope="module")
+def all_costs():
+    return counted(TARGETS)
+
+
 def test_the_estimate_of_a_bare_pass_is_near_what_a_gpu_measures(costs):
     assert costs["bare"].seconds == pytest.approx(9.3, rel=0.2)
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_a_warm_trial_is_within_its_target(costs, name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in TARGETS]
+)
+def test_a_warm_trial_is_within_its_target(request, name):
+    costs = request.getfixturevalue("all_costs" if name in SLOW else "costs")
     bare, trial, passes = costs["bare"], costs[name], TARGETS[name][1]
     assert trial.seconds <= passes * bare.seconds
     # Besides the one pass that any trial makes, no kind of cost may take over half of the time that is allowed.

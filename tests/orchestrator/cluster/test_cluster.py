@@ -80,6 +80,7 @@ def test_a_killed_worker_is_replaced_and_gpus_go_back_as_the_queue_drains(cluste
     assert all("py_modules_files" in event["code"] for event in sweep.events())
 
 
+@pytest.mark.slow
 def test_a_new_node_gets_work_and_its_loss_costs_no_row(cluster, sweep):
     sweep.change(methods=SIX)
     sweep.script({"run": "gate"})
@@ -182,6 +183,7 @@ def test_a_broken_gpu_is_named_and_the_others_do_the_work(cluster, sweep):
     assert [row["status"] for row in sweep.rows()] == ["ok"] * 7
 
 
+@pytest.mark.slow
 def test_a_search_is_spread_over_workers_and_outlives_one(cluster, sweep):
     sweep.change(methods=[{"method": "comb", "function": "all", "bits": 4}], calibration="./other.txt")
     sweep.change(search={"screen": None}, resources=PINNED | {"gpus": 0.5, "retries": 0})

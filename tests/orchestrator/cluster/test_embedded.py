@@ -72,7 +72,7 @@ def test_a_real_sweep_is_quiet_and_a_trial_scores_the_same_alone(sweep, llama_di
         (signal.SIGINT, True),
         pytest.param(signal.SIGTERM, False, marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, True, marks=pytest.mark.slow),
-        (signal.SIGKILL, False),
+        pytest.param(signal.SIGKILL, False, marks=pytest.mark.slow),
     ],
     ids=["ctrl-c", "sigterm", "sigterm-to-all", "kill-9"],
 )
@@ -147,6 +147,7 @@ def test_two_runs_from_one_python_process_leave_its_environment_alone(sweep):
     assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_a_busy_worker_tells_its_phase_and_keeps_its_tasks_on_one_thread(sweep, cli):
     sweep.script({"run 4": "gate"})
     process = sweep.start("--workers", "1")

@@ -31,7 +31,7 @@ def found(page):
     return page.get_attribute("#trials .found", "data-trial")
 
 
-@pytest.mark.parametrize("screen", ["desktop", "phone"])
+@pytest.mark.parametrize("screen", [pytest.param("desktop", marks=pytest.mark.slow), "phone"])
 def test_a_click_or_a_tap_names_every_point_and_finds_its_row(visit, tmp_path, screen):
     page = visit(page_of(tmp_path, ROWS, nights=2), screen)
     press = page.touchscreen.tap if screen == "phone" else page.mouse.click

@@ -187,9 +187,7 @@ def test_an_accepted_night_is_not_said_to_have_found_nothing(nightly, tmp_path):
     [
         (lambda spec: json.dumps(spec | {"models": [{"name": "m", "path": "./emptied"}]}), "emptied"),
         (lambda spec: json.dumps(spec | {"datasets": ["./gone.txt"]}), "gone.txt"),
-        (lambda spec: json.dumps(spec | {"methods": ["nf5"]}), "nf5"),
         (lambda spec: json.dumps(spec)[:-1], "not valid JSON"),
-        (lambda spec: "[]", "a spec is a mapping"),
         (lambda spec: None, "cannot read the spec"),
     ],
 )

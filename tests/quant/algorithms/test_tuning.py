@@ -20,7 +20,7 @@ def run(llama_dir, text_file, calibration_file):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method": "woq", "bits": 2},
+        pytest.param({"method": "woq", "bits": 2}, marks=pytest.mark.slow),
         {"method": "gptq", "bits": 2},
         pytest.param(
             {"method": "comb", "bits": 2, "function": "asinh", "params": "ones_naive", "column_scales": True},

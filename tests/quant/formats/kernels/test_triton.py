@@ -26,7 +26,7 @@ def triton_weight(device, *args, **settings):
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
 @pytest.mark.parametrize(
-    ("marks", "checks"), [("not slow", len(FUNCTIONS) + 9), pytest.param("slow", 8, marks=pytest.mark.slow)]
+    ("marks", "checks"), [("not slow", len(FUNCTIONS) + 7), pytest.param("slow", 10, marks=pytest.mark.slow)]
 )
 def test_the_checks_pass_under_the_interpreter(marks, checks):
     assert passed_under_the_interpreter(__file__, "plain_path", marks) == checks

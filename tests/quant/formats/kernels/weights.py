@@ -12,7 +12,8 @@ from quant.formats.uniform import UniformFormat
 from quant.packing import encode_scale, pack
 
 FUNCTIONS = [*(function.name for function in POOL), "log(sin)", "tanh(sqrt(asinh))"]
-WIDTHS = [3, 4, 8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (2, 5, 6, 7))]
+# The quick tests of each function cover 4 bits.
+WIDTHS = [3, 8, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (2, 4, 5, 6, 7))]
 LAYOUTS = [
     {"rows": 1, "columns": 1},
     {"rows": 17, "columns": 64},
