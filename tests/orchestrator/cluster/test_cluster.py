@@ -67,6 +67,7 @@ def test_crashes_hangs_and_lack_of_memory_fail_their_trials_and_no_others(cluste
     until(lambda: not psutil.pid_exists(sweep.events("run 4")[0]["pid"]) and free_gpus(cluster) == 2)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_gpus_go_back_as_the_queue_drains(cluster, sweep):
     sweep.script({"run 4": "gate"})
     process = sweep.start()

@@ -57,6 +57,7 @@ def in_dtype(session, model, wikitext, dtype, tokens):
     return session.run(trial.model_copy(update={"dtype": dtype}), data)
 
 
+@slow
 def test_pythia_in_float16_has_its_float32_perplexity(session, wikitext):
     row = in_dtype(session, "EleutherAI/pythia-70m", wikitext, "float16", 1024)
     assert row.perplexity == pytest.approx(54.549, rel=0.01)
