@@ -1,7 +1,8 @@
 """The schemes that vLLM serves, beside llm-compressor's, on 4,096 tokens in windows of 512.
 
 `--peer FOLDER` reads the scores that benchmarks/llm_compressor_gptq.py wrote. `--export` also exports each trial and
-scores it in bfloat16 in a new process. The exit status is 1 if a target is missed.
+scores it in a new process, in bfloat16 and where transformers can in float32.
+The exit status is 1 if a target is missed.
 """
 
 import dataclasses
@@ -68,33 +69,36 @@ def check_exports(case: Case, session: Session, rows: dict[str, Measurement]) ->
     """Each must be within 0.5% of its row's perplexity and 10% of its KL, or within bfloat16's own noise."""
     base = case.trial(method="base")[0]
     original = str(fetch_model(base.model))
+    loads = [(name, "bfloat16") for name in rows]
+    loads += [(name, "float32") for name, row in rows.items() if "transformers" in (row.runs_on or [])]
     with tempfile.TemporaryDirectory() as scratch:
-        folders, job = [Path(scratch, name) for name in rows], Path(scratch, "job.json")
-        for folder, (name, row) in zip(folders, rows.items(), strict=True):
+        job, sizes = Path(scratch, "job.json"), {}
+        for name, row in rows.items():
             trial, _, data = case.trial(**ROWS[name][0])
-            stored = dataclasses.asdict(row)
+            folder, stored = Path(scratch, name), dataclasses.asdict(row)
             export_trial(
                 trial, stored, None, lambda data=data: data, folder, "compressed-tensors", case.device
             )
+            sizes[name] = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6
         windows = make_evaluator(base, session.load(base), case.data).windows.tolist()
-        models = [[str(folder), "bfloat16"] for folder in [original, *folders]]
+        models = [(original, "bfloat16"), *((str(Path(scratch, name)), dtype) for name, dtype in loads)]
         job.write_text(json.dumps({"original": original, "windows": windows, "models": models}))
         command = [sys.executable, "-P", Path(__file__).parents[1] / "tests/plain_scores.py", job]
         noise, *found = json.loads(subprocess.check_output(command).splitlines()[-1])
-        sizes = [
-            sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6 for folder in folders
-        ]
     table, met = [], True
-    for (name, row), scores, size in zip(rows.items(), found, sizes, strict=True):
+    for (name, dtype), scores in zip(loads, found, strict=True):
+        row = rows[name]
         perplexity, kl = (
             scores["perplexity"] / row.perplexity - 1,
             scores["kl_divergence"] - row.kl_divergence,
         )
         near = abs(perplexity) <= 0.005 and abs(kl) <= max(0.1 * row.kl_divergence, noise["kl_divergence"])
         met &= near
-        table.append([name, f"{perplexity:+.2%}", f"{kl:+.5f}", f"{kl / row.kl_divergence:+.1%}", size, near])
+        share = f"{kl / row.kl_divergence:+.2%}"
+        table.append([name, dtype, f"{perplexity:+.3%}", f"{kl:+.5f}", share, sizes[name], near])
     print(f"The original in bfloat16 has a KL of {noise['kl_divergence']:.5f}.")
-    print(tabulate(table, ["export", "perplexity", "KL", "of the row's", "file, MB", "met"], "github"))
+    columns = ["export", "loaded in", "perplexity", "KL", "of the row's", "file, MB", "met"]
+    print(tabulate(table, columns, "github"))
     return met
 
 
