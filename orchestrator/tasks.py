@@ -7,7 +7,7 @@ from typing import Any, Literal
 from quant.config.trial import Trial
 
 SESSION = "quant.runtime.session:Session"
-Call = Literal["check", "run", "screen", "race", "forecast", "validate"]
+Call = Literal["check", "write", "run", "screen", "race", "forecast", "validate"]
 Fault = Literal["input", "node", "error", "crash", "timeout", "memory", "unwanted"]
 
 

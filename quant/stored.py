@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from quant.products import linear
+
 SIMULATED = "simulated"
 """The `kernel` of a weight that another runtime serves. Our time for it says nothing of theirs, and is not taken."""
 
@@ -54,7 +56,7 @@ class StoredWeight(nn.Module, ABC):
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """x · Wᵀ + bias, in x's type."""
-        return nn.functional.linear(x, self.restore().to(x.dtype), bias)
+        return linear(x, self.restore(), bias)
 
 
 class DenseWeight(StoredWeight):

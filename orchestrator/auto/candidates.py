@@ -21,6 +21,7 @@ _MIXES = 12  # how many of llama.cpp's own mixes compete, from the largest that 
 _RUNGS_PER_BIT = 6  # KL falls fourfold with each bit, and so by a fifth with each rung
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _GROUPS = (128, 64, 32)
+_USUAL_DAMPING = 0.01  # that of the paper on GPTQ, and of llm-compressor
 _HEADER_BYTES = 4096  # a safetensors header grows with the digits of its offsets
 
 
@@ -38,9 +39,10 @@ class Candidates:
     """Without a limit from the user, a smaller and a larger file show what other limits would give."""
 
 
-def choose_candidates(skeleton: "Skeleton", goal: Goal) -> Candidates:
+def choose_candidates(skeleton: "Skeleton", goal: Goal, has_llama_quantize: bool = False) -> Candidates:
     """Raises `OutOfReachError` if even the smallest file is too large."""
-    menu = (_Gguf if goal.runtime == "llama.cpp" else _Compressed)(skeleton, goal.runtime)
+    gguf = goal.runtime == "llama.cpp"
+    menu = _Gguf(skeleton, has_llama_quantize) if gguf else _Compressed(skeleton, goal.runtime)
     usual_bytes = menu.usual_bytes
     limited = goal.or_size(_megabytes(usual_bytes))
     budget = math.inf if limited.max_size_mb is None else round(limited.max_size_mb * 1e6)
@@ -91,9 +93,12 @@ class _Menu(ABC):
 class _Gguf(_Menu):
     usual_name = "Q4_K_M"
 
-    def __init__(self, skeleton: "Skeleton", runtime: str) -> None:
+    def __init__(self, skeleton: "Skeleton", has_llama_quantize: bool) -> None:
         self._skeleton, self.weights = skeleton, skeleton.parameters
-        self.usual = {"method": "gguf", "type": self.usual_name}
+        self.usual = {
+            "method": "llama_quantize" if has_llama_quantize else "imatrix",
+            "type": self.usual_name,
+        }
         self.usual_bytes, _ = skeleton.gguf_mix(self.usual_name)
         self.smallest_bytes = 1000 * -(-skeleton.smallest_gguf_bytes() // 1000)
         self.largest_bytes = max(self.smallest_bytes, skeleton.gguf_mix("Q8_0")[0])
@@ -134,6 +139,7 @@ class _Compressed(_Menu):
             "bits": 4,
             "group_size": self._schemes[0]["group_size"],
             "served_scales": True,
+            "damping": _USUAL_DAMPING,
         }
         self.usual = usual if self._loads(usual) else None
         self.usual_bytes = self._export(self.usual or _weighted(self._schemes[0]) | {"bits": 4}).file_bytes

@@ -5,14 +5,16 @@ from typing import Self
 
 from quant.errors import InputError
 
-_SHORTEST_WINDOW = 32
+_SHORTEST_WINDOW, _SHORTEST_BLENDED = 32, 128
+_MOST_WINDOWS = 4096
 _CHAT_WINDOW = 1024  # a conversation is cut at the window, and a short one would leave few replies to score
 _WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
 _TUNING_TOKENS = 512
 
 # Parameters × tokens of a forward pass in a second. The GPU's figure is a guess.
 _CORE_RATE, _GPU_RATE = 1.8e10, 2e13
-_STATISTICS_PASSES = 4.5  # over the calibration text
+_STATISTICS_PASSES = 2.5  # over the calibration text
+_WRITING_PASSES = {"cpu": 1.5, "cuda": 10}  # over the text that the model writes
 _QUANTIZING_TOKENS = {"cpu": 4096, "cuda": 65536}  # a forward pass over these takes as long as quantizing
 _TUNING_PASSES = 4
 _STARTING_SECONDS = 45
@@ -29,49 +31,70 @@ class Effort:
     tune: int
     finalists: int
     screen: float
+    tokens_per_input: int
+    """Calibration has at least so many tokens for each input of the widest layer."""
+    quick: bool = False
+    """Whether to leave out the races and the tuning that are unlikely to change anything."""
 
-    def for_text(self, held_out_tokens: int, test_tokens: int, longest: int | None, name: str) -> Self:
-        """Shortens the windows and takes fewer, so that the text holds them and the model reads them."""
-        window = min(self.window, longest or self.window)
-        while window >= 2 * _SHORTEST_WINDOW and (
-            held_out_tokens < _WANTED_WINDOWS * window or test_tokens < window
-        ):
-            window //= 2
-        if (windows := held_out_tokens // window) < _FEWEST_WINDOWS or test_tokens < window:
-            raise InputError(
-                f"{name} is too short to choose by: its held-out part has {held_out_tokens:,} tokens, and at "
-                f"least {_FEWEST_WINDOWS * window:,} are needed. Give a longer file, or leave out --data"
-            )
-        calibration = min(self.calibration_windows * (self.window // window), windows * 3 // 4)
+    def for_width(self, columns: int) -> Self:
+        """Takes more calibration windows for a model whose widest layer has this many inputs."""
+        windows = -(-self.tokens_per_input * columns // self.window)
+        return replace(self, calibration_windows=max(self.calibration_windows, windows))
+
+    def for_window(self, window: int) -> Self:
+        """The same number of tokens in windows of another length."""
         return replace(
             self,
             window=window,
-            calibration_windows=calibration,
-            validation_windows=min(self.validation_windows * (self.window // window), windows - calibration),
+            calibration_windows=min(_MOST_WINDOWS, max(4, self.calibration_windows * self.window // window)),
+            validation_windows=max(4, self.validation_windows * self.window // window),
+            test_tokens=-(-self.test_tokens // window) * window,
         )
+
+    def for_text(self, held_out_tokens: int, test_tokens: int, name: str, blended: bool) -> Self:
+        """Shortens the windows so that the text holds them. Unless `mixed` makes up the rest, it also takes fewer."""
+        window, fewest = self.window, 1 if blended else _FEWEST_WINDOWS
+        while window >= 2 * (_SHORTEST_BLENDED if blended else _SHORTEST_WINDOW) and (
+            held_out_tokens < _WANTED_WINDOWS * window or test_tokens < window
+        ):
+            window //= 2
+        if (windows := held_out_tokens // window) < fewest or test_tokens < window:
+            raise InputError(
+                f"{name} is too short to choose by: its held-out part has {held_out_tokens:,} tokens, and at "
+                f"least {fewest * window:,} are needed. Give a longer file, or leave out --data"
+            )
+        wanted = self.for_window(window)
+        if blended:
+            return wanted
+        calibration = min(wanted.calibration_windows, windows * 3 // 4)
+        validation = min(wanted.validation_windows, windows - calibration)
+        return replace(wanted, calibration_windows=calibration, validation_windows=validation)
 
     def for_chats(self, longest: int | None) -> Self:
         """Lengthens the windows, and takes fewer of them."""
         window = max(self.window, _CHAT_WINDOW)
-        window = min(window, longest or window)
-        return replace(
-            self,
-            window=window,
-            calibration_windows=max(4, self.calibration_windows * self.window // window),
-            validation_windows=max(4, self.validation_windows * self.window // window),
-        )
+        return self.for_window(min(window, longest or window))
 
     def seconds(
-        self, parameters: int, cores: int, gpus: int, raced: int, compared: int, forecasts: float
+        self,
+        parameters: int,
+        cores: int,
+        gpus: int,
+        raced: int,
+        compared: int,
+        forecasts: float,
+        written: float,
     ) -> float:
         """A rough wall time, if so many candidates race and so many others are scored for comparison.
 
-        The forecasts take as long as quantizing the model `forecasts` times.
+        The forecasts take as long as quantizing the model `forecasts` times. The model writes the share
+        `written` of all the text.
         """
         quantizing = _QUANTIZING_TOKENS["cuda" if gpus else "cpu"]
         validation = self.validation_windows * self.window
         shared = _STATISTICS_PASSES * self.calibration_windows * self.window + validation + self.test_tokens
-        shared += forecasts * quantizing
+        text = self.calibration_windows * self.window + validation + self.test_tokens
+        shared += forecasts * quantizing + written * text * _WRITING_PASSES["cuda" if gpus else "cpu"]
         tuning = _TUNING_PASSES * self.tune * min(self.window, _TUNING_TOKENS) + validation
         racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
         finishing = min(raced, self.finalists) * (tuning + self.test_tokens)
@@ -85,7 +108,9 @@ class Effort:
 
 
 EFFORTS = {
-    "low": Effort(256, 8, 6, test_tokens=2048, tune=4, finalists=2, screen=1.25),
-    "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5),
-    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=2.0),
+    "low": Effort(
+        256, 16, 6, test_tokens=2304, tune=4, finalists=2, screen=1.25, tokens_per_input=1, quick=True
+    ),
+    "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5, tokens_per_input=4),
+    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=2.0, tokens_per_input=16),
 }

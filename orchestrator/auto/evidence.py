@@ -1,6 +1,7 @@
 """The evidence for a pick: the same table and sentences for the terminal and for the model card."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,12 +10,34 @@ from orchestrator.auto.candidates import Entry
 from orchestrator.auto.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
 from orchestrator.auto.proposal import Proposal
 from orchestrator.methods import BASE
+from orchestrator.query.paired import kl_ratio
 from orchestrator.store.manifest import Pick
 from orchestrator.store.reader import Row
 from orchestrator.text import count
 from quant.config import MethodConfig
+from quant.config.measurement import KindKl
+from quant.data.mixed import OWN
+from quant.data.prompts import UNSEEN
 
 LEFT_COLUMNS = 2
+Table = tuple[list[str], list[list[str]]]
+"""The headings and the cells."""
+_USUAL_ORIGINS = {
+    "llama_quantize": "The usual row is llama-quantize's work, with an importance matrix of the same calibration text.",
+    "imatrix": "The usual row imitates llama-quantize with an importance matrix. Install llama.cpp to get the real one.",
+    "gptq": "The usual row is our GPTQ with the customary damping of 1%, on the same calibration text.",
+}
+
+
+def _kinds(row: Row) -> dict[str, KindKl]:
+    return {each["kind"]: each for each in row.get("kl_by_kind") or []}
+
+
+def _with_error(found: KindKl) -> str:
+    """The KL with three figures, and its standard error to the same place."""
+    places = max(0, 2 - math.floor(math.log10(max(found["kl"], 1e-9))))
+    error = "" if found["stderr"] is None else f" ± {found['stderr']:.{places}f}"
+    return f"{found['kl']:.{places}f}{error}"
 
 
 @dataclass
@@ -61,17 +84,36 @@ class Evidence:
         rows = [row for row in (*self.finalists, self.usual) if row and row["status"] == "ok"]
         return list({row["trial_id"]: row for row in rows}.values())
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """The headings and the cells. A column without any figure is left out."""
+    @property
+    def _shown(self) -> list[tuple[str, Row]]:
         roles = ["pick" if self.pick.met else "closest", *["finalist"] * (len(self.finalists) - 1)]
         shown = list(zip(roles, self.finalists, strict=True))
         shown += [("usual", self.usual)] if self.usual else []
         size = self.finalists[0]["file_size_mb"]
-        shown += [("smaller" if row["file_size_mb"] < size else "larger", row) for row in self.trade_off]
-        shown += [("original", self.base)] if self.base else []
+        return shown + [
+            ("smaller" if row["file_size_mb"] < size else "larger", row) for row in self.trade_off
+        ]
+
+    def tables(self) -> list[Table]:
+        """The rows side by side, and their KL on each kind of text if there are several."""
+        return [self.table(), *filter(None, [self._kinds_table()])]
+
+    def table(self) -> Table:
+        """A column without any figure is left out."""
+        shown = self._shown + ([("original", self.base)] if self.base else [])
         lines = [self._cells(role, row) for role, row in shown]
         headings = [name for name in lines[0] if any(line[name] for line in lines)]
         return headings, [[line[name] for name in headings] for line in lines]
+
+    def _kinds_table(self) -> Table | None:
+        shown = [(role, kinds) for role, row in self._shown if (kinds := _kinds(row))]
+        if not (own := _kinds(self.finalists[0])):
+            return None
+        origins = dict.fromkeys(UNSEEN, "unseen kind") | {OWN: self.finalists[0]["dataset"]}
+        cells = [
+            [kind, origins.get(kind, ""), *(_with_error(kinds[kind]) for _, kinds in shown)] for kind in own
+        ]
+        return ["test KL on", "", *(role for role, _ in shown)], cells
 
     def _cells(self, role: str, row: Row) -> Mapping[str, str]:
         finalist = next((each for each in self.pick.finalists if each.trial_id == row["trial_id"]), None)
@@ -91,6 +133,33 @@ class Evidence:
             name: "" if value is None else format(value, style) for name, (value, style) in figures.items()
         }
 
+    def _against_the_usual(self) -> list[str]:
+        """Claims a gain or a loss only where the paired 95% interval shows one, and names each kind that is worse."""
+        pick, usual, name = self.finalists[0], self.usual, self.proposal.candidates.usual_name
+        if usual is None:
+            return [f"There is no row of {name} to compare it with."]
+        found = []
+        if usual is pick:
+            found.append(f"No candidate did better than {name} on the validation windows.")
+        elif ratio := kl_ratio(pick, usual):
+            low, high = ratio.interval
+            interval = f"{max(low, 0):.2f} to {high:.2f} at 95% confidence"
+            size = f"at {pick['file_size_mb'] / usual['file_size_mb']:.2f} times its size"
+            found.append(
+                f"The test text cannot tell its KL from that of {name}, {size}: their ratio is {interval}."
+                if low <= 1 <= high
+                else f"It has {ratio.mean:.2f} times the KL of {name} ({interval}), {size}."
+            )
+        theirs = _kinds(usual)
+        worse = [
+            f"{kind} ({each['kl']:.3g} against {theirs[kind]['kl']:.3g})"
+            for kind, each in _kinds(pick).items()
+            if kind in theirs and each["kl"] > theirs[kind]["kl"]
+        ]
+        if worse:
+            found.append(f"Warning: its KL is higher than that of {name} on {', '.join(worse)}.")
+        return [*found, _USUAL_ORIGINS[usual["method"]]]
+
     def sentences(self) -> list[str]:
         """What the table means, and what it cannot tell."""
         pick, goal = self.finalists[0], self.proposal.candidates.goal
@@ -100,15 +169,11 @@ class Evidence:
             f"race. The choice was made on {count(first.windows, 'validation window')} of "
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
-        if self.usual and self.usual["kl_divergence"] and self.usual is not pick:
+        found += self._against_the_usual()
+        if _kinds(pick):
             found.append(
-                f"It has {pick['kl_divergence'] / self.usual['kl_divergence']:.2f} times the KL of "
-                f"{self.proposal.candidates.usual_name}, at {pick['file_size_mb'] / self.usual['file_size_mb']:.2f} "
-                "times its size."
-            )
-        if self.usual and goal.runtime == "llama.cpp":
-            found.append(
-                "The usual row has llama.cpp's types with our rounding, and is not llama-quantize's file."
+                "The model wrote the mixed text itself, and calibration saw text like it, so expect other figures "
+                "on text by people. Each ± is one standard error."
             )
         if goal.max_kl is not None:
             found.append(

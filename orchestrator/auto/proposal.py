@@ -4,7 +4,7 @@ import io
 import math
 import os
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,16 +14,19 @@ from orchestrator.auto.candidates import Candidates, Entry, choose_candidates
 from orchestrator.auto.effort import EFFORTS, Effort
 from orchestrator.auto.goal import Goal
 from orchestrator.planning.machine import Node
-from orchestrator.planning.plan import Corpus, make_plan
+from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.spec import SweepSpec
 from orchestrator.spec.document import Document
 from orchestrator.spec.sources import MAX_LABEL
+from orchestrator.text import count
 from quant.config import MethodConfig
 from quant.config.model import ResolvedModel
 from quant.config.trial import digest
 from quant.data import ChatData
-from quant.data.corpus import TextData
+from quant.data.corpus import TextData, given
+from quant.data.mixed import MIXED
 from quant.errors import InputError
+from quant.models.sources import fetch_model, resolve_model
 
 if TYPE_CHECKING:
     from quant.runtime.skeleton import Skeleton
@@ -72,7 +75,14 @@ class Proposal:
 
 
 def propose(
-    model: str, data: str, goal: Goal, effort_name: str | None, node: Node, trust_remote_code: bool = False
+    model: str,
+    data: str,
+    goal: Goal,
+    effort_name: str | None,
+    node: Node,
+    trust_remote_code: bool = False,
+    only_data: bool = False,
+    has_llama_quantize: bool = False,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
@@ -82,7 +92,7 @@ def propose(
     first = _checked(
         {
             "models": [source],
-            "datasets": [data],
+            "datasets": [{"path": data, "blend": not only_data and data.strip().lower() != MIXED}],
             "eval": {"max_tokens": EFFORTS[effort_name].test_tokens},
             "calibration": {"windows": EFFORTS[effort_name].calibration_windows},
             "methods": [{"method": "gptq", "bits": 4}],
@@ -90,15 +100,15 @@ def propose(
     )
     if len(first.models) > 1:
         raise InputError(f"{model} matches {len(first.models)} models, and auto takes one at a time")
-    plan = make_plan(first)
-    (resolved,), (corpus,), (dataset,) = plan.models, plan.corpora.values(), first.datasets
-    if resolved.kind != "text":
+    if (resolved := resolve_model(first.models[0])).kind != "text":
         raise InputError(f"auto picks by the KL of text, and {resolved.name} is a speech model; write a spec")
+    plan, (dataset,) = make_plan(first), first.datasets
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
-    candidates = choose_candidates(skeleton, goal)
-    effort = _fitted(EFFORTS[effort_name], resolved, corpus, dataset.name)
+    candidates = choose_candidates(skeleton, goal, has_llama_quantize)
+    effort = _fitted(EFFORTS[effort_name].for_width(max(layer.columns for layer in skeleton.layers)), plan)
     compared = [*filter(None, [candidates.usual]), *candidates.trade_off]
-    seconds = _seconds(effort, candidates, skeleton, node, len(compared))
+    written = 0.5 if dataset.blend else float(dataset.path == MIXED)
+    seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
     limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}
     document = {
         "name": f"auto-{goal.folder_name(resolved.name)}"[:MAX_LABEL],
@@ -106,12 +116,16 @@ def propose(
         "datasets": [dataset.changed()],
         "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
         "calibration": {"windows": effort.calibration_windows},
-        "methods": [entry | {"tune": [0, effort.tune]} for entry in map(_plain, candidates.entries)],
+        "methods": [
+            _plain(entry) | ({"tune": [0, effort.tune]} if _worth_tuning(entry, candidates, effort) else {})
+            for entry in candidates.entries
+        ],
         "search": {
             "runtime": goal.runtime,
             **{key: value for key, value in limits.items() if value is not None},
             "finalists": effort.finalists,
             "screen": effort.screen,
+            **({"trust_forecast": True} if effort.quick else {}),
             "first_windows": 3,
             "max_windows": effort.validation_windows,
             "keep": [
@@ -140,18 +154,28 @@ def save_spec(proposal: Proposal, folder: Path) -> Path:
 
 
 def _seconds(
-    effort: Effort, candidates: Candidates, skeleton: "Skeleton", node: Node, compared: int
+    effort: Effort, candidates: Candidates, skeleton: "Skeleton", node: Node, compared: int, written: float
 ) -> float:
     """Candidates that fill one budget with mixed widths are close in their forecasts, so nearly all of them race."""
     mixed = sum("target_bits" in entry for entry in candidates.entries)
     if candidates.goal.max_kl is None:
-        raced, tables = max(effort.finalists, mixed), mixed
+        raced, tables = (
+            min(effort.finalists, 1 + mixed) if effort.quick else max(effort.finalists, mixed),
+            mixed,
+        )
     else:
         raced, tables = _RUNGS_RACED, min(1, mixed)
     share = _FORECAST_ROWS / statistics.fmean(layer.rows for layer in skeleton.layers)
+    if not _worth_tuning(candidates.entries[0], candidates, effort):
+        effort = replace(effort, tune=0)
     return effort.seconds(
-        skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables * share
+        skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables * share, written
     )
+
+
+def _worth_tuning(entry: Entry, candidates: Candidates, effort: Effort) -> bool:
+    """The usual choice stays as users get it. A few steps gain 2% or less under `target_mb`."""
+    return entry != candidates.usual and not (effort.quick and "target_mb" in entry)
 
 
 def _checked(document: dict[str, Any]) -> SweepSpec:
@@ -168,17 +192,40 @@ def _bits(entry: Entry) -> Entry:
     return {"bits": entry["bits"]} if "bits" in entry else {}
 
 
-def _fitted(effort: Effort, model: ResolvedModel, corpus: Corpus, name: str) -> Effort:
+def _fitted(effort: Effort, plan: Plan) -> Effort:
+    """Fits the windows to the model and to the user's data, and refuses data that is too little to choose by."""
     from quant.models.loading import load_preprocessor
-    from quant.models.sources import fetch_model
 
-    if isinstance(corpus.scored, ChatData):
-        return effort.for_chats(model.max_positions)
-    assert isinstance(corpus.scored, TextData) and isinstance(corpus.calibration, TextData)
+    (model,), (corpus,), (dataset,) = plan.models, plan.corpora.values(), plan.spec.datasets
+    scored, held_out = given(corpus.scored), given(corpus.calibration)
+    if isinstance(scored, ChatData):
+        effort = effort.for_chats(model.max_positions)
+        if not dataset.blend and (windows := _validation_windows(effort, plan)) < 2:
+            raise InputError(
+                f"{dataset.name} has too few chats to choose by: they give {count(windows, 'validation window')}, "
+                "and at least 2 are needed. Give more chats, or leave out --only-data"
+            )
+        return effort
+    effort = effort.for_window(min(effort.window, model.max_positions or effort.window))
+    if scored is None:
+        return effort
+    assert isinstance(scored, TextData) and isinstance(held_out, TextData)
     tokenizer = load_preprocessor(model, fetch_model(model, weights=False))
     wanted = 2 * effort.window * (effort.calibration_windows + effort.validation_windows)
-    held_out, test = (
+    held_out_tokens, test_tokens = (
         len(tokenizer(data.text[: most * _CHARACTERS_PER_TOKEN], verbose=False)["input_ids"])
-        for data, most in ((corpus.calibration, wanted), (corpus.scored, 2 * effort.window))
+        for data, most in ((held_out, wanted), (scored, 2 * effort.window))
     )
-    return effort.for_text(held_out, test, model.max_positions, name)
+    return effort.for_text(held_out_tokens, test_tokens, dataset.name, dataset.blend)
+
+
+def _validation_windows(effort: Effort, plan: Plan) -> int:
+    """As many as a worker will find."""
+    from quant.runtime.racing import race_windows
+    from quant.runtime.session import Session
+
+    (trial,), (corpus,) = plan.trials("cpu"), plan.corpora.values()
+    trial = trial.model_copy(update={"eval": trial.eval.model_copy(update={"window": effort.window})})
+    assert corpus.calibration is not None
+    loaded = Session("cpu").load(trial)
+    return len(race_windows(loaded, trial, corpus.calibration, effort.calibration_windows, effort.window))

@@ -62,6 +62,9 @@ class Runner(ABC):
     def drain(self) -> None:
         """Returns when every submitted task is done. Raises KeyboardInterrupt on a signal."""
 
+    def resend_corpora(self) -> None:  # noqa: B027
+        """Says that the plan's corpora have changed, so that no worker goes on with an older copy."""
+
     @abstractmethod
     def close(self) -> None:
         """Ends the workers."""

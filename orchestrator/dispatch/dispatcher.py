@@ -51,6 +51,11 @@ class Dispatcher(Runner):
                 self._end_overdue()
             self._observer.tick(self)
 
+    def resend_corpora(self) -> None:
+        self._corpus.cache_clear()
+        for member in self._pool.members:
+            member.dataset = None
+
     def close(self) -> None:
         for member in list(self._pool.members):
             self._pool.release(member)

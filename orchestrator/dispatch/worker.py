@@ -120,17 +120,18 @@ class Worker:
         def calibration(trial: Trial) -> Any:
             return corpus.calibration if trial.calibration else None
 
+        reserved = corpus.reserved_for(trial.model)
         if call == "run":
             return self._session.run(trial, corpus.scored, calibration(trial), siblings=arguments)
+        if call == "write":
+            return self._session.write(trial, arguments)
         if call == "screen":
-            return self._session.screen(arguments, corpus.calibration, reserved=corpus.reserved)
+            return self._session.screen(arguments, corpus.calibration, reserved=reserved)
         if call == "forecast":
             return [self._session.forecast(each, calibration(each)) for each in arguments]
         if call == "validate":
             (count,) = arguments
-            return self._session.validate(
-                trial, corpus.calibration, count, calibration(trial), corpus.reserved
-            )
+            return self._session.validate(trial, corpus.calibration, count, calibration(trial), reserved)
         if call == "race":
             start, stop, *siblings = arguments
             return self._session.race(
@@ -140,7 +141,7 @@ class Worker:
                 stop,
                 calibration(trial),
                 siblings=siblings,
-                reserved=corpus.reserved,
+                reserved=reserved,
             )
         for each in arguments:
             self._session.check(each, corpus.scored, calibration(each))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from orchestrator.planning.inputs import Inputs
@@ -10,15 +10,18 @@ from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
 from quant.config.model import ResolvedModel
 from quant.config.settings import DatasetStart
-from quant.config.trial import Trial, make_trial
-from quant.data import ChatData, Data, load_calibration, load_data
-from quant.data.identity import data_inputs
+from quant.config.trial import DEFAULT_WINDOW, Trial, make_trial
+from quant.data import ChatData, Data, MixedData, load_calibration, load_data
+from quant.data.corpus import given
+from quant.data.identity import data_inputs, fingerprint_for
 from quant.data.load import lacks_calibration
 from quant.errors import InputError
 from quant.models.sources import resolve_model
 
 Device = Literal["cpu", "cuda"]
 Need = Literal["calibration", "search"]
+_TOKENS_PER_INPUT = 2  # of the widest layer. A Hessian from fewer is mostly noise.
+_MOST_DEFAULT_WINDOWS = 32  # up to here, the same sample of a large file is read
 
 
 @dataclass
@@ -30,6 +33,16 @@ class Corpus:
     reserved: int = 0
     """Calibration takes this many of the calibration data's windows, and a search does not race on them."""
     raced: bool = False
+    window: int | None = None
+    """If `reserved` is only the default, the spec's window, by which a wide model gets more."""
+
+    def reserved_for(self, model: ResolvedModel) -> int:
+        """The windows that one model is calibrated on."""
+        if self.window is None or model.shape is None or model.kind != "text":
+            return self.reserved
+        tokens = _TOKENS_PER_INPUT * max(model.shape.hidden, model.shape.intermediate)
+        window = min(self.window, model.max_positions or self.window)
+        return max(self.reserved, min(-(-tokens // window), _MOST_DEFAULT_WINDOWS))
 
 
 @dataclass
@@ -61,18 +74,19 @@ class Plan:
                     trial = make_trial(
                         model,
                         dataset,
-                        corpus.scored.fingerprint,
+                        fingerprint_for(corpus.scored, model, self.spec.seed),
                         method,
                         device=device,
                         eval=self.spec.eval,
                         layers=self.spec.layers,
-                        calibration=self.spec.calibration,
-                        calibration_fingerprint=corpus.calibration.fingerprint
-                        if corpus.calibration
-                        else None,
+                        calibration=(self.spec.calibration or CalibrationConfig()).model_copy(
+                            update={"windows": corpus.reserved_for(model)}
+                        ),
+                        calibration_fingerprint=corpus.calibration
+                        and fingerprint_for(corpus.calibration, model, self.spec.seed),
                         seed=self.spec.seed,
                         inputs=self.inputs.of(method, self.spec.eval) | of_data[key],
-                        chats=isinstance(corpus.scored, ChatData),
+                        chats=isinstance(given(corpus.scored), ChatData),
                     )
                     trials.append(trial)
         return trials
@@ -94,7 +108,7 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
         for dataset in dict.fromkeys(dataset for _, dataset, _ in wanted):
             with attempt():
                 datasets[dataset.name], scored = _load_scored(spec, dataset, needy.get(dataset.name))
-                corpora[dataset.name] = Corpus(scored, raced=spec.search is not None)
+                corpora[dataset.name] = Corpus(_for_run(scored, spec), raced=spec.search is not None)
 
     paired = [
         (models[m.name], datasets[d.name], c)
@@ -112,12 +126,24 @@ def make_plan(spec: SweepSpec, only: str | None = None) -> Plan:
         for dataset in calibrated:
             with attempt():
                 corpus = corpora[dataset.name]
-                corpus.calibration = load_calibration(dataset, spec.calibration, corpus.scored)
-                corpus.reserved = (spec.calibration or CalibrationConfig()).windows
+                corpus.calibration = _for_run(
+                    load_calibration(dataset, spec.calibration, corpus.scored), spec
+                )
+                settings = spec.calibration or CalibrationConfig()
+                corpus.reserved = settings.windows
+                if "windows" not in settings.model_fields_set:
+                    corpus.window = spec.eval.window or DEFAULT_WINDOW
         for model, dataset in dict.fromkeys((model, dataset) for model, dataset, _ in paired):
             with attempt():
                 data_inputs(model, spec.eval, corpora[dataset.name].scored, corpora[dataset.name].calibration)
     return Plan(spec, paired, corpora)
+
+
+def _for_run(data: Data, spec: SweepSpec) -> Data:
+    """Text that a model writes gets its tokens once the run has started."""
+    if not isinstance(data, MixedData):
+        return data
+    return replace(data, written={}, race_windows=spec.search.max_windows if spec.search else 0)
 
 
 def _needing_calibration(spec: SweepSpec) -> dict[str, Need]:

@@ -36,6 +36,15 @@ def log_kl_ratio(row: Row, other: Row) -> Difference | None:
     return difference("kl_divergence", {"window_kl": logs[0]}, {"window_kl": logs[1]})
 
 
+def kl_ratio(row: Row, other: Row) -> Difference | None:
+    """Returns `row`'s KL over `other`'s, with its standard error by the delta method."""
+    if not other.get("window_kl") or not other["kl_divergence"]:
+        return None
+    ratio = row["kl_divergence"] / other["kl_divergence"]
+    gap = difference("kl_divergence", row, {"window_kl": [ratio * kl for kl in other["window_kl"]]})
+    return gap and Difference(ratio, gap.stderr / other["kl_divergence"], gap.pairs)
+
+
 def difference(column: str, row: Row, other: Row) -> Difference | None:
     """Returns `row` minus `other` in `perplexity`, `kl_divergence` or `wer`, or None with fewer than two pairs."""
     parts = {"perplexity": "window_nll", "kl_divergence": "window_kl", "wer": "clip_errors"}.get(column)

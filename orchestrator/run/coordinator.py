@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import Runner
@@ -13,6 +14,7 @@ from orchestrator.planning.plan import Plan, raise_together
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
 from orchestrator.run.monitor import Monitor
 from orchestrator.run.recorder import Recorder
+from orchestrator.run.texts import writing_tasks
 from orchestrator.tasks import Outcome, Task, WorkerInfo
 from quant.config.trial import Trial
 
@@ -81,11 +83,29 @@ class Coordinator:
         runner.submit(self._checks(trials))
         runner.drain()
         raise_together(self._problems)
+        self._write_texts(runner, [*trials, *(task.trial for task in self._waiting)])
         self._runner = runner
         self.expect(*self._later)
         runner.submit(self._waiting)
         self._waiting = []
         runner.drain()
+
+    def _write_texts(self, runner: Runner, trials: list[Trial]) -> None:
+        def failed(task: Task, outcome: Outcome) -> None:
+            pair = task.trial.model.name, task.trial.dataset.name
+            outcome = replace(outcome, error=f"the mixed text could not be written: {outcome.error}")
+            for trial in self.recorder.open_trials:
+                if (trial.model.name, trial.dataset.name) == pair:
+                    self.record(replace(task, trial=trial), outcome)
+
+        tasks = writing_tasks(self.plan, trials, self._options.results, self.monitor.note, failed)
+        for task in tasks:
+            tokens = sum(amount.count * amount.length for amount in task.arguments)
+            task.cost = self.estimator.cost(task.trial)
+            self.monitor.say(f"{task.trial.model.name}: writing {tokens:,} tokens of the mixed text")
+        runner.submit(tasks)
+        runner.drain()
+        runner.resend_corpora()
 
     def _make_runner(self) -> Runner:
         shared = (self.plan, self.cluster, self._interrupts, self.monitor)

@@ -100,6 +100,8 @@ class Search(Frozen):
     """A candidate is dropped once it cannot be better than the leader by more than this share of its KL."""
     screen: float | None = Field(default=1.5, ge=1)
     """A fit whose error is over this many times the best is dropped before the race. None turns this off."""
+    trust_forecast: bool = False
+    """Under `max_size_mb`, races only the best forecasts: at most `finalists`, and none beyond `screen`."""
     budget: Seconds | None = None
     """Racing may take this much wall time. When it is up, the evidence so far picks the finalists."""
     runtime: Runtime | None = None

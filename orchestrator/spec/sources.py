@@ -112,7 +112,7 @@ def _expanded(sources: Sequence[Any]) -> list[tuple[int, Any]]:
 
 def _check(kind: type[Source], entry: Any, presets: Collection[str], info: ValidationInfo) -> Source:
     if isinstance(entry, BaseModel):
-        entry = entry.model_dump()
+        entry = entry.model_dump(exclude_unset=True)
     if isinstance(entry, str | os.PathLike):
         entry = {"path": entry}
     if not isinstance(entry, dict):

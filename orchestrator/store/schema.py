@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 # Raise it with every added column, and keep a fixture of each version in tests/orchestrator/store/.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_KEY = "quantsweep_format"
 
 # Rows of these statuses hold scores.
@@ -38,6 +38,7 @@ BULKY_COLUMNS = (
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
 _LAYER = pa.struct([("name", _TEXT), ("bits", pa.int8()), ("function", _TEXT), ("error", pa.float32())])
+_KIND = pa.struct([("kind", _TEXT), ("kl", _REAL), ("stderr", _REAL), ("tokens", _INT)])
 _TASK = pa.struct(
     [
         ("task", _TEXT),
@@ -142,6 +143,8 @@ SCHEMA = pa.schema(
         ("position_kl", pa.list_(_REAL)),
         ("layer_types", pa.list_(_TEXT)),
         ("task_scores", pa.list_(_TASK)),
+        # Added in format 3.
+        ("kl_by_kind", pa.list_(_KIND)),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

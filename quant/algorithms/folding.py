@@ -212,6 +212,11 @@ class Folds:
             return hessian, factor
         ordered = scale[factor.order]
         carry = (factor.carry * ordered[:, None]).div_(ordered)
-        return (hessian / scale).div_(scale[:, None]), HessianFactor(
-            factor.order, carry, factor.cost / scale.square()
+        factor = HessianFactor(
+            factor.order,
+            carry,
+            factor.cost / scale.square(),
+            None if factor.held_out is None else factor.held_out / scale,
+            None if factor.held_out_cost is None else factor.held_out_cost / scale.square(),
         )
+        return (hessian / scale).div_(scale[:, None]), factor

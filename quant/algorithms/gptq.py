@@ -13,13 +13,18 @@ from quant.formats.levels import Levels
 
 DAMPING = 0.01
 BLOCK = 64
-_AMPLE_TOKENS = 2.5  # with so many for each column, overfitting is too small to be worth inverting the factor
 
 
-def damped_diagonal(hessian: Tensor) -> Tensor:
+def damped_diagonal(hessian: Tensor, damping: float = DAMPING) -> Tensor:
     """Returns the damped diagonal that makes a Hessian positive definite. A layer that saw no input gets ones."""
     mean = hessian.diagonal().mean()
-    return hessian.diagonal() + torch.where(mean > 0, DAMPING * mean, 1.0)
+    return hessian.diagonal() + torch.where(mean > 0, damping * mean, 1.0)
+
+
+def check_finite(hessian: Tensor) -> None:
+    """No entry of a Hessian is larger than the largest on its diagonal."""
+    if not hessian.diagonal().isfinite().all():
+        raise FloatingPointError("a layer's inputs on the calibration data are not finite")
 
 
 def output_error(difference: Tensor, hessian: Tensor) -> Tensor:
@@ -59,40 +64,49 @@ class HessianFactor:
     """carry[j, i] is how much of column i's error is added to column j. Only i < j is ever used."""
     cost: Tensor
     """What a unit of squared error costs in each column, once later columns have made up for it."""
+    held_out: Tensor | None = None
+    """Inputs S [rows, columns] that the Hessian was not summed over. SᵀS stands for the Hessian of new text."""
+    held_out_cost: Tensor | None = None
 
     @classmethod
-    def of(cls, hessian: Tensor) -> Self:
-        """Damps a Hessian and takes its Cholesky factor."""
-        if not hessian.isfinite().all():
-            raise FloatingPointError("a layer's inputs on the calibration data are not finite")
+    def of(cls, hessian: Tensor, damping: float = DAMPING) -> Self:
+        """Adds a share of its mean diagonal to a Hessian, and takes its Cholesky factor."""
+        return cls.with_diagonal(hessian, damped_diagonal(hessian, damping))
+
+    @classmethod
+    def with_diagonal(cls, hessian: Tensor, diagonal: Tensor) -> Self:
+        """The factor of a Hessian whose diagonal is replaced by a larger one."""
         order = hessian.diagonal().argsort(descending=True, stable=True)
         backwards = order.flip(0)
-        matrix = hessian[backwards][:, backwards]
-        matrix.diagonal().copy_(damped_diagonal(hessian)[backwards])
+        matrix = hessian.index_select(0, backwards).gather(1, backwards.expand_as(hessian))
+        matrix.diagonal().copy_(diagonal[backwards])
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if failed:  # float32 is not always enough for a wide layer with a few huge inputs
+            check_finite(hessian)
             lower = torch.linalg.cholesky(matrix.double()).float()
         del matrix
-        upper = lower.flip(0, 1)
+        carry = lower.T.flip(0, 1)
         del lower
-        diagonal = upper.diagonal().clone()
-        return cls(order, upper.div_(diagonal).T.contiguous(), diagonal.square()[order.argsort()])
+        pivots = carry.diagonal().clone()
+        return cls(order, carry.div_(pivots[:, None]).contiguous(), pivots.square()[order.argsort()])
 
-    def cost_on_new_text(self, hessian: Tensor, tokens: int) -> Tensor:
-        """`cost`, for text other than the `tokens` that the Hessian was summed over.
+    @property
+    def expected_cost(self) -> Tensor:
+        """`cost` on new text, as far as that is known."""
+        return self.cost if self.held_out_cost is None else self.held_out_cost
 
-        A column's cost is the residual of a ridge regression on the later columns. With few tokens for each
-        column that regression overfits, so the residual is corrected by generalized cross-validation.
-        """
-        if tokens >= _AMPLE_TOKENS * len(self.cost):
-            return self.cost
-        identity = torch.eye(len(self.cost), dtype=self.carry.dtype, device=self.carry.device)
-        inverse = torch.linalg.solve_triangular(self.carry, identity, upper=False, unitriangular=True)
-        cost, damping = self.cost[self.order], (damped_diagonal(hessian) - hessian.diagonal()).mean()
-        penalty = (damping * inverse.square_().sum(dim=0)).clamp_(max=cost)
-        added = 1 - penalty / cost  # the degrees of freedom that each column adds
-        free = (1 - (added.sum() - added.cumsum(dim=0)) / tokens).clamp_(min=0.1)
-        return (penalty + (cost - penalty) / free.square())[self.order.argsort()]
+    def cost_on(self, inputs: Tensor) -> Tensor:
+        """`cost` for other inputs S, whose Hessian is SᵀS: what the later columns fail to predict of each."""
+        left = torch.linalg.solve_triangular(
+            self.carry, inputs[:, self.order], upper=False, left=False, unitriangular=True
+        )
+        return left.square().sum(dim=0)[self.order.argsort()]
+
+    def expected_error(self, difference: Tensor, hessian: Tensor) -> Tensor:
+        """`output_error` on new text, as far as that is known."""
+        if self.held_out is None:
+            return output_error(difference, hessian)
+        return (difference @ self.held_out.T).square().sum(dim=-1)
 
     def solve(self, matrix: Tensor) -> Tensor:
         """Returns matrix · H⁻¹, where H is the damped Hessian."""

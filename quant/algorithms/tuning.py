@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from quant.algorithms.calibration.held_out import divided
 from quant.algorithms.calibration.stream import Batches
 from quant.errors import UnsupportedError
 from quant.formats.base import CodedWeight, Parameters
@@ -20,7 +21,6 @@ from quant.stored import StoredWeight
 
 LEARNING_RATE = 1e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
 _STEP_TOKENS = 512
-_HELD_OUT = 8  # one calibration window in so many is kept out of the training
 
 
 class Tuned(NamedTuple):
@@ -74,19 +74,12 @@ def tune(
     """Takes `steps` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it."""
     if any(batch.keys() != {"input_ids"} for batch in batches):
         raise UnsupportedError("tune needs a text model")
-    windows = [ids for batch in batches for ids in batch["input_ids"]]
-    if len(windows) < 2:
-        raise UnsupportedError("tune needs at least two calibration windows, since it holds one out")
-    last = len(windows) - 1
-    held_out, training = (
-        [
-            piece[None]
-            for n, ids in enumerate(windows)
-            if ((last - n) % _HELD_OUT == 0) == held
-            for piece in _pieces(ids)
-        ]
-        for held in (True, False)
+    training, held_out = (
+        [piece[None] for batch in part for ids in batch["input_ids"] for piece in _pieces(ids)]
+        for part in divided(batches)
     )
+    if not held_out:
+        raise UnsupportedError("tune needs at least two calibration windows, since it holds one out")
     generator = torch.Generator().manual_seed(seed)
     order = torch.cat(
         [torch.randperm(len(training), generator=generator) for _ in range(-(-steps // len(training)))]

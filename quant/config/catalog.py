@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -49,15 +49,31 @@ class MethodInfo:
     """What `quantsweep export` writes unless it is told otherwise."""
     check: str | None = None
     """A `module:function` that raises `InputError` for a model's folder that it cannot do, without loading torch."""
+    program: str | None = None
+    """The program of llama.cpp that it runs. A hash of that file is part of its trials' ids."""
     plugin: bool = False
 
 
-_FITTED = {"clip", "group_size", "weighted", "rounding", "sequential", "column_scales", "target_bits", "tune"}
+_ROUNDED = {"rounding", "sequential", "damping"}
+_FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "tune"}
 _CACHE = frozenset({"kv_cache"})
 _SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_scales"}
-_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune"}
+_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping"}
 _GROUPED = _CACHE | {"group_size"}
-_FP4 = _CACHE | {"activations", "smoothquant", "weighted", "rounding", "sequential", "tune"}
+_FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune"}
+_GGUF = MethodInfo(
+    "quant.methods.gguf:Gguf",
+    bits=(),
+    settings=frozenset({"type", "pure", "target_mb", "tune", "damping"}),
+    calibrated=True,
+    fit_cost=lambda config: 3,
+    random=True,
+    export_format="gguf",
+    check="quant.models.gguf.description:check_exportable",
+)
+_PEER = replace(
+    _GGUF, settings=frozenset({"type", "pure"}), required={"type": "such as Q4_K_M"}, random=False
+)
 
 BUILT_IN = {
     "base": MethodInfo("quant.methods.base:Base", bits=()),
@@ -76,22 +92,17 @@ BUILT_IN = {
     "fp8": MethodInfo(
         "quant.methods.fp8:Fp8",
         bits=(8,),
-        settings=_SERVED | {"rounding", "sequential"},
+        settings=_SERVED | _ROUNDED,
         activations={"fp8": "fp8"},
     ),
     "nvfp4": MethodInfo("quant.methods.fp4:Nvfp4", bits=(4,), settings=_FP4, activations={"fp4": "nvfp4"}),
     "mxfp4": MethodInfo("quant.methods.fp4:Mxfp4", bits=(4,), settings=_FP4, activations={"fp4": "mxfp4"}),
     "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
-    "gguf": MethodInfo(
-        "quant.methods.gguf:Gguf",
-        bits=(),
-        settings=frozenset({"type", "pure", "target_mb", "tune"}),
-        calibrated=True,
-        fit_cost=lambda config: 3,
-        random=True,
-        export_format="gguf",
-        check="quant.models.gguf.description:check_exportable",
+    "gguf": _GGUF,
+    "llama_quantize": replace(
+        _PEER, implementation="quant.methods.llama_quantize:LlamaQuantize", program="llama-quantize"
     ),
+    "imatrix": replace(_PEER, implementation="quant.methods.llama_quantize:Imatrix"),
     "checkpoint": MethodInfo(
         "quant.methods.checkpoint:Checkpoint",
         bits=(),

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,3 +26,8 @@ def cache_dir() -> Path:
     """Returns this node's folder for what can be made again, such as file hashes, statistics and compiled kernels."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantsweep"
     return Path(os.environ.get("QUANTSWEEP_CACHE") or default)
+
+
+def llama_cpp_program(name: str) -> str | None:
+    """Finds one of llama.cpp's programs in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH."""
+    return shutil.which(name, path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypedDict
 
-Phase = Literal["load", "reference", "calibration", "quantize", "tune", "eval", "probe"]
+Phase = Literal["load", "write", "reference", "calibration", "quantize", "tune", "eval", "probe"]
 
 
 class Progress(NamedTuple):
@@ -39,6 +39,15 @@ class LayerError(TypedDict):
     function: str | None
     error: float
     """Squared error of the weights over their squared norm."""
+
+
+class KindKl(TypedDict):
+    """The KL on one kind of text."""
+
+    kind: str
+    kl: float
+    stderr: float | None
+    tokens: int
 
 
 class TaskScore(TypedDict):
@@ -84,6 +93,8 @@ class Measurement:
     """KL between the unquantized model in float32 and in the type that the trial computes in."""
     kl_p99: float | None = None
     """The 99th percentile of the tokens' KL."""
+    kl_by_kind: list[KindKl] | None = None
+    """Where the text is `mixed` or a blend with it."""
     top1_agreement: float | None = None
     perplexity_delta: float | None = None
     perplexity_delta_stderr: float | None = None

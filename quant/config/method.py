@@ -30,6 +30,8 @@ class MethodConfig(Frozen):
     weighted: bool = False
     """Weighs each column's error by its mean squared input."""
     rounding: Literal["nearest", "gptq"] = "nearest"
+    damping: float | None = Field(default=None, ge=1e-4, le=1e4)
+    """The share of a Hessian's mean diagonal that GPTQ adds to it. Without it, held-out windows choose the shrinkage."""
     sequential: bool = False
     """Takes each layer's statistics behind the layers already quantized, and corrects their error."""
     column_scales: bool = False
@@ -143,8 +145,10 @@ class MethodConfig(Frozen):
             raise InputError("give bits or target_bits, not both")
         if info.bits and self.bits is None and self.target_bits is None:
             raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
-        if "type" in info.settings and (self.type is None) == (self.target_mb is None):
+        if "target_mb" in info.settings and (self.type is None) == (self.target_mb is None):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
+        if self.damping is not None and not self.needs_hessians:
+            raise InputError("damping goes with `rounding: gptq`")
         if self.pure and self.type is None:
             raise InputError("pure goes with a type, not with target_mb")
         if self.allowed_bits and self.target_bits is None:
@@ -235,6 +239,7 @@ class MethodConfig(Frozen):
             not self.symmetric and "asym",
             self.weighted and "w",
             self.rounding == "gptq" and "gptq",
+            self.damping and f"damp{self.damping:.12g}",
             self.sequential and "seq",
             self.column_scales and "cs",
             self.target_bits and f"tb{self.target_bits}",

@@ -54,6 +54,8 @@ class DatasetConfig(DataSource):
     """Its label in rows and reports."""
     hold_out: bool = False
     """Keeps a fifth of it from being scored, to calibrate and search on. It is set where a spec has no other data."""
+    blend: bool = False
+    """Takes half of what is scored, calibrated on and searched on from `mixed`, which the model writes itself."""
 
 
 class DatasetStart(DatasetConfig):
@@ -69,7 +71,10 @@ class CalibrationConfig(DataSource):
     path: str | None = None  # type: ignore[assignment]
     """None takes the scored dataset's own: its validation split, another `split` of it, or a part that is held out."""
     windows: int = Field(default=16, ge=1, le=4096)
-    """How many windows (for speech, clips) are taken, evenly spaced. Chats are taken up to as many tokens."""
+    """How many windows (for speech, clips) are taken, evenly spaced. Chats are taken up to as many tokens.
+
+    Unless it is given, it grows to as many as 32 for a model whose layers are wide for the window.
+    """
 
 
 class EvalConfig(Frozen):

@@ -57,6 +57,8 @@ class Trial(Frozen):
     """Hashes of whatever else it reads, such as a checkpoint that was quantized elsewhere."""
     logits_dtype: Literal["float32"] | None = None
     """Set where the model computes in 16 bits, so that the id differs from that of format 1's rounded logits."""
+    held_out: bool = False
+    """Whether its Hessians leave windows out to check by. Rows of results format 1 and 2 used them all."""
 
     @property
     def protocol(self) -> str:
@@ -70,7 +72,8 @@ class Trial(Frozen):
         content: list[Any] = [self.model.fingerprint, self.dataset_fingerprint, calibration]
         content += [self.inputs] if self.inputs else []
         logits = [self.logits_dtype] if self.logits_dtype else []
-        return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *logits])
+        marks = logits + ["held out"] * self.held_out
+        return digest([PROTOCOL_VERSION, content, self.method_version, self._settings(), self.seed, *marks])
 
     def trial_key(self, device_name: str) -> str:
         """The hash that follows this trial while the checkpoint, the data or the libraries change."""
@@ -94,7 +97,8 @@ class Trial(Frozen):
         """The same trial without `tune`."""
         method = self.method.model_copy(update={"tune": 0})
         unused = {} if method.calibrated else {"calibration": None, "calibration_fingerprint": None}
-        return self.model_copy(update={"method": method, **unused})
+        held_out = self.held_out and method.needs_hessians
+        return self.model_copy(update={"method": method, "held_out": held_out, **unused})
 
     @property
     def calibration_label(self) -> str | None:
@@ -102,7 +106,9 @@ class Trial(Frozen):
         if self.calibration is None:
             return None
         source = self.calibration
-        name = (source.path or self.dataset.name).rstrip("/").rpartition("/")[2]
+        name = (source.path or self.dataset.name).rstrip("/").rpartition("/")[
+            2
+        ] + "+mixed" * self.dataset.blend
         return ":".join(filter(None, [name, source.config, source.split, source.column, str(source.windows)]))
 
     @property
@@ -160,6 +166,7 @@ def make_trial(
         seed=seed,
         inputs=inputs or {},
         logits_dtype="float32" if in_16_bits else None,
+        held_out=method.needs_hessians,
     )
 
 

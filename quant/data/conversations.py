@@ -57,6 +57,14 @@ class ChatEncoder:
                     f"{label}: the chat template of the model fails on the conversation {opening!r}...: {error}"
                 ) from error
 
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens after which the model writes its reply to these turns."""
+        try:
+            text = self._render(messages, None, add_generation_prompt=True)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"the chat template of the model fails on a plain request: {error}") from error
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
     def _encode(self, messages: list[Message], tools: Any) -> Conversation:
         text = self._render(messages, tools)
         found = self.tokenizer(
@@ -98,9 +106,9 @@ class ChatEncoder:
         template = self.tokenizer.get_chat_template(None, tools)
         return _FIXED_DATE + template if "strftime_now" in template else template
 
-    def _render(self, messages: Sequence[Message], tools: Any) -> str:
+    def _render(self, messages: Sequence[Message], tools: Any, **options: Any) -> str:
         return self.tokenizer.apply_chat_template(
-            self._shaped(messages), tools, chat_template=self._template(tools), tokenize=False
+            self._shaped(messages), tools, chat_template=self._template(tools), tokenize=False, **options
         )
 
     def _shaped(self, messages: Sequence[Message]) -> list[Message]:

@@ -4,10 +4,13 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
 
 from quant.config import Kind
 from quant.data.chats import Chat
+from quant.data.mixed import IDENTITY, TEST_TOKENS, Amount, Part
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,43 @@ class ChatData:
         return _hash([b"chats", *(chat.encoded.encode() for chat in self.chats)])
 
 
+@dataclass(frozen=True)
+class MixedData:
+    """Text of many kinds that each model writes for itself, alone or half and half with the user's `own`."""
+
+    kind: ClassVar[Kind] = "text"
+    split: Literal["test", "validation"]
+    own: TextData | ChatData | None = None
+    race_windows: int = 32
+    """The most windows that a search asks for."""
+    written: dict[str, np.ndarray] | None = field(default=None, repr=False, compare=False)
+    """The tokens that a run keeps with its results, by `text_key`. With None, a session writes them for itself."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It leaves out the model and the seed, which `fingerprint_for` adds."""
+        return _hash(
+            part.encode() for part in (IDENTITY, self.split, self.own.fingerprint if self.own else "")
+        )
+
+    def tested(self, max_tokens: int | None, window: int) -> Amount:
+        """What the model writes to be scored on."""
+        return self._share(
+            "test" if self.split == "test" else "validation", max_tokens or TEST_TOKENS, window
+        )
+
+    def calibrated(self, windows: int, window: int) -> Amount:
+        """What it writes to be calibrated on."""
+        return self._share("calibration", windows * window, window)
+
+    def raced(self, window: int) -> Amount:
+        """What it writes for a search."""
+        return self._share("validation", self.race_windows * window, window)
+
+    def _share(self, part: Part, tokens: int, window: int) -> Amount:
+        return Amount(part, tokens if self.own is None else tokens // 2, window)
+
+
 class Clip(NamedTuple):
     """One recording, still in its file's encoding, with its transcript."""
 
@@ -60,9 +100,14 @@ class SpeechData:
         return _hash(part for clip in self.clips for part in (clip.audio, clip.transcript.encode()))
 
 
-Data = TextData | ChatData | SpeechData
+Data = TextData | ChatData | MixedData | SpeechData
 ChooseClips = Callable[[Sequence[str]], Sequence[int]]
 """Takes the transcripts of all the clips in a dataset, and returns the indices of those to read."""
+
+
+def given(data: Data | None) -> TextData | ChatData | SpeechData | None:
+    """The part of some data that no model writes."""
+    return data.own if isinstance(data, MixedData) else data
 
 
 def _hash(parts: Iterable[bytes]) -> str:

@@ -2,16 +2,31 @@
 
 from quant.config import EvalConfig
 from quant.config.model import ResolvedModel
-from quant.data.corpus import ChatData, Data, SpeechData
+from quant.config.trial import Trial, digest
+from quant.data.corpus import ChatData, Data, MixedData, SpeechData, given
+from quant.data.mixed import Amount
 from quant.data.words import needs_own_normalizer
 from quant.errors import InputError
+
+
+def fingerprint_for(data: Data, model: ResolvedModel, seed: int) -> str:
+    """The fingerprint of the data as one model sees it. Text that it writes depends on the model and the seed."""
+    if not isinstance(data, MixedData):
+        return data.fingerprint
+    return digest([data.fingerprint, model.fingerprint, model.chat_template, seed])
+
+
+def text_key(trial: Trial, amount: Amount) -> str:
+    """Names the tokens that the trial's model writes. Blends with different data share them."""
+    writer = fingerprint_for(MixedData("test"), trial.model, trial.seed)
+    return f"{amount.part}-{digest([writer, trial.eval.bos, amount.count, amount.length])}"
 
 
 def data_inputs(
     model: ResolvedModel, eval: EvalConfig, scored: Data, calibration: Data | None
 ) -> dict[str, str]:
     """The hashes that go into the id of a trial that scores and calibrates on this data."""
-    if isinstance(scored, ChatData) or isinstance(calibration, ChatData):
+    if isinstance(given(scored), ChatData) or isinstance(given(calibration), ChatData):
         if model.chat_template is None:
             raise no_chat_template(model.name)
         return {"chat_template": model.chat_template}

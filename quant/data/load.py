@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from quant.config import CalibrationConfig, DatasetConfig, DataSource
 from quant.config.settings import DatasetStart
 from quant.data import audio, hub, tables
 from quant.data.columns import CHAT_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS
-from quant.data.corpus import ChooseClips, Clip, Data, SpeechData, evenly_spaced
+from quant.data.corpus import ChooseClips, Clip, Data, MixedData, SpeechData, evenly_spaced, given
 from quant.data.csv_file import CsvFile, Names
+from quant.data.mixed import MIXED
 from quant.data.overlap import overlap
 from quant.data.pydoc import read_pydoc
 from quant.data.rows import Rows, choose_clips
@@ -19,6 +21,7 @@ DATASET_PRESETS = {
     "wikitext": DataSource(path="Salesforce/wikitext", config="wikitext-2-raw-v1"),
     "librispeech": DataSource(path="openslr/librispeech_asr", config="clean"),
     "pydoc": DataSource(path="pydoc"),
+    MIXED: DataSource(path=MIXED),
 }
 _SOURCE_FIELDS = set(DataSource.model_fields)
 
@@ -31,9 +34,12 @@ def load_data(dataset: DatasetConfig, max_samples: int | None = None) -> Data:
             return choose_clips(transcripts, dataset.path, False, max_samples)
         return range(len(transcripts))[:max_samples]
 
+    if dataset.path == MIXED:
+        return _mixed(dataset, "test")
     max_tokens = dataset.max_tokens if isinstance(dataset, DatasetStart) else None
     with _opened(dataset, "test", choose) as found:
-        return found.scored(dataset.hold_out, max_tokens, max_samples) if isinstance(found, Rows) else found
+        data = found.scored(dataset.hold_out, max_tokens, max_samples) if isinstance(found, Rows) else found
+    return _blended(dataset, data, "test")
 
 
 def lacks_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None) -> bool:
@@ -45,20 +51,26 @@ def lacks_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | N
 
 def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None, scored: Data) -> Data:
     """Loads the data to calibrate and search on, and refuses data that overlaps the scored data."""
-    windows, given = (calibration or CalibrationConfig()).windows, _named(calibration)
-    if dataset.hold_out and not given:
+    return _blended(dataset, _load_calibration(dataset, calibration, given(scored) or scored), "validation")
+
+
+def _load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | None, scored: Data) -> Data:
+    windows, named = (calibration or CalibrationConfig()).windows, _named(calibration)
+    if dataset.hold_out and not named and dataset.path != MIXED:
         return _held_out(dataset, windows, scored)
-    if "path" not in given:
+    if "path" not in named:
         if _is_single(dataset.path):
             raise InputError(
                 f"dataset {dataset.name} has no other split, so it needs `hold_out: true` and no other source "
                 "under `calibration`, or else other data, as in `calibration: {path: ./other.txt}`"
             )
-        given = dataset.model_dump(include=_SOURCE_FIELDS) | {"split": "validation"} | given
-    with _opened(
-        DataSource(**given), "validation", lambda clips: evenly_spaced(len(clips), windows)
-    ) as found:
-        data = found.calibration(windows) if isinstance(found, Rows) else found
+        named = dataset.model_dump(include=_SOURCE_FIELDS) | {"split": "validation"} | named
+    data: Data
+    if (source := DataSource(**named)).path == MIXED:
+        data = _mixed(source, "validation")
+    else:
+        with _opened(source, "validation", lambda clips: evenly_spaced(len(clips), windows)) as found:
+            data = found.calibration(windows) if isinstance(found, Rows) else found
     if data.kind != scored.kind:
         raise InputError(f"dataset {dataset.name} is {scored.kind}, but the calibration data is {data.kind}")
     if common := overlap(scored, data):
@@ -69,10 +81,24 @@ def load_calibration(dataset: DatasetConfig, calibration: CalibrationConfig | No
     return data
 
 
+def _mixed(source: DataSource, split: Literal["test", "validation"]) -> MixedData:
+    if source.split not in (None, split) or source.config or source.column or source.revision:
+        raise InputError(f"{MIXED} is written by the model, and takes no split, config, column or revision")
+    return MixedData(split)
+
+
+def _blended(dataset: DatasetConfig, data: Data, split: Literal["test", "validation"]) -> Data:
+    if not dataset.blend or isinstance(data, MixedData):
+        return data
+    if isinstance(data, SpeechData):
+        raise InputError(f"dataset {dataset.name} is speech, and only text or chats blend with {MIXED}")
+    return MixedData(split, data)
+
+
 def _held_out(dataset: DatasetConfig, windows: int, scored: Data) -> Data:
     with _opened(dataset, "test", lambda texts: choose_clips(texts, dataset.path, True, windows)) as found:
         if isinstance(found, Rows):
-            assert not isinstance(scored, SpeechData)
+            assert not isinstance(scored, SpeechData | MixedData)
             return found.held_out(windows, scored)
     if common := overlap(scored, found):
         raise InputError(f"dataset {dataset.name} holds {common} twice, with different transcripts")

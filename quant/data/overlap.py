@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from quant.data.chats import Chat
-from quant.data.corpus import ChatData, Data, SpeechData, TextData
+from quant.data.corpus import ChatData, Data, MixedData, SpeechData, TextData
 from quant.data.tables import blocks
 from quant.data.words import words
 
@@ -24,7 +24,7 @@ def overlap(scored: Data, other: Data) -> str | None:
     if isinstance(scored, SpeechData) and isinstance(other, SpeechData):
         recordings = {clip.audio for clip in scored.clips}
         return next((f"the recording {clip.name}" for clip in other.clips if clip.audio in recordings), None)
-    if isinstance(scored, SpeechData) or isinstance(other, SpeechData):
+    if isinstance(scored, SpeechData | MixedData) or isinstance(other, SpeechData | MixedData):
         return None
     size, roles = OVERLAP_WORDS, ["user", "assistant"]
     if isinstance(scored, ChatData) and isinstance(other, ChatData):

@@ -8,7 +8,7 @@ from torch import Tensor
 from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.folding import Site, bounded, find_sites
-from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
+from quant.algorithms.gptq import HessianFactor, damped_diagonal
 from quant.data.corpus import evenly_spaced
 from quant.formats.levels import grouped
 from quant.methods.woq import Woq
@@ -44,7 +44,9 @@ class Awq(Woq):
             self.notes.append(f"There is nothing to fold scales into before {named(left)}, so each has none.")
         return {
             sites[layer]: self._search(original, sites[layer], hessian, factor)
-            for group, hessian, factor in (calibration.hessians(original, layers) if sites else ())
+            for group, hessian, factor in (
+                calibration.hessians(original, layers, self.config.damping) if sites else ()
+            )
             for layer in group
             if layer in sites
         }
@@ -74,5 +76,5 @@ class Awq(Woq):
             :, : sample.shape[1]
         ]
         change = restored.unflatten(0, (len(scales), -1)) / scales - sample
-        errors = change.square() @ factor.cost if gptq else output_error(change, hessian)
+        errors = change.square() @ factor.expected_cost if gptq else factor.expected_error(change, hessian)
         return candidates[errors.sum(dim=1).argmin()[None]][0]

@@ -58,6 +58,7 @@ class CodebookMethod(Method):
         "group_size",
         "weighted",
         "rounding",
+        "damping",
         "sequential",
         "column_scales",
         "target_bits",
@@ -102,13 +103,13 @@ class CodebookMethod(Method):
 
         def weigh() -> dict[Layer, Tensor]:
             found = {}
-            for group, hessian, factor in calibration.hessians(original, layers):
+            for group, hessian, factor in calibration.hessians(original, layers, self.config.damping):
                 for layer in group:
                     weight = original.weight(layer)
                     sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
                     stored = self.quantize(Job(layer, sample, tried, hessian, factor))
                     # A row's error goes with its size, which is known for the rows outside the sample too.
-                    error = output_error(stored.restore() - sample, hessian).sum()
+                    error = factor.expected_error(stored.restore() - sample, hessian).sum()
                     relative = error / sample.square().sum().clamp(min=1e-30)
                     found[layer] = (relative * (fisher[layer] * weight.square().sum(dim=1)).sum())[None]
             return found
@@ -184,15 +185,14 @@ class CodebookMethod(Method):
     ) -> dict[Layer, dict[Format, float]]:
         """What each of a layer's possible formats is expected to add to the loss. Trials on a node share the table."""
         formats = {layer: self.possible_formats(layer) for layer in layers}
-        tokens = sum(batch["input_ids"].numel() for batch in calibration.batches)
 
         def weigh() -> dict[Layer, Tensor]:
             fisher, found = calibration.sensitivities(original, layers, self.seed), {}
-            for group, hessian, factor in calibration.hessians(original, layers):
+            for group, hessian, factor in calibration.hessians(original, layers, self.config.damping):
                 for layer in group:
                     job = self.completed(Job(layer, original.weight(layer), 0, hessian, factor))
                     assert job.hessian is not None and job.factor is not None
-                    cost = job.factor.cost_on_new_text(job.hessian, tokens)
+                    cost = job.factor.expected_cost
                     found[layer] = expected_harms(
                         formats[layer], partial(fit, job), job.weight, job.hessian, cost, fisher[layer]
                     )
@@ -239,10 +239,29 @@ class CodebookMethod(Method):
             factor = job.factor or HessianFactor.of(job.hessian)
         format, column_scale = choice = self._choose(job, weight, formats, factor)
         (parameters,), codes = self._code(job, weight, [choice], factor)
+        if factor is not None and factor.held_out is not None and self.config.damping is None:
+            codes = self._unless_worse(codes, weight, choice, parameters, factor.held_out)
         stored = format.stored(weight.shape[1], format.encode(codes, parameters), kernel=self.kernel)
         if column_scale is not None:
             stored.scale_columns(column_scale)
         return stored
+
+    def _unless_worse(
+        self, codes: Tensor, weight: Tensor, choice: _Choice, parameters: Parameters, held_out: Tensor
+    ) -> Tensor:
+        """GPTQ's codes, or those of plain rounding if they leave less error on the held-out inputs."""
+        format, scale = choice
+        if scale is not None:
+            weight, held_out = weight / scale, held_out * scale
+        step = max(1, (1 << (19 if weight.is_cpu else 26)) // weight.shape[1])
+        plain, gain = torch.empty_like(codes), weight.new_zeros(())
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+            own = {name: part[rows] for name, part in parameters.items()}
+            nearest = format.nearest(grouped(weight[rows], format.group_size), own)
+            plain[rows] = nearest.flatten(1)[:, : weight.shape[1]]
+            for sign, each in ((1, plain), (-1, codes)):
+                gain += sign * ((format.matrix(each[rows], own) - weight[rows]) @ held_out.T).square().sum()
+        return torch.where(gain < 0, plain, codes)
 
     def _choose(
         self, job: Job, weight: Tensor, formats: Sequence[Format], factor: HessianFactor | None
@@ -252,6 +271,7 @@ class CodebookMethod(Method):
         if job.hessian is None or not (self.config.column_scales or len(formats) > 1):
             return choice
         hessian, sample = job.hessian, weight[evenly_spaced(len(weight), _SAMPLE_ROWS)]
+        error = job.factor.expected_error if job.factor else output_error
 
         def best(choices: list[_Choice]) -> _Choice:
             fitted, codes = self._code(job, sample, choices, factor)
@@ -260,7 +280,7 @@ class CodebookMethod(Method):
                 choices, fitted, codes.split(len(sample)), strict=True
             ):
                 restored = format.matrix(part, parameters) * (1.0 if scale is None else scale)
-                errors.append(output_error(restored - sample, hessian).sum())
+                errors.append(error(restored - sample, hessian).sum())
             return choices[int(torch.stack(errors).argmin())]
 
         if self.config.column_scales:

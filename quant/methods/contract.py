@@ -65,6 +65,8 @@ class Method(ABC):
         """The `group_size` column. `prepare` may choose one."""
         self.widths: dict[str, int] = {}
         """The `Job.bits` of each layer by name, where `allocate` has chosen them."""
+        self.types: dict[str, str] = {}
+        """The GGUF type of each layer by name, where a row is made again and they are not to be chosen anew."""
         self.notes: list[str] = []
         """Whole sentences for the row, where it did something other than what was asked."""
         self.shared_seconds = 0.0

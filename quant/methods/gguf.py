@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quant.algorithms.allocation import Option, allocate
 from quant.algorithms.calibration.shared import Calibration
-from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.shrinkage import factor_for
 from quant.config import LayerSelection
 from quant.errors import InputError, UnsupportedError
 from quant.formats.base import Format
@@ -21,7 +21,7 @@ from quant.models.layers import Layer, find_layers
 from quant.models.original import Original
 from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
 
-_HALF = "F16"
+HALF = "F16"
 _MOST_WASTE = 0.02
 
 
@@ -45,6 +45,9 @@ class Gguf(CodebookMethod):
     def prepare(self, layers: Sequence[Layer]) -> None:
         self.config = self.config.model_copy(update={"weighted": True, "rounding": "gptq"})
         self._types: dict[Layer, str] = {}
+        if self.config.type is None and self.types:
+            self._types = {layer: self.types[layer.name] for layer in layers}
+            return
         if self.config.type is None:
             if (smallest := self.smallest_bytes(layers)) > self._budget:
                 raise UnsupportedError(
@@ -104,7 +107,7 @@ class Gguf(CodebookMethod):
         return GGUF_FORMATS.get(self._types[layer])
 
     def quantize(self, job: Job) -> StoredWeight:
-        if self._types[job.layer] != _HALF:
+        if self._types[job.layer] != HALF:
             return super().quantize(job)
         stored = DenseWeight(narrowed(job.weight, torch.float16))
         stored.kernel = SIMULATED
@@ -118,9 +121,14 @@ class Gguf(CodebookMethod):
         if not job.layer.looked_up:
             return job
         hessian: Tensor = self._lookup_cost.diag()
+        held_out = None
         if job.layer.kind != "embedding" and job.hessian is not None:
             hessian += job.hessian
-        return replace(job, hessian=hessian, factor=HessianFactor.of(hessian))
+            held_out = job.factor and job.factor.held_out
+        if held_out is not None:  # noise with the lookups' variances adds them to these inputs too
+            signs = torch.randint(2, held_out.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            held_out = held_out + (2 * signs - 1).to(held_out) * (self._lookup_cost / len(held_out)).sqrt()
+        return replace(job, hessian=hessian, factor=factor_for(hessian, held_out, self.config.damping))
 
     @property
     def _budget(self) -> int:
@@ -129,7 +137,7 @@ class Gguf(CodebookMethod):
     def _candidates(self, layer: Layer) -> list[str]:
         """Returns the types that the layer's width allows, from the smallest up."""
         fitting = [name for name, format in GGUF_FORMATS.items() if layer.columns % format.block == 0]
-        return [*sorted(fitting, key=self._tensors[layer].nbytes), _HALF]
+        return [*sorted(fitting, key=self._tensors[layer].nbytes), HALF]
 
     def _size(self, types: Mapping[Layer, str]) -> int:
         return self._description.size({self._tensors[layer].parameter: name for layer, name in types.items()})

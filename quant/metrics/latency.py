@@ -12,11 +12,11 @@ from torch import Tensor
 from quant.config.measurement import Measurement
 from quant.errors import UnsupportedError
 from quant.metrics.memory import watch_peaks
+from quant.models.sampling import CACHE_NAMES
 from quant.models.streaming import device_of
 
 PROMPT_TOKENS, STEPS = 128, 32
 _WARM_UP_STEPS = 3
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # also the names of its argument
 
 
 def probe_lengths(limit: int | None) -> tuple[int, int]:
@@ -49,7 +49,7 @@ class Decoder:
     def step(self) -> None:
         name = "input_ids" if self.audio is None else "decoder_input_ids"
         output = self.model(**{name: self.token}, **self.state, use_cache=True)
-        caches = {key: value for key, value in output.items() if key in _CACHE_NAMES}
+        caches = {key: value for key, value in output.items() if key in CACHE_NAMES}
         token = output.logits[:, -1:].argmax(dim=-1)
         self.state |= caches
         self.token = token if caches else torch.cat([self.token, token], dim=1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quant.models.modules import QuantizedLinear
 from quant.models.streaming import Lockstep, bypassed, device_of, find_blocks, replaced_forward
 from quant.models.swap import shallow_copy
+from quant.products import linear
 
 
 def multiplies_into_float32(matrix: Tensor) -> bool:
@@ -36,7 +37,7 @@ def float32_head(head: nn.Module) -> Callable[[Tensor], Tensor]:
 
     def product(hidden: Tensor) -> Tensor:
         if weight.dtype == torch.float32 or hidden.dtype != weight.dtype or hidden.requires_grad:
-            return nn.functional.linear(hidden.float(), weight.float(), bias)
+            return linear(hidden.float(), weight, bias)
         logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
         return (logits if bias is None else logits.add_(bias)).unflatten(0, hidden.shape[:-1])
 

@@ -34,6 +34,8 @@ class Layer:
 
     def matrix(self, model: nn.Module) -> Tensor:
         """Returns a view [rows, columns] of the layer's weight in the unquantized model."""
+        if self.kind == "linear" and (dense := getattr(model.get_submodule(self.path), "stored", None)):
+            return dense.matrix
         weight = model.get_parameter(self.path if self.kind == "experts" else f"{self.path}.weight").detach()
         weight = weight if self.expert is None else weight[self.expert]
         return weight.T if self.transposed else weight

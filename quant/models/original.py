@@ -13,7 +13,7 @@ from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.streaming import find_blocks, is_streamed, stream
 from quant.models.swap import adjust, install, place, shallow_copy, stored_weights
-from quant.stored import StoredWeight
+from quant.stored import DenseWeight, StoredWeight
 
 _MOST_STORED_BYTES = 9 / 8  # of one quantized weight
 # The least that must be free beside a model to run it: that many tokens' activations, and as much for logits.
@@ -86,13 +86,24 @@ class Original:
         dtype = dtype or self.dtype
         model = shallow_copy(self.model)
         adjust(model, {} if weights is None else self._adjustments)
-        install(model, weights or {})
+        install(model, self._narrow_layers(dtype) if weights is None else weights)
         placed = partial(place, device=self.device, dtype=dtype, source=self.held_dtype)
         fits = self._free_bytes(model, dtype, streamed=False) >= self._running_bytes(dtype)
         if fits and (self.resident or weights is not None):
             return placed(model)
         stream(model, placed)
         return placed(model, except_for=find_blocks(model))
+
+    def _narrow_layers(self, dtype: torch.dtype) -> dict[Layer, StoredWeight]:
+        """On the CPU, the blocks' matrices are widened only as they are used, which saves a copy of the model."""
+        if self.device.type != "cpu" or dtype.itemsize <= self.held_dtype.itemsize:
+            return {}
+        inside = {module for block in find_blocks(self.model) for module in block.modules()}
+        return {
+            Layer(path, path, "linear", *module.weight.shape): DenseWeight(module.weight.detach())
+            for path, module in self.model.named_modules()
+            if type(module) is nn.Linear and module in inside
+        }
 
     def free_bytes(self, model: nn.Module) -> float:
         """What is left of the device beside one of the copies, and beside the caches when they are full."""

@@ -5,6 +5,7 @@ shared keys and values therefore reach each block just as the model means them t
 """
 
 import contextlib
+import contextvars
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -112,6 +113,8 @@ class Lockstep:
         self._stops, self._passes = stops, [greenlet(_without_result(run)) for run in passes]
         self.waiting: list[Call] = []
         """Where each pass stands. It is empty before the first `advance` and after the last."""
+        self.running = 0
+        """The number of the pass that runs, or ran last."""
 
     def __enter__(self) -> "Lockstep":
         self._hooks = [
@@ -134,8 +137,12 @@ class Lockstep:
     def advance(self) -> bool:
         """Takes each pass, in order, to its next stop. Returns whether any has not ended."""
         self.waiting = []
-        calls = (each.switch() for each in self._passes if not each.dead)
-        self.waiting = [call for call in calls if call is not None]
+        for number, each in enumerate(self._passes):
+            self.running = number
+            if not each.dead:
+                each.gr_context = contextvars.copy_context()  # a coroutine would otherwise have an empty one
+            if not each.dead and (call := each.switch()) is not None:
+                self.waiting.append(call)
         return bool(self.waiting)
 
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
-from quant.data import ChatData, Data, SpeechData, TextData
+from quant.data import ChatData, Data, MixedData, SpeechData, TextData
 from quant.data.words import BY_CHARACTER
 from quant.errors import InputError
 from quant.metrics import language, latency, speech
+from quant.metrics.kinds import kl_by_kind
 from quant.metrics.layout import Windows
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
@@ -73,7 +74,7 @@ class Evaluator(ABC):
 class TextEvaluator(Evaluator):
     """Scores a language model on text or on chats."""
 
-    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData | ChatData) -> None:
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData | ChatData | MixedData) -> None:
         super().__init__(trial, loaded)
         self.source = token_source(trial, loaded, data, f"dataset {trial.dataset.name}")
 
@@ -85,11 +86,11 @@ class TextEvaluator(Evaluator):
         return token_source(self.trial, self.loaded, calibration, "the calibration text")
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
-        self._check_tokens(skeleton, self.preprocessor, _ids(self.windows), self.source.label)
-        if calibration is not None:
-            other = self._other(calibration)
-            if self.trial.calibration:
-                used: Sequence[Any] = [batch["input_ids"] for batch in self.calibration_batches(calibration)]
+        if scored := self.source.given:
+            self._check_tokens(skeleton, self.preprocessor, _ids(scored.scored()), scored.label)
+        if calibration is not None and (other := self._other(calibration).given):
+            if settings := self.trial.calibration:
+                used: Sequence[Any] = [batch["input_ids"] for batch in other.calibration(settings.windows)]
             else:
                 used = _ids(other.everything())
             self._check_tokens(skeleton, self.preprocessor, used, other.label)
@@ -102,9 +103,10 @@ class TextEvaluator(Evaluator):
         return self.loaded.reference(self.reference_key, self.windows)
 
     def score(self, into: Measurement, model: nn.Module | None, reference: language.Reference) -> None:
-        language.record(
-            into, reference.scores if model is None else self.loaded.score(model, reference), reference
-        )
+        scores = reference.scores if model is None else self.loaded.score(model, reference)
+        language.record(into, scores, reference)
+        if (kinds := self.source.kinds()) and into.status == "ok":
+            into.kl_by_kind = kl_by_kind(scores.kl, reference.layout, kinds)
         if remark := self.source.remark():
             into.note(remark)
 

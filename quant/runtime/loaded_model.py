@@ -15,6 +15,7 @@ from quant.metrics.layout import Windows, content_key, first_windows, scored_pos
 from quant.models.loading import load_preprocessor, load_weights, stored_dtype
 from quant.models.original import Original
 from quant.models.sources import fetch_model
+from quant.products import accurate_to
 from quant.progress import phase
 
 
@@ -79,7 +80,7 @@ class LoadedModel:
         stays = size <= self.on_device.budget_bytes / 2
 
         def run() -> language.Reference:
-            with phase("reference"):
+            with phase("reference"), accurate_to("float32"):
                 self.on_device.make_room(size * stays)
                 model = original.copy()
                 batching = language.Batching.fitting(original, model, widest(windows))
@@ -93,4 +94,7 @@ class LoadedModel:
         """Scores a copy of the model against a reference."""
         original: Any = self.original
         batching = language.Batching.fitting(original, model, max(reference.layout.widths))
-        return language.score(model, reference, original.model.get_output_embeddings(), batching, stop_early)
+        with accurate_to("float32"):
+            return language.score(
+                model, reference, original.model.get_output_embeddings(), batching, stop_early
+            )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.reach import named
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.folding import Folds
@@ -158,11 +157,9 @@ def _round(
         method.allocate(original, layers, calibration)
         if method.config.sequential:
             with phase("calibration"):
-                unreached = statistics.quantize_in_sequence(
-                    original.copy(), layers, calibration.batches, store_corrected
-                )
+                unreached = calibration.in_sequence(original, layers, store_corrected, method.config.damping)
         else:
-            for group, hessian, factor in calibration.hessians(original, layers):
+            for group, hessian, factor in calibration.hessians(original, layers, method.config.damping):
                 for layer in group:
                     store(layer, original.weight(layer), None, hessian, factor)
             unreached = calibration.unreached
@@ -183,7 +180,7 @@ def _tuned(original: Original, rounded: Rounded, method: Method, calibration: Ca
         layer: _Fixed(stored) if layer in rounded.unreached else stored
         for layer, stored in rounded.weights.items()
     }
-    with phase("tune"):
+    with phase("tune"), calibration.accurate_to("float32"):
         tuned = tune(original, given, calibration.batches, method.config.tune, method.seed)
     method.notes.append(_tuning_note(tuned))
     weights, errors = dict(rounded.weights), dict(rounded.errors)

@@ -5,13 +5,16 @@ import time
 from collections.abc import Mapping, Sequence
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.gptq import DAMPING
 from quant.config.hardware import library_versions
 from quant.config.trial import Trial, digest
 from quant.data import Data
+from quant.data.identity import fingerprint_for
 from quant.errors import InputError
 from quant.methods.contract import Method, method_class
 from quant.models.layers import Layer
@@ -33,7 +36,10 @@ def layers_of(loaded: LoadedModel, trial: Trial) -> list[Layer]:
 
 def method_of(loaded: LoadedModel, trial: Trial) -> Method:
     cls = method_class(trial.method, trial.implementation)
-    return cls(trial.method, loaded.device, loaded.dtype, trial.seed, trial.eval.kernel)
+    config = trial.method
+    if config.needs_hessians and not trial.held_out:  # it was measured when there was only this damping
+        config = config.model_copy(update={"damping": DAMPING})
+    return cls(config, loaded.device, loaded.dtype, trial.seed, trial.eval.kernel)
 
 
 def export_dtype(loaded: LoadedModel) -> torch.dtype:
@@ -47,16 +53,22 @@ def export_dtype(loaded: LoadedModel) -> torch.dtype:
 def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Calibration | None:
     if trial.calibration is None:
         return None
-    if data is None or data.fingerprint != trial.calibration_fingerprint:
+    if data is None or fingerprint_for(data, trial.model, trial.seed) != trial.calibration_fingerprint:
         raise InputError("the calibration data is not that which the trial was planned with")
-    content = [trial.model.fingerprint, trial.dtype, trial.layers.changed(), data.fingerprint]
-    protocol = [trial.calibration.windows, trial.eval.window, trial.eval.bos, trial.eval.language]
-    protocol += [template] if (template := trial.inputs.get("chat_template")) else []
-    protocol += ["held out"] if trial.dataset.hold_out else []
+    batches = make_evaluator(trial, loaded, data).calibration_batches(data)
+    inputs = xxhash.xxh3_128()
+    for x in tree_leaves(batches):
+        inputs.update(f"{list(x.shape)}".encode() + x.numpy().tobytes())
+    content = [
+        trial.model.fingerprint,
+        trial.dtype,
+        trial.layers.changed(),
+        inputs.hexdigest(),
+        trial.held_out,
+    ]
     # Sums come out a little differently on other hardware or threads, and rounding magnifies that.
     machine = [loaded.device_name, torch.get_num_threads(), library_versions()]
-    batches = make_evaluator(trial, loaded, data).calibration_batches(data)
-    return Calibration(batches, digest([content, protocol, machine]), loaded.on_device)
+    return Calibration(batches, digest([content, machine]), loaded.on_device, holds_out=trial.held_out)
 
 
 def quantize_trial(
@@ -65,10 +77,11 @@ def quantize_trial(
     calibration: Data | None,
     siblings: Sequence[Trial] = (),
     widths: Mapping[str, int] | None = None,
+    types: Mapping[str, str] | None = None,
 ) -> tuple[Quantized, float]:
     """A trial's stored weights, and the seconds that they took with its share of a joint fit.
 
-    `widths` are those that the layers got when the trial was measured. They are then not chosen again.
+    `widths` and GGUF `types` are those that the layers got when the trial was measured. They are then not chosen again.
     """
     if kept := _take(loaded, trial) or _tune_kept(loaded, trial, calibration):
         return kept
@@ -82,6 +95,7 @@ def quantize_trial(
     )
     if trial.method.target_bits is not None:
         method.widths.update(widths or {})
+    method.types.update(types or {})
     start = time.perf_counter()
     with phase("quantize"):
         quantized = quantize_layers(loaded.original, layers, method, data, list(others.values()))

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 import psutil
 import torch
 import transformers
@@ -19,6 +20,8 @@ from quant.config.measurement import Forecast, Measurement, Progress, Validation
 from quant.config.schemes import ServedModel
 from quant.config.trial import Trial
 from quant.data import Data
+from quant.data.identity import fingerprint_for
+from quant.data.mixed import Amount
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
 from quant.metrics.tasks import load_tasks, score_tasks
@@ -34,6 +37,7 @@ from quant.runtime.loaded_model import LoadedModel, model_key
 from quant.runtime.quantizer import method_of, quantize_trial
 from quant.runtime.storage import describe_storage
 from quant.runtime.weight_cache import save_weights
+from quant.runtime.writing import write_documents
 
 _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 
@@ -105,6 +109,9 @@ class Session:
     def load(self, trial: Trial) -> LoadedModel:
         """The trial's model, which takes the place of any other."""
         if self._loaded is None or self._loaded.key != model_key(trial):
+            old, new = self._loaded and self._loaded.model, trial.model
+            if old and old.fingerprint == new.fingerprint and old.chat_template != new.chat_template:
+                self._cache.clear()  # their trials have the same ids, and files of different sizes
             self._loaded = LoadedModel(trial, self.device, self.device_name, self._cache, self._device_bytes)
         return self._loaded
 
@@ -126,6 +133,11 @@ class Session:
             return  # its row will say so
         except InputError as error:
             raise InputError(f"model {trial.model.name}: {error}") from None
+
+    def write(self, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
+        """Has the trial's model write these parts of the `mixed` text, and returns their tokens."""
+        with self._call(trial) as loaded:
+            return write_documents(loaded, trial, amounts)
 
     def run(
         self, trial: Trial, data: Data, calibration: Data | None = None, siblings: Sequence[Trial] = ()
@@ -154,7 +166,7 @@ class Session:
         calibration: Data | None,
         siblings: Sequence[Trial],
     ) -> Measurement:
-        if data.fingerprint != trial.dataset_fingerprint:
+        if fingerprint_for(data, trial.model, trial.seed) != trial.dataset_fingerprint:
             raise InputError("the data is not that which the trial was planned with")
         planned = trial
         with phase("load"):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from quant.config.trial import Trial
-from quant.data import ChatData, Data, TextData
+from quant.data import ChatData, Data, MixedData, TextData
 from quant.data.conversations import ChatEncoder, Conversation
 from quant.data.corpus import evenly_spaced
-from quant.data.identity import no_chat_template
+from quant.data.identity import no_chat_template, text_key
+from quant.data.mixed import MIXED, OWN, Amount, starts
 from quant.data.windows import cut_windows
 from quant.errors import InputError
 from quant.metrics.layout import Windows
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.writing import write_documents
 
 Batch = dict[str, Tensor]
 RaceWindows = Tensor | Sequence[Sequence[Conversation]]
@@ -53,6 +55,15 @@ class TokenSource(ABC):
     @abstractmethod
     def race_windows(self, reserved: int, length: int = RACE_WINDOW) -> RaceWindows:
         """Windows of up to `length` tokens in a seeded order, apart from what `calibration(reserved)` takes."""
+
+    @property
+    def given(self) -> "TokenSource | None":
+        """The part that is there without the model writing it."""
+        return self
+
+    def kinds(self) -> Sequence[str] | None:
+        """The kind of each scored window, if there are several."""
+        return None
 
     def remark(self) -> str | None:
         """What a row should say about data that was not scored."""
@@ -179,8 +190,79 @@ class ChatTokens(TokenSource):
         return windows
 
 
+class MixedTokens(TokenSource):
+    """Documents that the model has written, each a window of its own, and as many tokens of the user's own data."""
+
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: MixedData, label: str) -> None:
+        super().__init__(trial, loaded, data.fingerprint, label)
+        self.data, self._tested = data, data.tested(trial.eval.max_tokens, self.window)
+        half = trial.eval.model_copy(
+            update={"max_tokens": max(1, self._tested.tokens // self.window) * self.window}
+        )
+        self._own = data.own and token_source(
+            trial.model_copy(update={"eval": half}), loaded, data.own, label
+        )
+
+    @property
+    def given(self) -> TokenSource | None:
+        return self._own
+
+    def _documents(self, amount: Amount) -> np.ndarray:
+        key = text_key(self.trial, amount)
+        if self.data.written is None:
+            return self._cached(
+                (key,), lambda: write_documents(self.loaded, self.trial, [amount])[0], lambda ids: ids.nbytes
+            )
+        if key not in self.data.written:
+            raise InputError(f"the results lack texts/{key}.json, which {self.trial.model.name} had to write")
+        return self.data.written[key]
+
+    def _own_scored(self) -> list[Conversation]:
+        return _conversations(self._own.scored()) if self._own else []
+
+    def everything(self) -> list[Conversation]:
+        return self.scored()
+
+    def scored(self) -> list[Conversation]:
+        return self._own_scored() + _conversations(self._documents(self._tested))
+
+    def kinds(self) -> list[str]:
+        written = starts(self._tested.part, self._tested.count)
+        return [OWN] * len(self._own_scored()) + [start.kind for start in written]
+
+    def remark(self) -> str | None:
+        blend = f"The scores are of a blend of this data and `{MIXED}`, and `kl_by_kind` has each apart."
+        return self._own and " ".join(filter(None, [blend, self._own.remark()]))
+
+    def calibration(self, windows: int) -> list[Batch]:
+        own = self._own.calibration(_half(windows)) if self._own else []
+        return own + token_batches(torch.tensor(self._documents(self.data.calibrated(windows, self.window))))
+
+    def race_windows(self, reserved: int, length: int = RACE_WINDOW) -> list[Sequence[Conversation]]:
+        """The kinds take turns, and every other window is of the user's data for as long as that lasts."""
+        documents = self._documents(self.data.raced(self.window))[:, :length]
+        each = max(1, min(min(length, self.window) // documents.shape[1], len(documents) // 2))
+        written = [_conversations(documents[n : n + each]) for n in range(0, len(documents) - each + 1, each)]
+        own = self._own.race_windows(_half(reserved), length) if self._own else []
+        own = [[chat] for chat in _conversations(own)] if isinstance(own, Tensor) else own
+        return [window for pair in zip_longest(own[: len(written) + 1], written) for window in pair if window]
+
+
+def _half(windows: int) -> int:
+    return -(-windows // 2)
+
+
+def _conversations(windows: Windows | np.ndarray) -> list[Conversation]:
+    """Windows of text as conversations in which every token counts."""
+    if not isinstance(windows, Tensor | np.ndarray):
+        return list(windows)
+    return [Conversation(ids, np.arange(len(ids)) > 0) for ids in np.array(windows.tolist(), dtype=np.int64)]
+
+
 def token_source(trial: Trial, loaded: LoadedModel, data: Data, label: str) -> TokenSource:
     """The tokens of some data under a trial's protocol. The label names the data in errors."""
+    if isinstance(data, MixedData):
+        return MixedTokens(trial, loaded, data, label)
     if isinstance(data, ChatData):
         return ChatTokens(trial, loaded, data, label)
     assert isinstance(data, TextData)

@@ -16,7 +16,8 @@ from orchestrator.store.manifest import Manifest
 from orchestrator.tasks import Hardware, Task, WorkerInfo
 from quant.config.catalog import method_info
 from quant.config.trial import Trial, digest
-from quant.data import ChatData
+from quant.data import ChatData, MixedData
+from quant.models.inputs import work_key
 
 # Raise it when one of the session's calls for a search changes what it returns.
 SCORES_VERSION = 2
@@ -55,9 +56,12 @@ class BaseSearch(ABC):
     def _question(self, trial: Trial, *details: Any) -> str:
         corpus = self._coordinator.plan.corpora[trial.dataset.name]
         assert corpus.calibration is not None
-        question = [SCORES_VERSION, trial.trial_id, corpus.calibration.fingerprint, corpus.reserved, details]
-        if isinstance(corpus.calibration, ChatData):  # a trial that is scored on text may race on chats
+        data, reserved = corpus.calibration, corpus.reserved_for(trial.model)
+        question = [SCORES_VERSION, work_key(trial), data.fingerprint, reserved, details]
+        if isinstance(data, ChatData | MixedData):  # a trial that is scored on text may race on chats
             question.append(trial.model.chat_template)
+        if isinstance(data, MixedData):
+            question.append(data.race_windows)
         # A plug-in may compute in 16 bits without its id showing it, and older scores had rounded logits then.
         return digest([*question, "float32 logits"] if method_info(trial.method.method).plugin else question)
 

@@ -126,11 +126,17 @@ class Contest:
         return [smallest] if smallest in left and smallest is not None else []
 
     def _near_the_best(self, left: list[Candidate], scored: list[Candidate]) -> list[Candidate]:
-        """The best forecasts, one for each finalist, and those near the very best. Failed candidates do not count."""
+        """The best forecasts, one for each finalist, and those near the very best. Failed candidates do not count.
+
+        Where the forecast is trusted, a candidate must be both.
+        """
         forecasts = sorted(each.forecast for each in (*left, *scored) if each.forecast is not None)
         best = forecasts[: self.rules.finalists]
+        rule = all if self.rules.trust_forecast else any
         return [
-            each for each in left if each.forecast in best or (each.forecast or 0) / self._screen <= best[0]
+            each
+            for each in left
+            if rule([each.forecast in best, (each.forecast or 0) / self._screen <= best[0]])
         ]
 
     def _near_the_limit(

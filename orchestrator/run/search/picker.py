@@ -13,6 +13,7 @@ from orchestrator.tasks import Hardware, Outcome, Task, WorkerInfo
 from orchestrator.text import count, describe
 from quant.config.measurement import Forecast, Validation
 from quant.config.trial import Trial
+from quant.models.inputs import work_key
 
 
 @dataclass(eq=False)
@@ -156,8 +157,8 @@ class Picker(BaseSearch):
         for name in sorted(names):
             entry.measured.add(name)
             trial = entry.trials[name]
-            if self._coordinator.recorder.is_open(trial) and trial.trial_id not in self._submitted:
-                self._submitted.add(trial.trial_id)
+            if self._coordinator.recorder.is_open(trial) and work_key(trial) not in self._submitted:
+                self._submitted.add(work_key(trial))
                 tasks.append(self._coordinator.measure(trial, entry.holders.get(name)))
         self._coordinator.submit(tasks)
 

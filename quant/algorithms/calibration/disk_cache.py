@@ -41,10 +41,17 @@ def cached_on_disk(
     Each entry is checked as it is read. After a bad one the folder is made again, and reading goes on from there.
     """
     folder = cache_dir() / "statistics" / key
-    folder.parent.mkdir(parents=True, exist_ok=True)
     by_name, given = {layer.name: layer for layer in layers}, 0
     for after_damage in (False, True):
-        with FileLock(folder.with_suffix(".lock")):
+        with contextlib.ExitStack() as held:
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(folder.with_suffix(".lock")))
+            except OSError as error:
+                log.warning(
+                    "calibration statistics are not kept, since %s is not writable: %s", folder.parent, error
+                )
+                break
             # Another worker may have mended it meanwhile.
             if not (folder / _INDEX).exists() or (after_damage and not _is_whole(folder, given)):
                 shutil.rmtree(folder, ignore_errors=True)  # with what a killed worker left
@@ -118,7 +125,7 @@ def _write(folder: Path, entries: Entries) -> None:
 def _make_room(root: Path) -> None:
     """Removes what was used longest ago, but nothing that a running trial may be reading."""
     kept = 0
-    with contextlib.suppress(FileNotFoundError):  # another worker is doing the same
+    with contextlib.suppress(OSError):  # another worker is doing the same, or the files are another user's
         for folder in sorted(filter(Path.is_dir, root.iterdir()), key=lambda path: -path.stat().st_mtime):
             kept += sum(file.stat().st_size for file in folder.iterdir())
             if kept > _KEPT_BYTES and time.time() - folder.stat().st_mtime > _IN_USE_S:

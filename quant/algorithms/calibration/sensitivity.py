@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quant.algorithms.calibration.stream import Batches, Stream
 from quant.models.head import float32_logits
 from quant.models.layers import Layer
+from quant.models.sampling import drawn
 from quant.models.streaming import recomputed
 from quant.progress import advance
 
@@ -81,14 +82,9 @@ def _fisher(stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed
             advance(done, len(windows))
             with torch.enable_grad():
                 logits = stream.forward(window).logits[0].float()
-                loss = nn.functional.cross_entropy(logits, _draw(logits.detach(), generator), reduction="sum")
+                chances = torch.rand(len(logits), generator=generator, device=logits.device)
+                loss = nn.functional.cross_entropy(logits, drawn(logits.detach(), chances), reduction="sum")
                 if loss.requires_grad:
                     torch.autograd.grad(loss, tuple(starts), allow_unused=True)
             starts.clear()
     return totals
-
-
-def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    cumulative = logits.softmax(dim=-1).cumsum_(dim=-1)
-    at = torch.rand(len(logits), 1, generator=generator, device=logits.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, at)[:, 0].clamp_(max=logits.shape[-1] - 1)

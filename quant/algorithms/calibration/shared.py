@@ -1,20 +1,25 @@
 """Calibration data, and the statistics that all trials on it share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
+from quant.algorithms.calibration.held_out import SKETCH_ROWS, divided
 from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
 from quant.algorithms.calibration.stream import Batches
 from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.shrinkage import factor_for
 from quant.cache import Cache
 from quant.config.trial import digest
 from quant.models.layers import Layer
 from quant.models.original import Original
+from quant.products import Accuracy, accurate_to
 from quant.progress import in_phase
 
 
@@ -29,9 +34,19 @@ class Calibration:
     """Keeps the statistics for this worker's next trial, if the device has room."""
     unreached: set[Layer] = field(default_factory=set)
     """The layers, among those whose statistics have been given out, that the data never or hardly reaches."""
+    holds_out: bool = True
+    """Without it, all windows go into the Hessians, and every product is torch's own. That makes old rows again."""
+
+    @cached_property
+    def _divided(self) -> tuple[Batches, Batches]:
+        return divided(self.batches) if self.holds_out else (self.batches, [])
+
+    def accurate_to(self, accuracy: Accuracy) -> AbstractContextManager[None]:
+        """Allows faster products for a pass over these windows."""
+        return accurate_to(accuracy if self.holds_out else "plain")
 
     def hessians(
-        self, original: Original, layers: Sequence[Layer]
+        self, original: Original, layers: Sequence[Layer], damping: float | None = None
     ) -> Iterator[tuple[list[Layer], Tensor, HessianFactor]]:
         """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor.
 
@@ -39,37 +54,64 @@ class Calibration:
         """
 
         def gather() -> Entries:
-            for group, hessian in statistics.hessians(original.copy(), layers, self.batches):
+            found = statistics.hessians(original.copy(), layers, *self._divided)
+            while True:
+                with self.accurate_to("float32"):
+                    group, hessian, held_out = next(found, ([], None, None))
+                if not group:
+                    return
                 yield (
                     group,
-                    torch.empty(0) if hessian is None else _packed(hessian, HessianFactor.of(hessian)),
+                    torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
                 )
 
-        size = sum(4 * layer.columns * (layer.columns + 1) for layer in layers)
-        for group, packed in self._shared("reached", layers, original.device, gather, size):
+        size = sum(4 * layer.columns * (layer.columns + 2 + SKETCH_ROWS) for layer in layers)
+        for group, packed in self._shared("shrunk", layers, original.device, gather, size):
             if len(packed):
-                yield group, *_unpacked(packed)
+                hessian, factor = _unpacked(packed)
+                yield (
+                    group,
+                    hessian,
+                    factor if damping is None else factor_for(hessian, factor.held_out, damping),
+                )
             else:
                 self.unreached.update(group)
                 identity = torch.eye(group[0].columns, device=original.device)
                 yield group, identity, HessianFactor.of(identity)
 
+    def in_sequence(
+        self,
+        original: Original,
+        layers: Sequence[Layer],
+        quantize: statistics.Quantize,
+        damping: float | None,
+    ) -> set[Layer]:
+        """Runs `quantize_in_sequence` on these windows."""
+        fitted, held_out = self._divided
+        with self.accurate_to("float32"):
+            return statistics.quantize_in_sequence(
+                original.copy(), layers, fitted, quantize, held_out, damping
+            )
+
     def sensitivities(self, original: Original, layers: Sequence[Layer], seed: int) -> dict[Layer, Tensor]:
         """The Fisher information of each layer's outputs."""
-        found = self._shared(
-            f"sensitivities{seed}",
-            layers,
-            original.device,
-            lambda: sensitivities(original.copy(), layers, self.batches, seed),
-            sum(4 * layer.rows for layer in layers),
-        )
+
+        def gather() -> Entries:
+            with self.accurate_to("bfloat16"):
+                found = list(sensitivities(original.copy(), layers, self.batches, seed))
+            yield from found
+
+        size = sum(4 * layer.rows for layer in layers)
+        found = self._shared(f"fisher{seed}", layers, original.device, gather, size)
         return {group[0]: value for group, value in found}
 
     def embedding_sensitivity(self, original: Original, seed: int) -> Tensor:
         """The Fisher information of each column of one token's embedding."""
 
         def gather() -> Entries:
-            yield [], embedding_sensitivity(original.copy(), self.batches, seed)
+            with self.accurate_to("bfloat16"):
+                found = embedding_sensitivity(original.copy(), self.batches, seed)
+            yield [], found
 
         ((_, found),) = self._shared(f"embedding{seed}", [], original.device, gather, 0)
         return found
@@ -124,11 +166,17 @@ class Calibration:
 
 
 def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
-    """A Hessian is symmetric and its factor triangular, so one square holds both. A last row holds the costs."""
-    return torch.cat([hessian.triu().add_(factor.carry.tril(-1)), factor.cost[None]])
+    """A Hessian is symmetric and its factor triangular, so one square holds both. Further rows hold the rest."""
+    rest = [factor.cost[None]]
+    if factor.held_out is not None:
+        rest += [factor.expected_cost[None], factor.held_out]
+    packed = torch.cat([hessian, *rest])
+    packed[: len(hessian)].triu_().add_(factor.carry.tril_(-1))
+    return packed
 
 
 def _unpacked(packed: Tensor) -> tuple[Tensor, HessianFactor]:
-    square = packed[:-1]
+    square, rest = packed[: packed.shape[1]], packed[packed.shape[1] :]
     order = square.diagonal().argsort(descending=True, stable=True)
-    return square.triu().add_(square.triu(1).T), HessianFactor(order, square, packed[-1])
+    held_out = (rest[2:], rest[1]) if len(rest) > 1 else ()
+    return statistics.mirrored(square.clone()), HessianFactor(order, square, rest[0], *held_out)

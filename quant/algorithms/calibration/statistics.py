@@ -3,22 +3,32 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from quant.algorithms.calibration.held_out import Sketch
 from quant.algorithms.calibration.reach import tokens_needed
 from quant.algorithms.calibration.stream import Batches, Stream
 from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.shrinkage import factor_for
 from quant.models.head import multiplies_into_float32
 from quant.models.layers import Layer
 from quant.models.streaming import Lockstep
+from quant.products import add_product
 
 # The share of the drift's correction that is applied. It is a regression on few tokens, and overfits in full.
 CORRECTION = 0.25
 
-Hessians = Iterator[tuple[list[Layer], Tensor | None]]
-"""Layers with the same input, and its Hessian. That is None where the data never or hardly reaches them."""
+_BAND = 512  # of a symmetric sum, bands of so many rows are computed from the diagonal on
+_FEWEST_HELD_OUT = 16  # tokens, for an expert
+
+Hessians = Iterator[tuple[list[Layer], Tensor | None, Tensor | None]]
+"""Layers with the same input, its Hessian, and its `Sketch` on the held-out windows.
+
+Each is None where its data never or hardly reaches the layers.
+"""
 
 
 class _StopError(Exception):
@@ -34,8 +44,6 @@ class _Moment:
             torch.zeros(layer.columns, layer.columns, device=device),
             0,
         )
-        self.blank: Tensor | int = 0
-        """Some models give every expert all the tokens, with zeros for those that are routed elsewhere."""
 
     def add(self, a: Tensor, b: Tensor) -> None:
         a, b = a.flatten(0, -2), b.flatten(0, -2)
@@ -44,14 +52,53 @@ class _Moment:
         else:
             self.total.addmm_(a.T.float(), b.float())
         self.count += len(a)
-        if self.layer.kind == "experts":
-            self.blank += len(b) - b.any(dim=1).sum()
-
-    def reached(self, batches: Batches) -> bool:
-        return bool(self.count - self.blank >= tokens_needed(self.layer, batches))
 
     def mean(self) -> Tensor:
         return self.total.div_(max(1, self.count))
+
+
+class _Inputs(_Moment):
+    """A layer's Hessian, and beside it the inputs that are held out of it."""
+
+    def __init__(self, layer: Layer, device: torch.device) -> None:
+        super().__init__(layer, device)
+        self._sketch, self._banded = Sketch(layer.columns, device), device.type == "cpu"
+        self._seen: list[Tensor | int] = [0, 0]
+        """Some models give every expert all the tokens, with zeros for those that are routed elsewhere."""
+
+    def see(self, x: Tensor, held_out: bool) -> None:
+        x = x.flatten(0, -2)
+        self._seen[held_out] += x.any(dim=1).sum() if self.layer.kind == "experts" else len(x)
+        if held_out:
+            self._sketch.add(x)
+        elif self._banded:
+            x = x.float()
+            for start in range(0, x.shape[1], _BAND):
+                add_product(
+                    self.total[start : start + _BAND, start:], x[:, start : start + _BAND].T, x[:, start:]
+                )
+            self.count += len(x)
+        else:
+            self.add(x, x)
+
+    def found(self, batches: Batches) -> tuple[Tensor | None, Tensor | None]:
+        if not self._seen[0] >= tokens_needed(self.layer, batches):
+            return None, None
+        enough = self._seen[1] >= (_FEWEST_HELD_OUT if self.layer.kind == "experts" else 1)
+        return mirrored(self.mean()) if self._banded else self.mean(), self._sketch.rows() if enough else None
+
+
+def mirrored(matrix: Tensor) -> Tensor:
+    """Fills the lower triangle from the upper, in place and in tiles that the processor's cache holds."""
+    if not matrix.is_cpu:
+        return matrix.triu_().add_(matrix.triu(1).T)
+    for start in range(0, len(matrix), _BAND):
+        rows = slice(start, start + _BAND)
+        corner = matrix[rows, rows]
+        corner.copy_(corner.triu() + corner.triu(1).T)
+        for other in range(start + _BAND, len(matrix), _BAND):
+            matrix[other : other + _BAND, rows] = matrix[rows, other : other + _BAND].T
+    return matrix
 
 
 class _Sharing:
@@ -78,45 +125,53 @@ def _unseen(layers: Sequence[Layer], seen: set[Layer], device: torch.device) -> 
     """Layers that were never called, and embeddings, all of whose columns count alike."""
     for layer in layers:
         if layer not in seen:
-            yield [layer], torch.eye(layer.columns, device=device) if layer.kind == "embedding" else None
+            yield (
+                [layer],
+                torch.eye(layer.columns, device=device) if layer.kind == "embedding" else None,
+                None,
+            )
 
 
-def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> Hessians:
+def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches, held_out: Batches = ()) -> Hessians:
     """Those of the unquantized model. Only one block's are held at a time."""
-    stream = Stream(model, layers, batches)
+    stream = Stream(model, layers, [*batches, *held_out])
     seen: set[Layer] = set()
     with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
         for passes, members in blocks:
-            groups, moments = _gather(stream, passes, members)
+            groups, inputs = _gather(stream, passes, members, len(batches))
             for first, group in groups.items():
                 seen.update(group)
-                moment = moments.pop(first)
-                yield group, moment.mean() if moment.reached(batches) else None
+                yield group, *inputs.pop(first).found(batches)
     yield from _unseen(layers, seen, stream.device)
 
 
 def _gather(
-    stream: Stream, passes: Lockstep, members: list[Layer]
-) -> tuple[dict[Layer, list[Layer]], dict[Layer, _Moment]]:
+    stream: Stream, passes: Lockstep, members: list[Layer], fitted: int
+) -> tuple[dict[Layer, list[Layer]], dict[Layer, _Inputs]]:
     sharing = _Sharing()
-    moments: dict[Layer, _Moment] = {}
+    inputs: dict[Layer, _Inputs] = {}
 
     def see(layer: Layer, x: Tensor) -> None:
         if sharing.leads(layer, x):
-            if layer not in moments:
-                moments[layer] = _Moment(layer, stream.device)
-            moments[layer].add(x, x)
+            if layer not in inputs:
+                inputs[layer] = _Inputs(layer, stream.device)
+            inputs[layer].see(x, passes.running >= fitted)
 
     with stream.watching(members, see):
         passes.advance()
-    return sharing.groups, moments
+    return sharing.groups, inputs
 
 
 Quantize = Callable[[Layer, Tensor, Tensor, HessianFactor], Tensor]
 
 
 def quantize_in_sequence(
-    model: nn.Module, layers: Sequence[Layer], batches: Batches, quantize: Quantize
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Batches,
+    quantize: Quantize,
+    held_out: Batches = (),
+    damping: float | None = None,
 ) -> set[Layer]:
     """Calls `quantize(layer, target, hessian, factor)`, which gives the restored matrix, as the layers run.
 
@@ -125,7 +180,7 @@ def quantize_in_sequence(
 
     Returns the layers that the data never or hardly reached. Their target is their weight, and their Hessian is I.
     """
-    original, quantized = Stream(model, layers, batches), Stream(model, layers, batches)
+    original, quantized = (Stream(model, layers, [*batches, *held_out]) for _ in range(2))
     device = original.device
     seen: set[Layer] = set()
     unreached: set[Layer] = set()
@@ -139,8 +194,8 @@ def quantize_in_sequence(
         for (before, members), (after, _) in zip(plain, changed, strict=True):
             stages, inputs = _stages(original, before, members)
             for stage in stages:
-                for group, hessian, drift in _drifted(quantized, after, stage, inputs):
-                    factor = HessianFactor.of(hessian := known(group, hessian))
+                for group, hessian, sketch, drift in _drifted(quantized, after, stage, inputs, batches):
+                    factor = factor_for(hessian := known(group, hessian), sketch, damping)
                     correction = CORRECTION * factor.solve(drift)
                     for layer in group:
                         weight = quantized.weights[layer].restore().float()
@@ -151,7 +206,7 @@ def quantize_in_sequence(
             after.advance()
             for layer in members:
                 quantized.weights[layer].matrix = layer.matrix(model)  # frees the restored copy
-    for (layer,), hessian in _unseen(layers, seen, device):
+    for (layer,), hessian, _ in _unseen(layers, seen, device):
         hessian = known([layer], hessian)
         quantize(layer, layer.matrix(model).to(device).float(), hessian, HessianFactor.of(hessian))
     return unreached
@@ -184,31 +239,32 @@ def _stages(
 
 
 def _drifted(
-    stream: Stream, passes: Lockstep, stage: list[list[Layer]], inputs: dict[Layer, list[Tensor]]
-) -> Iterator[tuple[list[Layer], Tensor | None, Tensor]]:
-    """Each group of a stage, with its Hessian and its drift behind the layers that are quantized so far."""
-    moments = {group[0]: [_Moment(group[0], stream.device) for _ in range(2)] for group in stage}
+    stream: Stream,
+    passes: Lockstep,
+    stage: list[list[Layer]],
+    inputs: dict[Layer, list[Tensor]],
+    fitted: Batches,
+) -> Iterator[tuple[list[Layer], Tensor | None, Tensor | None, Tensor]]:
+    """Each group of a stage, with its statistics and its drift behind the layers that are quantized so far."""
+    moments = {first: (_Inputs(first, stream.device), _Moment(first, stream.device)) for first, *_ in stage}
     originals = inputs.pop(stage[0][0], [])
     one_each = len(originals) == len(passes.waiting)  # else it is an expert, or is called more than once
 
-    def see(layer: Layer, x: Tensor) -> None:
-        hessian, drift = moments[layer]
-        hessian.add(x, x)
+    def see(held_out: bool, layer: Layer, x: Tensor) -> None:
+        own, drift = moments[layer]
+        own.see(x, held_out)
         if one_each:
-            if (before := originals.pop(0)).shape == x.shape:
+            if (before := originals.pop(0)).shape == x.shape and not held_out:
                 drift.add(before.to(x.device).float() - x.float(), x)
             raise _StopError
 
-    with stream.watching(moments, see):
-        for call in passes.waiting:
-            with contextlib.suppress(_StopError):
-                call.rehearse()
+    for number, call in enumerate(passes.waiting):
+        with stream.watching(moments, partial(see, number >= len(fitted))), contextlib.suppress(_StopError):
+            call.rehearse()
     for group in stage:
-        hessian, drift = moments.pop(group[0])
-        if hessian.reached(stream.batches):
-            yield group, hessian.mean(), drift.mean()
-        else:
-            yield group, None, drift.total.zero_()
+        own, drift = moments.pop(group[0])
+        hessian, sketch = own.found(fitted)
+        yield group, hessian, sketch, drift.total.zero_() if hessian is None else drift.mean()
 
 
 def input_powers(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> dict[Layer, Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor
@@ -15,9 +15,10 @@ _CELLS = 2048  # the size of the table that rounds weights to an uneven codebook
 
 
 def least_squares(format: Format, groups: Tensor, importance: Tensor) -> Parameters:
-    """Fits [rows, groups, size] for the least squared error, weighted by `importance` [1, groups, size]."""
+    """Fits [rows, groups, size] for the least squared error, weighted by `importance` [rows or 1, groups, size]."""
     step = max(1, (1 << (18 if groups.is_cpu else 26)) // groups[0].numel())
-    scales, offsets = zip(*(_fit(format, rows, importance) for rows in groups.split(step)), strict=True)
+    weights = importance.split(step) if len(importance) > 1 else repeat(importance)
+    scales, offsets = zip(*map(functools.partial(_fit, format), groups.split(step), weights), strict=True)
     return format.parameters(torch.cat(scales), torch.cat(offsets))
 
 

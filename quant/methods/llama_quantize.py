@@ -1,0 +1,133 @@
+"""What users get from llama.cpp's own quantizer: `llama_quantize` runs it, and `imatrix` imitates it."""
+
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.fitting.least_squares import least_squares
+from quant.config.hardware import llama_cpp_program
+from quant.errors import UnsupportedError
+from quant.formats.base import Format, Parameters
+from quant.formats.gguf import GGUF_FORMATS
+from quant.methods.contract import Job
+from quant.methods.gguf import HALF, Gguf
+from quant.models.gguf.writer import write_gguf
+from quant.models.layers import Layer
+from quant.models.original import Original
+from quant.stored import StoredWeight
+
+PROGRAM = "llama-quantize"
+
+
+class Imatrix(Gguf):
+    """llama.cpp's types, scales that are fitted under an importance matrix as it weighs them, and nearest rounding."""
+
+    def prepare(self, layers: Sequence[Layer]) -> None:
+        super().prepare(layers)
+        self.config = self.config.model_copy(update={"rounding": "nearest"})
+
+    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
+        head = original.model.get_output_embeddings()  # type: ignore[operator]
+        # llama-imatrix leaves out the embeddings and the head.
+        self._weighed = {
+            layer
+            for layer in layers
+            if not layer.looked_up and original.model.get_submodule(layer.path) is not head
+        }
+
+    def forecast(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
+        """It has none, so a search always measures it."""
+
+    def completed(self, job: Job) -> Job:
+        return job
+
+    def fit(
+        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
+    ) -> list[Parameters]:
+        squares = groups.square().view(len(groups), -1, GGUF_FORMATS[self._types[job.layer]].block)
+        weights = squares.add_(2 * squares.mean(dim=-1, keepdim=True)).sqrt_().view_as(groups)
+        if job.layer in self._weighed and job.hessian is not None:
+            weights *= job.hessian.diagonal().view(groups.shape[1:])
+        weights /= weights.mean(dim=-1, keepdim=True).clamp_(min=1e-30)
+        return [least_squares(format, groups, weights.clamp_(min=1e-12)) for format in formats]
+
+
+class LlamaQuantize(Imatrix):
+    """Hands the program the model and an importance matrix of our calibration data, and keeps the blocks it makes."""
+
+    def prepare(self, layers: Sequence[Layer]) -> None:
+        if (program := llama_cpp_program(PROGRAM)) is None:
+            raise UnsupportedError(
+                f"{PROGRAM} is not on this worker's PATH or in the folder that QUANTSWEEP_LLAMA_CPP names; "
+                "the method imatrix imitates it"
+            )
+        self._program = program
+        super().prepare(layers)
+
+    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
+        super().allocate(original, layers, calibration)
+        importances = {
+            self._tensors[layer].name: hessian.diagonal().cpu().clone().numpy()
+            for group, hessian, _ in calibration.hessians(original, layers)
+            for layer in group
+            if layer in self._weighed
+        }
+        with tempfile.TemporaryDirectory(prefix="quantsweep-") as folder:
+            matrix, source, made = (Path(folder, f"{name}.gguf") for name in ("imatrix", "source", "made"))
+            _write_importances(matrix, importances)
+            description = self._description
+            write_gguf(
+                source,
+                description,
+                {},
+                description.float_type,
+                lambda t: original.model.get_parameter(t.parameter),
+            )
+            options = ["--pure"] * self.config.pure + ["--imatrix", str(matrix)] * bool(importances)
+            self._run(*options, source, made, self.config.type, torch.get_num_threads())
+            found = {tensor.name: tensor for tensor in gguf.GGUFReader(made).tensors}
+            self._blocks = {layer: self._taken(layer, found[self._tensors[layer].name]) for layer in layers}
+
+    def _run(self, *arguments: object) -> None:
+        command = [self._program, *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+        )
+        if done.returncode:
+            raise UnsupportedError(f"{PROGRAM} failed: {' '.join(done.stderr.splitlines()[-2:])[:300]}")
+
+    def _taken(self, layer: Layer, made: gguf.ReaderTensor) -> Tensor:
+        """Notes the type that the program chose, and gives the rows' bytes in the order of transformers."""
+        if (name := made.tensor_type.name) not in (*GGUF_FORMATS, HALF):
+            raise UnsupportedError(f"{PROGRAM} stored {made.name} as {name}, which cannot be scored here")
+        self._types[layer], order = name, self._tensors[layer].row_order()
+        return torch.from_numpy(np.array(made.data if order is None else made.data[order.argsort()]))
+
+    def quantize(self, job: Job) -> StoredWeight:
+        blocks, name = self._blocks.pop(job.layer), self._types[job.layer]
+        if name == HALF:
+            return super().quantize(job)
+        return GGUF_FORMATS[name].stored(job.layer.columns, {"blocks": blocks.to(self.device)})
+
+
+def _write_importances(path: Path, importances: Mapping[str, np.ndarray]) -> None:
+    """Writes each column's mean squared input, as llama-imatrix would for one token."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["calibration"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, values in importances.items():
+        writer.add_tensor(f"{name}.in_sum2", values[None])
+        writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,91 @@
+"""Has a loaded model write documents of the `mixed` text."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quant.config.trial import Trial, digest
+from quant.data.conversations import ChatEncoder
+from quant.data.mixed import Amount, Start, starts
+from quant.errors import InputError
+from quant.models.sampling import Draft, sample
+from quant.products import accurate_to
+from quant.progress import advance, phase
+from quant.runtime.loaded_model import LoadedModel
+
+_CPU_CACHE_BYTES = 3.3e9  # of keys and values
+_MOST_DOCUMENTS = 256
+_PROMPT_SHARE = 3 / 4  # of a document, at most
+
+
+def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
+    """The tokens [documents, length] of each amount. Documents of one length share their batches."""
+    tokenizer, original = loaded.preprocessor, loaded.original
+    model: Any = original.copy()
+    prompter = _Prompter(tokenizer, trial.eval.bos)
+    drafts: dict[int, list[Draft]] = {}
+    for amount in amounts:
+        drafts.setdefault(amount.length, []).extend(
+            prompter.draft(start, amount.length, int(digest([trial.seed, amount.part, number])[:15], 16))
+            for number, start in enumerate(starts(amount.part, amount.count))
+        )
+    room = _CPU_CACHE_BYTES if loaded.device.type == "cpu" else original.free_bytes(model) / 2
+    batches = [
+        (length, batch)
+        for length, alike in drafts.items()
+        for batch in _even_batches(alike, room / (length * _token_bytes(model.config, loaded.dtype.itemsize)))
+    ]
+    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+    vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
+    steps, total = itertools.count(1), sum(length for length, _ in batches)
+    written: dict[int, list[list[int]]] = {length: [] for length in drafts}
+    with phase("write"), accurate_to("bfloat16"):
+        for length, batch in batches:
+            written[length] += sample(
+                model, batch, length, ends, vocabulary, lambda: advance(next(steps), total)
+            )
+    return [np.array([written[each.length].pop(0) for _ in range(each.count)], np.int64) for each in amounts]
+
+
+def _token_bytes(config: Any, itemsize: int) -> int:
+    """What the keys and values of one token take, if every block keeps them."""
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared, size = (getattr(config, name, None) for name in ("num_key_value_heads", "head_dim"))
+    width = config.hidden_size // heads if not isinstance(size, int) else size
+    return 2 * config.num_hidden_layers * (shared if isinstance(shared, int) else heads) * width * itemsize
+
+
+def _even_batches(drafts: list[Draft], fitting: float) -> list[list[Draft]]:
+    count = -(-len(drafts) // max(1, int(min(fitting, _MOST_DOCUMENTS))))
+    return [drafts[len(drafts) * n // count : len(drafts) * (n + 1) // count] for n in range(count)]
+
+
+class _Prompter:
+    """Turns a document's start into tokens, through the chat template if it is a request and there is one."""
+
+    def __init__(self, tokenizer: Any, bos: str) -> None:
+        self._tokenizer, self._encoder = tokenizer, ChatEncoder(tokenizer, 0, bos, "all")
+
+    def draft(self, start: Start, length: int, seed: int) -> Draft:
+        ids = self._ids(start)
+        if self._encoder.start is not None and ids[:1] != [self._encoder.start]:
+            ids = [self._encoder.start, *ids]
+        if len(ids) > (most := max(1, int(_PROMPT_SHARE * length))):
+            ids = ids[:1] + ids[len(ids) - most + 1 :]
+        # A model that has ended its text is given the prompt again, and draws another.
+        return Draft(ids, seed, ids)
+
+    def _ids(self, start: Start) -> list[int]:
+        if start.system is None or not self._tokenizer.chat_template:
+            text = start.text if start.system is None else f"Question: {start.text}\nAnswer:"
+            ids = self._tokenizer(text)["input_ids"]
+            return ids[:-1] if len(ids) > 1 and ids[-1] == self._tokenizer.eos_token_id else ids
+        request = {"role": "user", "content": start.text}
+        try:
+            return self._encoder.prompt([{"role": "system", "content": start.system}, request])
+        except InputError:  # some templates take no system message
+            return self._encoder.prompt([request])
