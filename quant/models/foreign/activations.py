@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import chain
 from typing import Any
 
+import torch
 from compressed_tensors.modeling import initialize_hooked_kv_cache
 from compressed_tensors.quantization import QuantizationScheme, QuantizationStatus
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
@@ -36,8 +37,8 @@ class _Rounding(nn.Module):
 class Activations:
     """Collects the checkpoint's schemes and scales by its own names, and finds them by the model's."""
 
-    def __init__(self, cache: Any) -> None:
-        self._cache = cache
+    def __init__(self, cache: Any, dtype: torch.dtype) -> None:
+        self._cache, self._dtype = cache, dtype
         self._layers: dict[str, tuple[Any, dict[str, Tensor]]] = {}
         self._attention: dict[str, dict[str, Tensor]] = {}
         self._used: set[str] = set()
@@ -49,7 +50,10 @@ class Activations:
                 "the checkpoint quantizes attention itself, which cannot be simulated here"
             )
         if "k_scale" in tensors:
-            self._attention[name] = tensors
+            # The library returns keys and values in the type of their scales, and attention takes only one type.
+            self._attention[name] = {
+                key: part.to(self._dtype) if key.endswith("_scale") else part for key, part in tensors.items()
+            }
         elif scheme is not None and (scheme.input_activations or scheme.output_activations):
             self._layers[name] = scheme, tensors
 

@@ -32,7 +32,8 @@ _FLOAT_NOISE = {4: 0.11, 8: 0.03}
 _SETTINGS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
     *("num_attention_heads", "num_key_value_heads", "num_experts_per_tok", "hidden_act", "rms_norm_eps"),
-    *("rope_parameters", "layer_types"),
+    *("rope_parameters", "layer_types", "sliding_window", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"),
+    *("activation_function", "hidden_activation", "attn_logit_softcapping", "final_logit_softcapping"),
 )
 
 
@@ -57,7 +58,7 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     folder = files[0].parent
     config, modules = _config(folder), _modules(files)
     tensor_bytes = sum(part.nbytes for parts in modules.values() for part in parts.values())
-    activations = Activations(config.kv_cache_scheme)
+    activations = Activations(config.kv_cache_scheme, dtype)
     dense: dict[str, Tensor] = {}
     encodings: dict[str, Encoding] = {}
     schemes: dict[str, Any] = {}

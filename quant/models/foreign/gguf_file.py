@@ -14,11 +14,18 @@ from torch import Tensor
 from quant.config.runtimes import Verdict
 from quant.errors import InputError, UnsupportedError
 from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model, check_shapes
-from quant.models.gguf.architectures import Architecture, Config, find_architecture, with_common_keys
+from quant.models.gguf.architectures import (
+    Architecture,
+    Config,
+    add_hyperparameters,
+    find_architecture,
+    with_common_keys,
+)
 from quant.models.gguf.rope import add_rope
 from quant.models.gguf.tensors import list_tensors
 
 _HEAD, _TABLE = "output.weight", "token_embd.weight"
+_SCALING = "rope.scaling.factor"
 _FLOATS = ("F32", "F16", "BF16", "F64")
 _NOISE = 1.6  # times 2^−bits is the relative error of a block type on normally distributed weights
 
@@ -87,15 +94,41 @@ def _check_settings(
     if own != architecture.name:
         raise another_model(path, f"its architecture is {own}, and the model's is {architecture.name}")
     writer = gguf.GGUFWriter(None, architecture.name)  # it only collects the metadata
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_rope_scaling_factor(1.0)
-    unscaled = writer.kv_data[0].pop(key := gguf.Keys.Rope.SCALING_FACTOR.format(arch=own))
+    add_hyperparameters(writer, architecture, config)
     constants, _ = add_rope(writer, architecture, config)
-    for name, entry in {key: unscaled, **writer.kv_data[0]}.items():
-        value = found[name].contents() if name in found else None
-        if value and isinstance(value, int | float) and not math.isclose(value, entry.value, rel_tol=1e-4):
-            raise another_model(path, f"its {name} is {value:g}, and the model's is {entry.value:g}")
+    wanted = {key.removeprefix(f"{own}."): entry.value for key, entry in writer.kv_data[0].items()}
+    given = {key.removeprefix(f"{own}."): field.contents() for key, field in found.items()}
+    assumed = _assumed(given, wanted)
+    for key, ours in ({_SCALING: 1.0} | wanted).items():
+        theirs = assumed[key] if key in assumed and not given.get(key) else given.get(key)
+        if key != "context_length" and not _same(theirs, ours):
+            shown = "missing" if theirs is None else f"{theirs:g}" if isinstance(theirs, float) else theirs
+            raise another_model(path, f"its {own}.{key} is {shown!s:.80}, and the model's is {ours}")
     for name in constants.keys() | {name for name in held if name.startswith("rope_")}:
         alike = name in held and name in constants and held[name].data.shape == constants[name].shape
         if not (alike and np.allclose(held[name].data, constants[name], rtol=1e-3)):
             raise another_model(path, f"its RoPE scaling ({name}) is not the model's")
+
+
+def _assumed(given: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    """What llama.cpp takes for the settings that a file may leave out. It derives the last few from the others."""
+    head = wanted["embedding_length"] // wanted["attention.head_count"]
+    derived = ("vocab_size", "rope.scaling.attn_factor", "rope.scaling.original_context_length")
+    return {
+        "attention.head_count_kv": wanted["attention.head_count"],
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "rope.dimension_count": given.get("attention.key_length", head),
+        "rope.freq_base": 10000.0,
+        "rope.scaling.type": "linear",
+        _SCALING: given.get("rope.scale_linear") or 1.0,
+        **{key: wanted.get(key) for key in derived},
+    }
+
+
+def _same(theirs: Any, ours: Any) -> bool:
+    if isinstance(theirs, list):  # one value for each block
+        return bool(theirs) and all(_same(each, ours) for each in theirs)
+    if isinstance(theirs, float) and isinstance(ours, int | float):
+        return math.isclose(theirs, ours, rel_tol=1e-4)
+    return theirs == ours

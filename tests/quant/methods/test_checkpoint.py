@@ -1,5 +1,6 @@
 """Checkpoints from elsewhere, against transformers' and compressed-tensors' own reading of them."""
 
+import contextlib
 import json
 import shutil
 
@@ -24,7 +25,7 @@ from quant.export.gguf import write_gguf
 from quant.models.gguf.description import describe
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.session import Session
-from tests.llama_cpp import load_model, sample_text, tiny_gguf_model
+from tests.llama_cpp import export_unquantized, load_model, sample_text, tiny_gguf_model
 from tests.tiny import tiny_model, tiny_trial
 
 FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
@@ -287,6 +288,47 @@ def test_other_shapes_and_settings_are_refused_before_any_trial(
     as_gguf(model, folder, path) if gguf_file else as_compressed(model, path, "W8A8")
     with pytest.raises(InputError, match="not made from this model"):
         session.check(*planned(llama, text, path))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "accepted"),
+    [
+        ("block_count", 1, False),
+        ("block_count", None, False),
+        ("attention.head_count_kv", 4, False),
+        ("attention.head_count_kv", None, False),  # llama.cpp then takes the number of query heads
+        ("attention.layer_norm_rms_epsilon", 0.01, False),
+        ("attention.layer_norm_rms_epsilon", 0.0, False),
+        ("feed_forward_length", 128, False),
+        ("attention.key_length", None, True),
+        ("rope.freq_base", None, True),
+        ("vocab_size", None, True),
+        ("context_length", 512, True),
+    ],
+)
+def test_a_gguf_files_own_settings_must_be_the_models(session, tmp_path, llama, text, key, value, accepted):
+    description = describe(model := load_model(llama), llama, "F32")
+    entry = description.metadata.pop(f"llama.{key}")
+    if value is not None:
+        description.metadata[f"llama.{key}"] = gguf.GGUFValue(value, entry.type)
+    path = export_unquantized(llama, tmp_path / "q.gguf", model, description)
+    with contextlib.nullcontext() if accepted else pytest.raises(InputError, match=f"its llama.{key} is"):
+        session.check(*planned(llama, text, path))
+
+
+@pytest.mark.parametrize(("saved", "dtype"), [(torch.bfloat16, "float32"), (torch.float32, "bfloat16")])
+def test_the_scales_of_an_fp8_cache_may_have_any_type(session, tmp_path, llama, text, saved, dtype):
+    path = as_compressed(load_model(llama), tmp_path / "q", "W8A16", FP8_CACHE)
+    expected = plain_kl(session, llama, text, load_model(path))
+    tensors = {name: tensor.clone() for name, tensor in load_file(path / "model.safetensors").items()}
+    scales = {
+        name: part.to(saved) for name, part in tensors.items() if name.endswith((".k_scale", ".v_scale"))
+    }
+    save_file(tensors | scales, path / "model.safetensors", {"format": "pt"})
+    trial, data = planned(llama, text, path)
+    row = session.run(trial.model_copy(update={"dtype": dtype}), data)
+    assert scales and row.status == "ok", row.error
+    assert row.kl_divergence == pytest.approx(expected, 0.1)
 
 
 def test_its_content_is_its_identity(session, tmp_path, llama, text):
