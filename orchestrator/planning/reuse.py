@@ -1,5 +1,6 @@
 """Finds the stored rows that a run can reuse instead of measuring their trials again."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
@@ -14,6 +15,7 @@ from orchestrator.store.logits import ROUNDED_LOGITS
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware
 from quant.config.trial import Trial
+from quant.models.inputs import holds_template
 
 OUT_OF_TIME = "the time budget was used up"
 """A pruned trial with this `cut` in its evidence is taken up again by the next search."""
@@ -49,14 +51,16 @@ class ReuseIndex:
         wanted &= ~ROUNDED_LOGITS
         if since is not None:
             wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
-        table = read_rows(results, _COLUMNS + HARDWARE_COLUMNS, wanted).sort_by("created_at")
+        self._with_template = {trial.trial_id for trial in trials if holds_template(trial)}
+        alike = [*HARDWARE_COLUMNS, *["settings"] * bool(self._with_template)]
+        table = read_rows(results, _COLUMNS + alike, wanted).sort_by("created_at")
         # A year of nightly runs repeats each of these many times, and only the last one counts.
         table = table.append_column("copy", table["reused_from"].is_valid())
         table = table.append_column("rank", pa.arange(0, table.num_rows))
-        kinds = table.group_by(["trial_id", "trial_key", "status", "copy", *HARDWARE_COLUMNS])
+        kinds = table.group_by(["trial_id", "trial_key", "status", "copy", *alike])
         table = table.take(kinds.aggregate([("rank", "max")])["rank_max"].combine_chunks().sort())
 
-        self._sources: dict[str, dict[Hardware, Row]] = defaultdict(dict)
+        self._sources: dict[tuple[str, str | None], dict[Hardware, Row]] = defaultdict(dict)
         self._newest: dict[str, Row] = {}
         self._pruned: dict[tuple[str, str], Row] = {}
         for row in table.to_pylist():
@@ -64,23 +68,31 @@ class ReuseIndex:
                 self._pruned[row["trial_id"], row["trial_key"]] = row
             elif row["status"] in _REUSABLE:
                 self._newest[row["trial_key"]] = row
-                sources, hardware = self._sources[row["trial_id"]], hardware_of(row)
+                sources, hardware = self._sources[self._work(row)], hardware_of(row)
                 # A copy is as old as what it repeats, so it cannot stand for a fresh measurement.
                 if not row["copy"] or (since is None and hardware not in sources):
                     sources[hardware] = row
 
+    def _work(self, row: Row) -> tuple[str, str | None]:
+        """A row's trial, with the chat templates that the size of its file counts."""
+        if row["trial_id"] not in self._with_template:
+            return row["trial_id"], None
+        try:
+            return row["trial_id"], json.loads(row["settings"])["model"].get("chat_template")
+        except (TypeError, ValueError, KeyError, AttributeError):
+            return row["trial_id"], "unknown"
+
     def find(self, trial: Trial, hardware: Collection[Hardware]) -> Match | None:
         """The newest measurement of this trial on any of this hardware."""
-        sources = [
-            row for made_on, row in self._sources.get(trial.trial_id, {}).items() if made_on in hardware
-        ]
+        work = trial.trial_id, trial.model.chat_template if holds_template(trial) else None
+        sources = [row for made_on, row in self._sources.get(work, {}).items() if made_on in hardware]
         if not sources:
             return None
         source = max(sources, key=lambda row: row["rank"])
         shown = self._newest.get(trial.trial_key(source["device_name"]))
         if (
             shown is not None
-            and shown["trial_id"] == source["trial_id"]
+            and self._work(shown) == work
             and hardware_of(shown) == hardware_of(source)
             and shown["rank"] >= source["rank"]
         ):

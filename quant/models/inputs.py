@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from quant.config import EvalConfig
+from quant.config.catalog import method_info
 from quant.config.trial import Trial, digest
 from quant.data.tasks import harness_version, read_task
 from quant.errors import InputError
@@ -30,3 +31,14 @@ def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
         return trial
     local = str(fetch_checkpoint(path, trial.inputs.get(CHECKPOINT)))
     return trial.model_copy(update={"method": trial.method.model_copy(update={"path": local})})
+
+
+def holds_template(trial: Trial) -> bool:
+    """Whether the trial's file has the chat templates inside. They then change its size, though not its id."""
+    return method_info(trial.method.method).export_format == "gguf"
+
+
+def work_key(trial: Trial) -> str:
+    """Equal for the trials that one measurement answers."""
+    template = holds_template(trial) and trial.model.chat_template
+    return f"{trial.trial_id} {template}" if template else trial.trial_id
