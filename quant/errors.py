@@ -20,6 +20,10 @@ class UnsupportedError(QuantsweepError):
     """A method cannot do this combination of model, device and settings. The trial is `skipped`."""
 
 
+class FaultyExportError(QuantsweepError):
+    """An export is not whole, or is not the model that was scored."""
+
+
 def suggest(value: object, choices: Iterable[str]) -> str:
     """Returns the end of an error message, which names the nearest valid value or else lists them all."""
     valid = list(choices)

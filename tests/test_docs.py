@@ -181,7 +181,19 @@ PYTHON_RUN_ELSEWHERE = {
     "docs/queries.md": "tests/orchestrator/store/test_frame.py",
 }
 # The others would change the crontab or the shell's settings.
-RUN_COMMANDS = {"-h", "auto", "init", "schema", "functions", "plan", "run", "status", "best", "export"}
+RUN_COMMANDS = {
+    "-h",
+    "auto",
+    "init",
+    "schema",
+    "functions",
+    "plan",
+    "run",
+    "status",
+    "best",
+    "export",
+    "verify",
+}
 
 
 @pytest.fixture(scope="module")

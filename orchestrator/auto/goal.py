@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from quant.errors import QuantsweepError
+from quant.errors import InputError, QuantsweepError
+
+_LARGEST_LIMIT = 1e9
 
 
 class OutOfReachError(QuantsweepError):
@@ -17,6 +19,13 @@ class Goal:
     runtime: str
     max_size_mb: float | None = None
     max_kl: float | None = None
+
+    def __post_init__(self) -> None:
+        for flag, limit in (("--max-size-mb", self.max_size_mb), ("--max-kl", self.max_kl)):
+            if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
+                raise InputError(
+                    f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
+                )
 
     @property
     def has_limit(self) -> bool:

@@ -1,8 +1,6 @@
 """Times GGUF files with llama.cpp's own `llama-bench`."""
 
 import json
-import os
-import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -19,11 +17,6 @@ class Speed(NamedTuple):
     prompt: float
     generation: float
     device: str
-
-
-def find_llama_bench() -> str | None:
-    """The program in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH."""
-    return shutil.which("llama-bench", path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)
 
 
 def time_file(program: str, file: Path) -> Speed:

@@ -7,13 +7,25 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import authoring, auto, export, functions, nightly, plan, results, run, schedule, status
+from orchestrator.cli import (
+    authoring,
+    auto,
+    export,
+    functions,
+    nightly,
+    plan,
+    results,
+    run,
+    schedule,
+    status,
+    verify,
+)
 from orchestrator.redact import redact
-from quant.errors import QuantsweepError
+from quant.errors import FaultyExportError, QuantsweepError
 
 _NIGHTLY = "Guard it nightly"
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Pick a quantization": (auto.auto, results.best, export.export),
+    "Pick a quantization": (auto.auto, results.best, export.export, verify.verify),
     "Write and run a sweep": (
         authoring.init,
         plan.plan,
@@ -60,13 +72,13 @@ def build_app() -> typer.Typer:
 
 
 def main(args: list[str] | None = None) -> None:
-    """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 a limit is missed, 130 interrupted."""
+    """Runs a command and exits: 0 done, 1 a trial failed, 2 bad input, 3 a check is missed, 130 interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # labels must not end a command in an ASCII locale
     try:
         build_app()(args, prog_name="quantsweep")
     except QuantsweepError as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(verify.FAULTY if isinstance(error, FaultyExportError) else 2)
     except KeyboardInterrupt:
         sys.exit(130)

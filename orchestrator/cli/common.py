@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -54,6 +55,11 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait for nodes if the cluste
 def runtime_names() -> list[str]:
     """What a shell completes `--for` to."""
     return list(get_args(Runtime))
+
+
+def say(text: str) -> None:
+    """Prints progress or a warning on standard error."""
+    print(printable(text), file=sys.stderr)
 
 
 def print_json(value: Any) -> None:

@@ -1,6 +1,7 @@
 """`quantsweep export`."""
 
 import enum
+import shlex
 import sys
 from functools import partial
 from pathlib import Path
@@ -63,6 +64,11 @@ def export(
     )
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
+    print(f"It was read back, but not run. To run it: {shlex.join(['quantsweep', 'verify', _plain(folder)])}")
+
+
+def _plain(folder: Path) -> str:
+    return f"./{folder}" if str(folder).startswith("-") else str(folder)
 
 
 def export_row(
@@ -72,6 +78,7 @@ def export_row(
     format: str | None,
     device: str | None,
     trust_remote_code: bool,
+    predicting: bool = True,
 ) -> str:
     """Writes a row's model into the folder, and returns the format."""
     from orchestrator.cli.stored_trial import stored_trial, with_own_trust
@@ -101,7 +108,7 @@ def export_row(
 
     where = device or trial.device
     if warning := export_trial(
-        trial, row, _base_row(results, row), partial(_calibration, trial), folder, chosen, where
+        trial, row, _base_row(results, row), partial(_calibration, trial), folder, chosen, where, predicting
     ):
         print(f"warning: {warning}", file=sys.stderr)
     return chosen
@@ -153,10 +160,11 @@ def _base_row(results: str, row: dict[str, Any]) -> dict[str, Any] | None:
 def _unchanged(trial: "Trial") -> "Trial":
     """Refuses a local model or a method that has changed. A Hub model is fetched at the commit that was measured.
 
-    A trial that did not depend on the chat template is exported with the one that the model has now.
+    A trial whose scores and size did not depend on the chat template is exported with today's.
     """
     from quant.config.catalog import method_info
     from quant.models.checkpoint import template_fingerprint
+    from quant.models.inputs import holds_template
     from quant.models.sources import ChangedError, fetch_model
 
     model = trial.model.model_copy(update={"chat_template": None})
@@ -165,7 +173,7 @@ def _unchanged(trial: "Trial") -> "Trial":
     except ChangedError:
         where = f"{model.path} or in its base" if model.base else model.path
         raise _changed(f"the weights, configuration or tokenizer in {where} have") from None
-    if trial.inputs.get("chat_template", template) != template:
+    if (holds_template(trial) or "chat_template" in trial.inputs) and trial.model.chat_template != template:
         raise _changed(f"the chat template of {model.name} has")
     info = method_info(trial.method.method)
     if trial.method_version not in (info.version, *info.earlier_versions):

@@ -46,6 +46,33 @@ class Provenance(NamedTuple):
     warning: str | None = None
 
 
+class CardFacts(NamedTuple):
+    """What a card says of its export. Only an export without a receipt is known by them."""
+
+    format: str
+    file_size_mb: float | None
+    trial_id: str | None
+    search: str | None
+
+
+def read_card(folder: Path) -> CardFacts | None:
+    """Returns None unless the folder has a card that quantsweep wrote."""
+    try:
+        text = (folder / "README.md").read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return None
+    patterns = (
+        rf"^Made with quantsweep, in its `({'|'.join(_FORMAT_NOTES)})` format",
+        r"^\| file, MB \| (\d+(?:\.\d+)?(?:e[+-]\d+)?) \|",
+        r"^- Trial: (\w+)",
+        r"^- The search's spec has the hash (\w+)",
+    )
+    format, size, trial_id, search = (
+        found[1] if (found := re.search(pattern, text, re.M)) else None for pattern in patterns
+    )
+    return CardFacts(format, float(size) if size else None, trial_id, search) if format else None
+
+
 def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -> str:
     source = provenance.trial.model if provenance else None
     lines = ["---", "tags: [quantsweep]"]

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import transformers
 from safetensors import SafetensorError
@@ -16,12 +16,14 @@ from quant.export.folder import staged
 from quant.export.gguf import write_model
 from quant.export.hf import write_hf
 from quant.export.packed import write_packed
+from quant.export.readback import seal
+from quant.export.receipt import Format as Format
+from quant.export.receipt import Receipt
 from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
 
-Format = Literal["packed", "hf", "compressed-tensors", "gguf"]
 _WRITERS: dict[str, Callable[[Any, Path], None]] = {
     "packed": write_packed,
     "hf": write_hf,
@@ -44,6 +46,7 @@ def save_quantized(
     """
     with staged(Path(folder).expanduser()) as staging:
         write(model, staging, tokenizer, format)
+        seal(staging, Receipt(format=format))
 
 
 def write(

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,12 @@ from quant.export.card import Provenance, Row
 from quant.export.compressed import HOLDS, refusal
 from quant.export.folder import staged
 from quant.export.packed import WEIGHTS_ONLY
+from quant.export.predictions import predict, tolerance
+from quant.export.readback import seal
+from quant.export.receipt import Predictions, Receipt, layers_digest
 from quant.export.save import write
+from quant.export.source import source_digest
+from quant.models.gguf.description import description_of
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
 from quant.runtime.loaded_model import LoadedModel
@@ -27,6 +33,7 @@ from quant.runtime.session import Session
 from quant.runtime.weight_cache import load_weights
 
 _CACHE_BYTES = 1 << 30
+_MOST_FLOAT32_WEIGHTS = 10**9
 _SAME_ERROR = 1e-4  # a relative tolerance, which allows one code in ten thousand to round the other way
 
 
@@ -38,9 +45,14 @@ def export_trial(
     folder: Path,
     format: str,
     device: str,
+    predicting: bool = True,
 ) -> str | None:
-    """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats."""
+    """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats.
+
+    Unless it is `predicting`, the receipt lacks what is needed to check the export under a runtime.
+    """
     _check_format(trial, row, format)
+    source = source_digest(trial.model)
     errors, warning = row.get("layer_errors") or [], None
     dtype = getattr(torch, row.get("compute_dtype") or trial.dtype)
     earlier = method_info(trial.method.method).earlier_versions.get(trial.method_version, {})
@@ -61,13 +73,57 @@ def export_trial(
                 quantized.method.compute_dtype,
             )
             warning = _difference(quantized.layer_errors(), errors)
+        copy = partial(loaded.original.adjusted(adjustments).copy, weights)
+        expected = None
+        if predicting and trial.model.kind == "text":
+            expected = _predictions(copy(dtype), loaded, trial, row, format)
         if format == "compressed-tensors":
             dtype = export_dtype(loaded)
-        model = loaded.original.adjusted(adjustments).copy(weights, dtype)
+        model = copy(dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
             place(model, "cpu", dtype, loaded.original.held_dtype)
         write(model, staging, loaded.preprocessor, format, Provenance(trial, row, base, warning))
+        receipt = {
+            "format": format,
+            "trial_id": row.get("trial_id", trial.trial_id),
+            "layers": layers_digest(row),
+            "source": source,
+            "row_bytes": None if warning else _row_bytes(trial, row, format),
+            "limit_bytes": round(target * 1e6) if (target := trial.method.target_mb) else None,
+            "warning": warning,
+            "predictions": expected,
+        }
+        seal(staging, Receipt.model_validate(receipt))
     return warning
+
+
+def _row_bytes(trial: Trial, row: Row, format: str) -> int | None:
+    """A row gives the size of one format: that of its runtimes, or else the packed one."""
+    size, runtimes = row.get("file_size_mb"), row.get("runs_on")
+    if size is None or runtimes is None or method_info(trial.method.method).plugin:
+        return None
+    own = "gguf" if "llama.cpp" in runtimes else "compressed-tensors" if runtimes else "packed"
+    return round(size * 1e6) if format == own else None
+
+
+def _predictions(scored: Any, loaded: LoadedModel, trial: Trial, row: Row, format: str) -> Predictions:
+    rounds = {trial.method.activations, trial.method.kv_cache} != {"none"}
+    kl, noise = (max(0.0, row.get(column) or 0.0) for column in ("kl_divergence", "kl_noise"))
+    allowed = tolerance(format, kl, noise, rounds)
+    longest = description_of(scored).context_length if format == "gguf" else trial.model.max_positions
+    return predict(
+        scored, loaded.preprocessor, longest, allowed, _checking_dtype(scored, loaded, row, format)
+    )
+
+
+def _checking_dtype(scored: Any, loaded: LoadedModel, row: Row, format: str) -> Any:
+    """A folder is run in the type that it was scored in, unless that is float32 and would take too much memory."""
+    runtimes = row.get("runs_on") or ["transformers"]
+    if format == "compressed-tensors" and "transformers" not in runtimes:
+        return "bfloat16" if "transformers (bfloat16)" in runtimes else None
+    large = format != "packed" and (loaded.model.parameters or 0) > _MOST_FLOAT32_WEIGHTS
+    dtype = export_dtype(loaded) if large else scored.dtype
+    return None if format == "gguf" else str(dtype).removeprefix("torch.")
 
 
 def _check_format(trial: Trial, row: Row, format: str) -> None:

@@ -17,6 +17,7 @@ WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+RECEIPT = "quantsweep-receipt.json"
 MORE_TEMPLATES = "additional_chat_templates"
 
 TEMPLATES = ("chat_template.*", f"{MORE_TEMPLATES}/*")
@@ -35,7 +36,7 @@ _BESIDE = (*TOKENIZER, *LICENCES, "*.json", "*.jinja", "*.txt", "*.md", "*.py", 
 # These hold or describe weights, or the state of the training.
 _NOT_BESIDE = (
     *(".*", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index*.json", "params.json"),
-    *("quantsweep.json", "trainer_state.json"),
+    *("quantsweep.json", RECEIPT, "trainer_state.json"),
 )
 
 

@@ -11,10 +11,10 @@ import yaml
 
 from benchmarks.llama_cpp import read_back, score, score_file
 from orchestrator.auto.effort import EFFORTS
-from orchestrator.auto.llama_bench import find_llama_bench
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests
 from quant.errors import InputError
+from quant.models.files import RECEIPT
 from quant.runtime.session import Session
 from tests.llama_cpp import load_model, run, sample_text, tiny_gguf_model
 from tests.orchestrator.command import quantsweep
@@ -75,9 +75,10 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
         line = next(line for line in done.out.splitlines() if line.startswith(role))
         cells = next(each for each in card.splitlines() if each.startswith(f"| {role} |"))
         assert cells.replace("|", " ").split() == line.split()
-    assert sorted(path.name for path in file.parent.iterdir()) == ["README.md", file.name]
+    assert sorted(path.name for path in file.parent.iterdir()) == ["README.md", RECEIPT, file.name]
+    assert "Under llama.cpp its predictions are the scored model's" in done.out
     run("llama-completion", "-m", file, "-p", "ba", "-n", 4, "-no-cnv")
-    assert find_llama_bench() and "output tok/s" in done.out and "output tok/s" in card
+    assert "output tok/s" in done.out and "output tok/s" in card
 
 
 def test_for_vllm_it_writes_a_folder_within_the_size_that_transformers_loads(auto, model):
@@ -88,6 +89,9 @@ def test_for_vllm_it_writes_a_folder_within_the_size_that_transformers_loads(aut
     found = score(load_model(model), load_model(folder), scored_windows(model, f"{folder}.yaml"))
     assert found.kl == pytest.approx(pick.kl_divergence, rel=0.01)
     assert done.out.endswith(f"vllm serve ./{folder}\n")
+    assert (
+        "Under transformers its predictions are the scored" in done.out and "not run under vLLM" in done.out
+    )
     assert "gptq" in set(rows.method) and "W4A16 with GPTQ" in done.out
 
 
@@ -113,7 +117,7 @@ def test_it_resumes_after_an_interrupt_and_then_has_nothing_left_to_do(auto, mon
     assert 0.005 < pick.kl_divergence <= 0.01
 
     written, count = {path: path.stat().st_mtime_ns for path in Path("small").iterdir()}, len(asked)
-    assert len(written) == 2
+    assert len(written) == 3
     again = auto(*flags)
     assert (again.code, again.out, len(asked)) == (0, done.out, count)
     assert {path: path.stat().st_mtime_ns for path in Path("small").iterdir()} == written
@@ -198,7 +202,12 @@ def test_a_dry_run_saves_a_spec_and_never_replaces_an_edited_one(model, tmp_path
         (["--for", "ollama"], "not a runtime"),
         (["--max-kl", "nan"], "above 0"),
         (["--max-size-mb", "-1"], "above 0"),
+        (["--max-size-mb", "1e308"], "at most 1e+09"),
         (["--out", "taken"], "exists already"),
+        (["--out", "x" * 300], "cannot write"),
+        (["--out", "new/" + "x" * 300], "cannot write"),
+        (["--out", "dangling"], "exists already"),
+        (["--data", "columns.csv"], "give that name to one of"),
         (["--out", "notes.txt"], "exists already"),
         (["--out", "notes.txt/inside"], "cannot"),
         (["--out", "new", "--results", "new/results"], "would hold the results"),
@@ -210,6 +219,8 @@ def test_bad_input_is_refused_before_anything_runs(auto, flags, message):
     Path("taken").mkdir()
     Path("taken/README.md").write_text("mine")
     Path("short.txt").write_text(sample_text(words=500))
+    Path("dangling").symlink_to("nowhere")
+    Path("columns.csv").write_text("a,b\n" + "".join(f"ba ko {n} di mu,ko ba mu {n} di\n" for n in range(50)))
     done = auto(*flags)
     assert (done.code, Path("results").exists()) == (2, False)
     assert message in done.err.splitlines()[-1]

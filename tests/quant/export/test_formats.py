@@ -178,7 +178,8 @@ def test_loading_never_fills_a_full_precision_matrix(tmp_path):
 
 
 def test_the_folder_holds_no_pickle_and_cannot_be_taken_for_a_plain_checkpoint(saved):
-    names = ["README.md", "config.json", "generation_config.json", "packed.safetensors", "quantsweep.json"]
+    names = ["README.md", "config.json", "generation_config.json", "packed.safetensors"]
+    names += ["quantsweep-receipt.json", "quantsweep.json"]
     assert sorted(path.name for path in saved.iterdir()) == names
     assert len({path.stat().st_mode for path in saved.iterdir()}) == 1
     with pytest.raises(OSError):

@@ -1,0 +1,82 @@
+"""`quantsweep verify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from orchestrator.text import count, printable
+from quant.errors import FaultyExportError, InputError
+
+if TYPE_CHECKING:
+    from quant.export.receipt import Receipt
+
+FAULTY = 3
+
+
+class Findings(NamedTuple):
+    """Whole sentences on an export."""
+
+    faults: list[str]
+    checked: list[str]
+    """What was found to be right, and what could not be checked."""
+
+
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `auto` or `export` wrote.")],
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+) -> None:
+    """Check that an export is whole, and is the model that was scored."""
+    folder = folder.expanduser()
+    try:
+        if not folder.is_dir():
+            raise InputError(f"there is no folder {folder}; give the folder of an export")
+        faults, checked = _findings(folder, trust_remote_code)
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror or error}") from error
+    print(printable(f"{folder} {'fails' if faults else 'passes'}."))
+    for sentence in faults or checked:
+        print(printable(f"  {sentence}"))
+    raise typer.Exit(FAULTY if faults else 0)
+
+
+def examine(folder: Path, receipt: "Receipt", trust_remote_code: bool) -> Findings:
+    """Holds the files against their receipt and, if they are whole, runs them."""
+    from quant.export.readback import receipt_faults
+    from quant.export.receipt import CARD
+    from quant.export.runtimes import run_export
+
+    if faults := receipt_faults(folder, receipt):
+        return Findings(faults, [])
+    files = count(len(receipt.files.keys() - {CARD}), "file")
+    size = sum(receipt.files[name].size for name in receipt.weights)
+    whole = f"Its weights take {size:,} bytes{', as its row says' * (receipt.row_bytes is not None)}"
+    run = run_export(folder, receipt, trust_remote_code)
+    checked = [f"{whole}, and the receipt's checksums hold for {files}.", run.sentence]
+    if receipt.format == "compressed-tensors":
+        checked.append("It was not run under vLLM.")
+    return Findings([run.sentence], []) if run.failed else Findings([], checked)
+
+
+def _findings(folder: Path, trust_remote_code: bool) -> Findings:
+    from quant.export.card import read_card
+    from quant.export.readback import card_faults
+    from quant.export.receipt import read_receipt
+    from quant.models.loading import silence_libraries
+
+    silence_libraries()
+    try:
+        receipt = read_receipt(folder)
+    except FaultyExportError as error:
+        return Findings([f"{error}."], [])
+    if receipt:
+        faults, checked = examine(folder, receipt, trust_remote_code)
+        return Findings([*faults, *filter(None, [receipt.warning])], checked)
+    if (card := read_card(folder)) is None:
+        return Findings(["It holds neither a receipt nor a model card of quantsweep's."], [])
+    unchecked = (
+        "It has no receipt, so their content was not checked and it was not run. A new export gets one."
+    )
+    return Findings(card_faults(folder, card), ["Its files are complete.", unchecked])

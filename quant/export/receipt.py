@@ -1,0 +1,127 @@
+"""The file `quantsweep-receipt.json` says what an export was made from, and what each of its files must hold."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from quant.config import Dtype, Frozen
+from quant.config.trial import digest
+from quant.errors import FaultyExportError, InputError
+from quant.models.files import RECEIPT
+
+# Raise it with any change to these fields. Older versions stay readable.
+VERSION = 1
+CARD = "README.md"
+Format = Literal["packed", "hf", "compressed-tensors", "gguf"]
+
+
+class Checksum(Frozen):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        """Reads the whole file, since damage need not change its times."""
+        with path.open("rb") as file:
+            return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+
+
+class Predictions(Frozen):
+    """The scored model's likeliest tokens, at each position but the last in the second half of some windows."""
+
+    text: str
+    windows: list[list[int]] = Field(min_length=1)
+    """The start of the text's tokens. If the tokenizer adds a BOS token, it replaces the first of each window."""
+    likeliest: list[list[int]] = Field(min_length=1)
+    log_probabilities: list[list[float]]
+    tolerance: float
+    """How far a runtime's log-probabilities may be from these, on average."""
+    dtype: Dtype | None
+    """What a folder is run in. It is None for a GGUF file, and for a folder that only vLLM loads."""
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        width, kept = len(self.windows[0]), len(self.likeliest[0])
+        positions = len(self.windows) * (width - 1 - width // 2)
+        tables = [list(map(len, table)) for table in (self.windows, self.likeliest, self.log_probabilities)]
+        if not kept or tables != [[width] * len(self.windows), *[[kept] * positions] * 2]:
+            raise ValueError("their shapes do not agree")
+        return self
+
+
+class Receipt(Frozen):
+    version: int = VERSION
+    format: Format
+    trial_id: str | None = None
+    layers: str | None = None
+    """A hash of the row's layer errors. Other hardware rounds the same trial to other codes."""
+    source: str | None = None
+    """A hash of the model's files beside its weights: its tokenizer, templates, settings and licence."""
+    search: dict[str, str] | None = None
+    """Hashes of what `auto` was given."""
+    row_bytes: int | None = None
+    """The size of the weights' files according to the row, if the row describes this format."""
+    limit_bytes: int | None = None
+    warning: str | None = None
+    """Says how the weights differ from those that were scored."""
+    files: dict[str, Checksum] = Field(default_factory=dict)
+    predictions: Predictions | None = None
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, Checksum]) -> dict[str, Checksum]:
+        for name in files:
+            if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or "\0" in name:
+                raise ValueError(f"{name!r} is not a file of the export")
+        return files
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of the files that hold the weights."""
+        return list(filter(holds_weights, self.files))
+
+
+def layers_digest(row: Mapping[str, Any]) -> str:
+    return digest([f"{layer['error']:.4g}" for layer in row.get("layer_errors") or []])
+
+
+def holds_weights(name: str) -> bool:
+    return name.endswith((".gguf", ".safetensors"))
+
+
+def file_names(folder: Path) -> list[str]:
+    """Every file in a folder or below it, but the receipt."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if name != RECEIPT)
+
+
+def write_receipt(folder: Path, receipt: Receipt) -> None:
+    """Gives each field a line."""
+    fields = receipt.model_dump(mode="json").items()
+    lines = (f" {json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in fields)
+    (folder / RECEIPT).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def read_receipt(folder: Path) -> Receipt | None:
+    """Returns None if the folder has none, and raises `FaultyExportError` if it is damaged."""
+    path = folder / RECEIPT
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.get("version") if isinstance(content, dict) else None
+        if not isinstance(version, int) or version <= VERSION:
+            return Receipt.model_validate(content)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise FaultyExportError(f"{path} is damaged: {cause}") from None
+    except (ValueError, RecursionError) as error:
+        raise FaultyExportError(f"{path} is damaged: {error}") from None
+    raise InputError(f"{path} is of version {version}, and this quantsweep reads up to {VERSION}; upgrade it")
