@@ -32,3 +32,5 @@ class RunOptions:
     """If it is given, only the trials with these keys run, and no search prunes them."""
     session: str = SESSION
     """The class that does the work, as `module:Class`. Benchmarks of the dispatcher replace it."""
+    fresh_runs: Collection[str] | None = None
+    """If it is given, only what the runs with these ids stored is reused."""

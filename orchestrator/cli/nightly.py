@@ -32,7 +32,7 @@ def nightly(
     junit: Junit = None,
     summary: Summary = None,
 ) -> None:
-    """Measure a sweep afresh and compare it with its baseline. Exits 3 on a regression or a broken gate."""
+    """Measure a sweep afresh and compare it with its baseline. Exits 3 on a regression, or a missed gate or goal."""
     from orchestrator.dispatch.interrupts import Interrupts
     from orchestrator.nightly.ci import Ending
     from orchestrator.nightly.webhook import notify
@@ -99,7 +99,7 @@ def compare(
     junit: Junit = None,
     summary: Summary = None,
 ) -> None:
-    """List what changed between two runs. Exits 3 on a regression or a broken gate."""
+    """List what changed between two runs. Exits 3 on a regression, or a missed gate or goal."""
     from orchestrator.nightly.baseline import runs_to_compare
     from orchestrator.nightly.ci import Ending
     from orchestrator.nightly.judgement import judge_run

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orchestrator.nightly.judgement import judge_run
-from orchestrator.query.findings import unhealthy_bases
+from orchestrator.query.findings import texts, unhealthy_bases
 from orchestrator.query.runs import WITH_SETTINGS, find_run, rows_of
 from orchestrator.store import StoreError
 from orchestrator.store.location import Location
@@ -61,9 +61,9 @@ def accept(results: Location, run: Manifest) -> str | None:
     own = judge_run(run, rows, None)
     with editing(results, run.sweep) as state:
         before, state.baseline = state.baseline, run.run_id
-        if state.verdict and run.started_at >= state.verdict.started_at:
+        if state.verdict and run.turn >= state.verdict.turn:
             state.verdict.alarms, state.verdict.uncompared = own.alarms, 0  # a baseline mends no gate
-            state.verdict.unchecked = [finding.text for finding in own.unchecked]
+            state.verdict.unchecked, state.verdict.doubts = texts(own.unchecked), own.doubts
     return before
 
 
@@ -84,7 +84,7 @@ def runs_to_compare(
         return baseline, after
     if len(names) == 2:
         raise InputError(f"{after.sweep} has no baseline yet; pin one with `quantsweep accept RUN`")
-    earlier = [run for run in manifests if run.sweep == after.sweep and run.started_at < after.started_at]
+    earlier = [run for run in manifests if run.sweep == after.sweep and run.turn < after.turn]
     if not (earlier := [run for run in earlier if run.state == "done" and run.kind != "recheck"]):
         raise InputError(
             f"{after.run_id} is the first run of {after.sweep}, so there is nothing to compare it with"

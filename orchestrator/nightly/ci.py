@@ -70,7 +70,7 @@ def junit_xml(ending: Ending) -> str:
     overall = {0: None if judgement else "skipped", 3: "failure"}.get(ending.exit_code, "error")
     add(ending.name, "verdict", overall, [ending.headline, *ending.lines])
     if judgement:
-        failures = _by_trial([*judgement.regressions, *judgement.broken_gates])
+        failures = _by_trial([*judgement.regressions, *judgement.broken_gates, *judgement.missed_goals])
         errors = _by_trial([*judgement.unchecked, *judgement.failed])
         rounded = judgement.comparison.rounded_keys if judgement.comparison else ()
         for key in rounded:

@@ -1,12 +1,13 @@
-"""The verdict on one run, from its own rows, its gates and its comparison with an earlier run."""
+"""The verdict on one run, from its own rows, its gates, its goal and its comparison with an earlier run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.query.compare import Comparison
-from orchestrator.query.findings import Finding, nothing_quantized, unhealthy_bases
+from orchestrator.query.findings import Finding, nothing_quantized, texts, unhealthy_bases
 from orchestrator.query.gates import check_gates
+from orchestrator.query.goals import missed_goals
 from orchestrator.query.labels import full_name, tell_apart
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.nightly_state import Alarm
@@ -22,6 +23,7 @@ class Judgement:
     """This is None if the run is itself the baseline, or if there is no baseline."""
     broken_gates: list[Finding]
     passed_limits: int
+    missed_goals: list[Finding]
     unchecked: list[Finding]
     """The reasons why the absence of a regression would prove nothing."""
     failed: list[Finding] = field(default_factory=list)
@@ -38,9 +40,18 @@ class Judgement:
 
     @property
     def alarms(self) -> list[Alarm]:
-        """The regressions and the broken gates, as reports show them."""
-        found = [(f, False) for f in self.regressions] + [(f, True) for f in self.broken_gates]
-        return [Alarm(trial_key=finding.trial_key, text=finding.text, gate=gate) for finding, gate in found]
+        """The regressions, the broken gates and the missed goals, as reports show them."""
+        return [
+            *(Alarm(**vars(finding)) for finding in self.regressions),
+            *(Alarm(**vars(finding), gate=True) for finding in self.broken_gates),
+            *(Alarm(**vars(finding), goal=True) for finding in self.missed_goals),
+        ]
+
+    @property
+    def doubts(self) -> list[Alarm]:
+        """The trials that failed or could not be checked, and have no alarm to say more."""
+        alarmed = {"", *(alarm.trial_key for alarm in self.alarms)}
+        return [Alarm(**vars(f)) for f in (*self.unchecked, *self.failed) if f.trial_key not in alarmed]
 
     @property
     def uncompared(self) -> int:
@@ -49,7 +60,7 @@ class Judgement:
 
     @property
     def exit_code(self) -> int:
-        if self.regressions or self.broken_gates:
+        if self.alarms:
             return 3
         return 2 if self.unchecked or self.uncompared else 1 if self.failed else 0
 
@@ -58,6 +69,7 @@ class Judgement:
         """What a headline says after the comparison's own outcome."""
         parts = [
             self.broken_gates and f"{count(len(self.broken_gates), 'gate check')} failed",
+            self.missed_goals and f"{count(len(self.missed_goals), 'goal')} missed",
             self.unchecked and "quality could not be checked in full",
             self.failed and f"{count(len(self.failed), 'trial')} failed",
         ]
@@ -70,27 +82,30 @@ class Judgement:
         findings = {
             "Regressions": self.regressions,
             "Broken gates": self.broken_gates,
+            "Missed goals": self.missed_goals,
             "Could not be checked": self.unchecked,
             "Failed": self.failed,
         }
-        sections = {heading: [finding.text for finding in found] for heading, found in findings.items()}
+        sections = {heading: texts(found) for heading, found in findings.items()}
         sections |= self.comparison.sections(everything) if self.comparison else {}
         return {heading: lines for heading, lines in sections.items() if lines}
 
     def as_data(self) -> dict[str, Any]:
         return {
-            "broken_gates": [finding.text for finding in self.broken_gates],
-            "unchecked": [finding.text for finding in self.unchecked],
+            "broken_gates": texts(self.broken_gates),
+            "missed_goals": texts(self.missed_goals),
+            "unchecked": texts(self.unchecked),
             "exit_code": self.exit_code,
         }
 
 
 def judge_run(run: Manifest, rows: Sequence[Row], comparison: Comparison | None) -> Judgement:
-    """Judges a run by the gates of its own spec. The rows need their `settings`."""
+    """Judges a run by the gates and the goal of its own spec. The rows need their `settings`."""
     tell_apart(rows)
     rows = sorted(rows, key=full_name)
     gates = check_gates(run.spec.get("gates") or (), rows)
     unchecked = unhealthy_bases(rows) or nothing_quantized(rows)
     if comparison:
         unchecked += [finding for finding in comparison.unchecked if finding.trial_key not in gates.held]
-    return Judgement(run, rows, comparison, gates.broken, gates.passed, unchecked + gates.unchecked)
+    missed = missed_goals(run, rows)
+    return Judgement(run, rows, comparison, gates.broken, gates.passed, missed, unchecked + gates.unchecked)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.nightly.baseline import pin_first, pinned
 from orchestrator.nightly.judgement import Judgement, judge_run
 from orchestrator.options import RunOptions
 from orchestrator.query.compare import compare_runs
-from orchestrator.query.findings import Finding
+from orchestrator.query.findings import Finding, texts
 from orchestrator.query.labels import full_name
 from orchestrator.query.runs import WITH_SETTINGS, rows_of
 from orchestrator.redact import redact
@@ -20,7 +21,9 @@ from orchestrator.report import write_reports
 from orchestrator.run import execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
+from orchestrator.store.location import Location
 from orchestrator.store.nightly_state import Holder, Verdict, editing, night_lock
+from orchestrator.store.order import last_run_id
 from orchestrator.store.reader import Row
 from orchestrator.text import count, duration, printable
 from quant.errors import QuantsweepError
@@ -94,7 +97,7 @@ def _describe(holder: Holder) -> str:
 
 def _run(spec: SweepSpec, options: RunOptions) -> Night:
     results = options.results
-    run = execute(spec, replace(options, kind="nightly", fresh_since=_begin(spec, options)))
+    run = execute(spec, replace(options, kind="nightly", fresh_runs=_begin(spec, results)))
     manifests = read_manifests(results)
     pin_first(results, manifests, run)
     baseline = pinned(results, manifests, spec.name)
@@ -114,32 +117,37 @@ def _run(spec: SweepSpec, options: RunOptions) -> Night:
     if baseline is None and not judgement.unchecked:
         judgement.unchecked.append(Finding("no trial was measured, or its row cannot be read"))
     with editing(results, spec.name) as state:
-        state.night_started_at = state.night_error = None
+        state.night_started_at = state.night_follows = state.night_error = None
         state.verdict = Verdict(
             run_id=run.run_id,
             started_at=run.started_at,
             failed=len(judgement.failed),
             alarms=judgement.alarms,
             uncompared=judgement.uncompared,
-            unchecked=[finding.text for finding in judgement.unchecked],
+            unchecked=texts(judgement.unchecked),
+            doubts=judgement.doubts,
         )
-    write_reports(results, [model.name for model in spec.models])
+    write_reports(results)  # of every model, since the verdict can concern one that has left the sweep
     return Night(judgement, is_baseline=baseline is not None and comparison is None)
 
 
-def _begin(spec: SweepSpec, options: RunOptions) -> datetime:
-    """Returns when this night began, which is now unless it continues a night that was cut off."""
+def _begin(spec: SweepSpec, results: Location) -> list[str]:
+    """Returns the runs that this night has made so far. There are none unless it continues one that was cut off."""
     now = datetime.now(UTC)
-    with editing(options.results, spec.name) as state:
-        began = state.night_started_at
-        if began and not timedelta(0) <= now - began < SINCE_START:
-            recent = (pc.field("sweep") == spec.name) & (
-                pc.field("created_at") > max(began, now - SINCE_LAST_ROW)
-            )
-            began = began if read_rows(options.results, ["run_id"], recent).num_rows else None
-        state.night_started_at = began = began or now
+    with editing(results, spec.name) as state:
         state.night_error = None
-    return began
+        if (began := state.night_started_at) and (follows := state.night_follows) is not None:
+            since = read_manifests(results, lambda run_id: run_id > follows)
+            runs = [run.run_id for run in since if (run.sweep, run.kind) == (spec.name, "nightly")]
+            if timedelta(0) <= now - began < SINCE_START or _stored_lately(results, runs, now):
+                return runs
+        state.night_started_at, state.night_follows = now, last_run_id(results) or ""
+    return []
+
+
+def _stored_lately(results: Location, runs: list[str], now: datetime) -> bool:
+    rows = read_rows(results, ["created_at"], pc.field("run_id").isin(pa.array(runs, pa.string())))
+    return any(timedelta(0) <= now - moment < SINCE_LAST_ROW for moment in rows["created_at"].to_pylist())
 
 
 def _measure_again(spec: SweepSpec, options: RunOptions, rows: list[Row]) -> None:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from orchestrator.methods import method_name
 from orchestrator.store import read_rows
 from orchestrator.store.location import Location
+from orchestrator.store.order import in_order
 from quant.config.trial import Trial
 
 # Quantizing and the probes take about as long as scoring this many tokens.
@@ -44,7 +45,7 @@ class Estimator:
         measured = (
             (pc.field("status") == "ok") & pc.field("reused_from").is_null() & (pc.field("trial_s") > 0)
         )
-        table = read_rows(results, [*_COLUMNS, "created_at"], like & measured).sort_by("created_at")
+        table = in_order(read_rows(results, [*_COLUMNS, "run_id", "created_at"], like & measured))
         rates: dict[Hashable, list[float]] = defaultdict(list)
         self._tokens: dict[Hashable, int] = {}
         for row in table.select(_COLUMNS).slice(max(0, table.num_rows - _NEWEST_ROWS)).to_pylist():

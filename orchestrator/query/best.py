@@ -2,7 +2,9 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import yaml
 
@@ -16,7 +18,7 @@ from orchestrator.query.tables import ROUNDED_SUFFIX, Table, load_tables, read_i
 from orchestrator.store.files import safe_name
 from orchestrator.store.location import Location
 from orchestrator.store.reader import Row, require_results
-from orchestrator.text import count
+from orchestrator.text import count, printable
 from quant.errors import InputError, suggest
 
 TIE = 0.05
@@ -67,13 +69,18 @@ class Pick:
     warnings: list[str] = field(default_factory=list)
     """Sentences on the rows that are too old for the question."""
 
+    @property
+    def flags(self) -> list[str]:
+        """What a sweep's last night found wrong with the trial."""
+        return self.ranking.flags(self.row)
+
 
 def find_rankings(
     results: Location, model: str | None, dataset: str | None, setting: str | None
 ) -> list[Ranking]:
     """Returns a model's rankings under one setting.
 
-    The default is its newest setting, or its imported files if it was never measured.
+    The default is the newest setting that has the dataset, or the imported files if none has it.
     """
     require_results(results)
     index = read_index(results)
@@ -84,19 +91,26 @@ def find_rankings(
     if model not in models:
         raise InputError(f"there are no rows of model {model!r} in {results}; {suggest(model, models)}")
     tables = load_tables(results, [model], index)
-    names = [table.setting for table in tables]
-    if setting is None:
-        tables = [table for table in tables if table.rows and not table.imported_from][:1] or tables
-    elif setting == "imported" and any(table.imported_from for table in tables):
-        tables = [table for table in tables if table.imported_from]
-    elif not (tables := _named(tables, setting)):
-        raise InputError(f"{model} has no setting {setting!r}; choose from {', '.join(names)}")
-    rankings = join_imported([ranking for table in tables for ranking in rankings_of(table)])
-    if not rankings:
+    asked = tables if setting is None else _named(tables, setting)
+    if not asked:
+        names = ", ".join(table.setting for table in tables)
+        raise InputError(f"{model} has no setting {setting!r}; choose from {names}")
+    everything = [ranking for table in tables for ranking in rankings_of(table)]
+    if not everything:
         raise InputError(f"no trial of {model} has been measured; `quantsweep status` says why")
-    if dataset is not None and dataset not in (datasets := sorted({ranking.dataset for ranking in rankings})):
-        raise InputError(f"{model} was not scored on {dataset!r}; {suggest(dataset, datasets)}")
-    return [ranking for ranking in rankings if dataset in (None, ranking.dataset)]
+    if not (scored := [ranking for ranking in everything if dataset in (None, ranking.dataset)]):
+        datasets = sorted({ranking.dataset for ranking in everything})
+        raise InputError(f"{model} was not scored on {dataset!r}; {suggest(str(dataset), datasets)}")
+    if setting is None:
+        asked = [ranking.tables[0] for ranking in scored if not ranking.imported][:1] or tables
+    inside = set(map(id, asked))
+    chosen = [ranking for ranking in scored if id(ranking.tables[0]) in inside]
+    others = [ranking for ranking in scored if id(ranking.tables[0]) not in inside]
+    if not chosen:
+        names = ", ".join(dict.fromkeys(ranking.tables[0].setting for ranking in others))
+        on = "" if dataset is None else f" on {dataset!r}"
+        raise InputError(f"{model} was scored{on} only under other settings than {setting!r}: {names}")
+    return [replace(ranking, elsewhere=others) for ranking in join_imported(chosen)]
 
 
 def _named(tables: list[Table], setting: str) -> list[Table]:
@@ -106,7 +120,8 @@ def _named(tables: list[Table], setting: str) -> list[Table]:
         names = [(table, table.setting.removesuffix(suffix)) for table in tables]
         return [table for table, name in names if setting in (name, safe_name(name))]
 
-    return called("") or called(ROUNDED_SUFFIX)
+    imported = [table for table in tables if table.imported_from and setting == "imported"]
+    return imported or called("") or called(ROUNDED_SUFFIX)
 
 
 def logits_warning(table: Table) -> str | None:
@@ -181,16 +196,31 @@ def _smallest_like(ranking: Ranking, best: Row, allowed: list[Row]) -> Row:
 def pick_each(
     rankings: list[Ranking], limits: Limits, runtime: str | None = None
 ) -> tuple[list[Pick], list[str]]:
-    """Returns a pick for each ranking that has one, and why the others have none. It raises if there is no pick."""
+    """Returns a pick for each ranking that has one, and why the others have none. It raises if there is no pick.
+
+    The reasons end with the settings that do have an answer, for each dataset that got none here.
+    """
     picks, refusals = [], []
     for ranking in rankings:
         try:
             picks.append(pick(ranking, limits, runtime))
         except InputError as error:
             refusals.append(str(error))
+    answered = {each.ranking.dataset for each in picks}
+    for other in rankings[0].elsewhere if rankings else ():
+        if other.dataset not in answered and not (picks and other.imported):
+            with suppress(InputError):
+                refusals.append(_pointer(pick(other, limits, runtime)))
+                answered.add(other.dataset)
     if not picks:
         raise InputError("\n".join(dict.fromkeys(refusals)))
     return picks, refusals
+
+
+def _pointer(found: Pick) -> str:
+    ranking = found.ranking
+    options = shlex.join(["--dataset", ranking.dataset, "--setting", ranking.tables[0].setting])
+    return printable(f"Another setting has an answer for {ranking.model} on {ranking.dataset}: add {options}")
 
 
 def near_miss(chosen: Pick) -> Row | None:

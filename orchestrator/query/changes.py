@@ -1,5 +1,6 @@
 """What changed in one trial between two runs, and whether that is a regression."""
 
+import json
 import math
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -30,6 +31,10 @@ CAUSES = {
     "model_fingerprint": "model content",
     "dataset_fingerprint": "data",
     "calibration_fingerprint": "calibration data",
+    "checkpoint": "checkpoint content",
+    "chat_template": "chat template",
+    "tasks": "task files or their harness",
+    "method_version": "method version",
     "torch_version": "torch",
     "transformers_version": "transformers",
     "torchao_version": "torchao",
@@ -81,9 +86,18 @@ class Change:
         return printable(text + (f"; changed: {', '.join(self.causes)}" if self.causes else ""))
 
 
+def with_inputs(row: Row) -> Row:
+    """Adds those of `CAUSES` that a row has only in its `settings`."""
+    trial = json.loads(row["settings"] or "{}")
+    model = trial.get("model", {})
+    template = (model["chat_template"] or "none") if "chat_template" in model else None
+    found = {"chat_template": template, "method_version": trial.get("method_version")}
+    return found | trial.get("inputs", {}) | row
+
+
 def differing(before: Row, after: Row) -> list[str]:
-    """Returns the columns of `CAUSES` in which both rows have a value and the values differ."""
-    return [c for c in CAUSES if None not in (before[c], after[c]) and before[c] != after[c]]
+    """Returns those of `CAUSES` for which both rows have a value and the values differ."""
+    return [c for c in CAUSES if None not in (before.get(c), after.get(c)) and before[c] != after[c]]
 
 
 def like_hardware(before: Row, after: Row) -> bool:
@@ -121,7 +135,7 @@ def status_change(before: Row, after: Row) -> Change:
     verdict: Verdict = "changed"  # to or from `pruned`, which is a search's choice
     if was is not None and now is not None and was != now:
         verdict = "regression" if now < was else "improvement"
-    elif after["status"] == "failed":
+    elif after["status"] == "failed" or (before["status"], after["status"]) == ("pruned", "skipped"):
         verdict = "regression"
     return change_in(before, after, "status", verdict, note=" ".join((after["error"] or "").split())[:300])
 

@@ -7,12 +7,21 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from orchestrator.methods import BASE
-from orchestrator.query.changes import CAUSES, Change, cost_changes, differing, like_hardware, status_change
-from orchestrator.query.findings import Finding, fate, working_bases, works
+from orchestrator.query.changes import (
+    CAUSES,
+    Change,
+    cost_changes,
+    differing,
+    like_hardware,
+    status_change,
+    with_inputs,
+)
+from orchestrator.query.findings import Finding, fate, texts, working_bases, works
 from orchestrator.query.labels import full_name, tell_apart
 from orchestrator.query.quality import quality_changes
 from orchestrator.query.reliability import never_fit, timed_alike
-from orchestrator.query.runs import rechecks_of, rows_of
+from orchestrator.query.runs import WITH_SETTINGS, rechecks_of, rows_of, rows_of_each
+from orchestrator.query.runtimes import made_elsewhere
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
@@ -38,7 +47,7 @@ class Comparison:
     matched: int = 0
     changes: list[Change] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
-    """These are the differences in libraries, model content, data and hardware."""
+    """These are the differences in libraries, model content, checkpoint files, data and hardware."""
     warnings: list[str] = field(default_factory=list)
     """What could not be compared, and why."""
     only_before: list[str] = field(default_factory=list)
@@ -47,7 +56,7 @@ class Comparison:
     """Trials of both runs that were not compared, because one run scored them on 16-bit logits."""
     rounded_keys: list[str] = field(default_factory=list)
     unchecked: list[Finding] = field(default_factory=list)
-    """The quality in the later run that nothing in the earlier one could be held against."""
+    """The quality that only one of the runs measured, or that cannot be held against the other's."""
 
     def having(self, verdict: str) -> list[Change]:
         return [change for change in self.changes if change.verdict == verdict]
@@ -57,11 +66,11 @@ class Comparison:
         return self.having("regression")
 
     def as_data(self) -> dict[str, Any]:
-        texts = {
+        found = {
             "regressions": [c.text for c in self.regressions],
-            "unchecked": [f.text for f in self.unchecked],
+            "unchecked": texts(self.unchecked),
         }
-        return {**asdict(self), **texts}
+        return {**asdict(self), **found}
 
     @property
     def headline(self) -> str:
@@ -102,7 +111,8 @@ def compare_runs(
     """What changed from one run to the other, by the tolerances of the spec of `after`."""
     tolerances = Tolerances.model_validate(after.spec.get("tolerances") or {})
     result = Comparison(before.run_id, after.run_id, tolerances.model_dump())
-    (old, old_lost), (new, new_lost) = rows_of(results, before), rows_of(results, after)
+    (old, old_lost), (new, new_lost) = rows_of_each(results, [before, after], WITH_SETTINGS)
+    old, new = list(map(with_inputs, old)), list(map(with_inputs, new))
     for run, lost in ((before, old_lost), (after, new_lost)):
         if lost:
             result.warnings.append(f"{count(lost, 'row')} of {run.run_id} cannot be read from the store")
@@ -115,6 +125,9 @@ def compare_runs(
     # The default dtype changed along with the logits, and gave some trials another key.
     retyped = {_labels(row) for row in gone if has_rounded_logits(row)}
     apart += [row for row in added if _labels(row) in retyped and not has_rounded_logits(row)]
+    replaced = retyped & set(map(_labels, apart))
+    dropped = [row for row in gone if _labels(row) not in replaced]
+    tell_apart(old)
     tell_apart(new)
     result.rounded_logits = sorted(map(full_name, apart))
     result.rounded_keys = [row["trial_key"] for row in apart]
@@ -140,14 +153,17 @@ def compare_runs(
     result.differences = sorted(
         {printable(_difference(c, was, now)) for was, now in pairs for c in differing(was, now)}
     )
+    for column in ("model", "dataset"):
+        had, has = ({row[column] for row in rows} for rows in (old, new))
+        for name in sorted(had ^ has):
+            only = before if name in had else after
+            result.differences.append(printable(f"{column} {name}: only in {only.run_id}"))
     result.unchecked = [Finding(change.text, change.trial_key) for change in result.having("unchecked")]
-    result.unchecked += _without_scores(result, pairs, added)
+    result.unchecked += _without_scores(result, pairs, added) + _no_longer_measured(result, dropped, new)
     if new_lost:
         result.unchecked.append(Finding(f"{after.run_id} has lost {count(new_lost, 'row')}"))
     if not pairs and not apart:
         result.unchecked.append(Finding("the two runs have no trial in common, so nothing was compared"))
-    elif any(row["method"] != BASE for row in old) and all(row["method"] == BASE for row in new):
-        result.unchecked.append(Finding("every quantized trial is gone, so only base was compared"))
 
     measured = [(was, now) for was, now in pairs if was["status"] in MEASURED and now["status"] in MEASURED]
     reasons = {
@@ -184,6 +200,17 @@ def _without_scores(result: Comparison, pairs: list[tuple[Row, Row]], added: lis
     found = [
         Finding(f"{full_name(row)}: not compared, since {cause}", row["trial_key"]) for row, cause in causes
     ]
+    return sorted(found, key=lambda finding: finding.text)
+
+
+def _no_longer_measured(result: Comparison, gone: list[Row], new: list[Row]) -> list[Finding]:
+    """Finds the trials that the earlier run scored and the later one lacks. A whole model takes one sentence."""
+    present = {(row["model"], row["dataset"]) for row in new}
+    found = []
+    for row in (row for row in gone if row["status"] in MEASURED):
+        whole = (row["model"], row["dataset"]) not in present
+        name = printable(f"{row['model']} on {row['dataset']}") if whole else full_name(row)
+        found.append(Finding(f"{name}: not measured, although {result.before} measured it", row["trial_key"]))
     return sorted(found, key=lambda finding: finding.text)
 
 
@@ -225,7 +252,10 @@ def _difference(column: str, was: Row, now: Row) -> str:
         "model_fingerprint": "model",
         "dataset_fingerprint": "dataset",
         "calibration_fingerprint": "calibration",
+        "chat_template": "model",
+        "tasks": "model",
+        "method_version": "method",
     }
-    if column in owner:
-        return f"{CAUSES[column]} of {now[owner[column]]}: {was[column][:12]} → {now[column][:12]}"
+    if subject := made_elsewhere(now) if column == "checkpoint" else now.get(owner.get(column, "")):
+        return f"{CAUSES[column]} of {subject}: {was[column][:12]} → {now[column][:12]}"
     return f"{CAUSES[column]}: {was[column]} → {now[column]}"

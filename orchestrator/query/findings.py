@@ -18,6 +18,11 @@ class Finding:
     """This is empty if the finding is about the whole run."""
 
 
+def texts(findings: Iterable[Finding]) -> list[str]:
+    """What the findings say. Several trials can share one sentence, which is then said once."""
+    return list(dict.fromkeys(finding.text for finding in findings))
+
+
 def works(row: Row) -> bool:
     """Whether the row has scores that others can be held to."""
     scores = [row[column] for column in ("perplexity", "wer") if row[column] is not None]

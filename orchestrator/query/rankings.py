@@ -1,7 +1,7 @@
 """The rows that may be ranked against each other, and the measure that ranks them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from orchestrator.methods import BASE, has_one_width
 from orchestrator.query.sizes import has_file_size, shipped_size
@@ -44,6 +44,8 @@ class Ranking:
     base: Row | None
     rows: list[Row]
     """The quantized rows that are `ok`, best first."""
+    elsewhere: list["Ranking"] = field(default_factory=list, repr=False)
+    """The model's rankings under its other settings, newest first, for a question that this one cannot answer."""
 
     @property
     def imported(self) -> bool:
@@ -66,6 +68,10 @@ class Ranking:
 
     def remarks(self, row: Row) -> list[str]:
         return [remark for table in self.tables for remark in table.remarks(row)]
+
+    def flags(self, row: Row) -> list[str]:
+        """What a sweep's last night found wrong with the trial."""
+        return [flag for table in self.tables for flag in table.flags.get(row["trial_key"], ())]
 
     def sort(self) -> None:
         self.rows.sort(key=lambda row: (self.metric.loss(row), self.size(row), row["trial_key"]))

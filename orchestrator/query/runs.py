@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from orchestrator.store import read_rows
 from orchestrator.store.location import Location
 from orchestrator.store.manifest import Manifest
+from orchestrator.store.order import in_order
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import SCHEMA
 from quant.errors import InputError
@@ -43,7 +44,7 @@ def rechecks_of(manifests: Sequence[Manifest], run: Manifest) -> list[Manifest]:
     """The second measurements that were taken after a nightly run, before the next."""
     found = []
     for later in manifests:
-        if run.kind == "nightly" and later.sweep == run.sweep and later.started_at > run.started_at:
+        if run.kind == "nightly" and later.sweep == run.sweep and later.turn > run.turn:
             if later.kind == "nightly":
                 break
             found += [later] if later.kind == "recheck" else []
@@ -61,7 +62,7 @@ def rows_of_each(
     """`rows_of` for several runs, with one reading of the store."""
     sources = {run.run_id for run in runs} | {row.run_id for run in runs for row in run.rows}
     table = read_rows(results, columns, pc.field("run_id").isin(pa.array(sources, pa.string())))
-    stored = table.sort_by("created_at").to_pylist()
+    stored = in_order(table).to_pylist()
     return [_select(run, stored) for run in runs]
 
 

@@ -1,20 +1,23 @@
 """Which runtimes load a row's export, and the command that writes it for them."""
 
 import json
+import re
 import shlex
+from collections import defaultdict
 from dataclasses import replace
 
+from orchestrator.query.findings import fate
+from orchestrator.query.labels import trial_name
 from orchestrator.query.rankings import Ranking
 from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
-from orchestrator.text import count
+from orchestrator.text import count, printable, shorten
 from quant.errors import InputError, suggest
 
 EXPORT_FORMATS = {"vllm": "compressed-tensors", "llama.cpp": "gguf", "transformers": "compressed-tensors"}
-_TO_SWEEP = {
-    "compressed-tensors": "{method: gptq, bits: [4, 8]}",
-    "gguf": "{method: gguf, type: [Q4_K_M, Q8_0]}",
-}
+_TO_SWEEP = {"compressed-tensors": ("gptq", "bits: [4, 8]"), "gguf": ("gguf", "type: [Q4_K_M, Q8_0]")}
+_SENTENCE_END = re.compile(r"(?<=\.)\s+")
+_MOST_LISTED = 3
 
 
 def runtime_name(text: str) -> str:
@@ -41,13 +44,45 @@ def loaded_by(ranking: Ranking, runtime: str) -> Ranking:
     if all(row["runs_on"] is None for row in ranking.rows):
         raise InputError(f"cannot tell what {runtime} loads of {subject}. {too_old(ranking)}")
     others = sorted({name for row in ranking.rows for name in runtimes_of(row)})
+    method, settings = _TO_SWEEP[EXPORT_FORMATS[runtime]]
+    obstacles = _obstacles(ranking, runtime, method)
     sentences = [
         f"{runtime} loads no working trial of {subject}.",
+        *obstacles,
         others and f"There are trials for {' and '.join(others)}.",
         too_old(ranking),
-        f"For {runtime}, sweep an entry such as {_TO_SWEEP[EXPORT_FORMATS[runtime]]}.",
+        not obstacles and f"For {runtime}, sweep an entry such as {{method: {method}, {settings}}}.",
     ]
     raise InputError(" ".join(sentence for sentence in sentences if isinstance(sentence, str)))
+
+
+def _obstacles(ranking: Ranking, runtime: str, method: str) -> list[str]:
+    """Says what kept trials from the runtime: whatever a row notes of that, and the fate of its usual method."""
+    table, trials = ranking.tables[0], defaultdict(list)
+    rows = [row for row in (*table.rows, *table.unmeasured) if row["dataset"] == ranking.dataset]
+    ranked = {row["trial_key"] for row in ranking.rows}
+    for row in sorted(rows, key=lambda row: (row["method"] != method, trial_name(row))):
+        cause = _rejection(row, runtime) if row["trial_key"] in ranked else None
+        if not cause and row["method"] == method:
+            if row["status"] != "ok":
+                cause = f"Its row is {fate(row)}."
+            elif row["trial_key"] not in ranked:
+                cause = f"It was {table.outdated.get(row['trial_key'], 'not ranked')}."
+            elif row["runs_on"] is not None:
+                cause = "It was swept, and its row does not say why it is not loaded."
+        if cause:
+            trials[cause].append(trial_name(row))
+    causes = [f"{'; '.join(shorten(names, _MOST_LISTED))}: {cause}" for cause, names in trials.items()]
+    return list(map(printable, shorten(causes, _MOST_LISTED, "The reports give {} more causes.")))
+
+
+def _rejection(row: Row, runtime: str) -> str | None:
+    """The sentence of a row's notes that says why it has no export that the runtime loads."""
+    for sentence in _SENTENCE_END.split(row["notes"] or ""):
+        claim, because, _ = sentence.lower().partition(", because ")
+        if because and (runtime in claim or EXPORT_FORMATS[runtime] in claim):
+            return str(sentence)
+    return None
 
 
 def too_old(ranking: Ranking) -> str | None:

@@ -67,7 +67,7 @@ def run_statuses(results: Location, run: str | None = None, last: int = 10) -> l
 
 
 def _in_order(manifests: list[Manifest]) -> list[Manifest]:
-    return sorted({m.run_id: m for m in manifests}.values(), key=lambda m: (m.started_at, m.run_id))
+    return sorted({m.run_id: m for m in manifests}.values(), key=lambda m: m.turn)
 
 
 def _heartbeat(results: Location, manifest: Manifest) -> Heartbeat | None:

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +13,11 @@ from orchestrator.query.labels import protocol_words, tell_apart
 from orchestrator.query.reliability import simulated
 from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
-from orchestrator.store.reader import Row, newest_per_key, read_rows
+from orchestrator.store.nightly_state import read_states
+from orchestrator.store.order import Turn, newest_per_key, turn_of
+from orchestrator.store.reader import Row, read_rows
 from orchestrator.store.schema import COST_COLUMNS, MEASURED, SCHEMA
+from orchestrator.text import printable
 
 _COLUMNS = [name for name in SCHEMA.names if name not in ("layer_errors", "window_nll")]
 _SETTING = ("model", "protocol", "dtype", "device_name")
@@ -35,6 +37,8 @@ class Table:
     """This maps a trial key to an attempt that failed or was skipped after the row that is shown."""
     outdated: dict[str, str] = field(default_factory=dict)
     """This maps a trial key to a remark that its row was measured on an older checkpoint or dataset."""
+    flags: dict[str, list[str]] = field(default_factory=dict)
+    """This maps a trial key to sentences on what a sweep's last night found wrong with it."""
     set_apart: int = 0
     """How many rows of the same setting have rounded logits, and so lie in a table of their own."""
 
@@ -46,7 +50,7 @@ class Table:
     @property
     def newest(self) -> Row:
         """The newest row supplies the table's model and setting."""
-        return max(self.rows or self.unmeasured, key=_age)
+        return max(self.rows or self.unmeasured, key=turn_of)
 
     @property
     def model(self) -> str:
@@ -106,16 +110,20 @@ def load_tables(
         if earlier is None:
             only_rounded = (_home(row), True) in tables and (_home(row), False) not in tables
             tables[_home(row), only_rounded].unmeasured.append(row)
-        elif row["status"] != "pruned" and _age(row) > _age(earlier):
+        elif row["status"] != "pruned" and turn_of(row) > turn_of(earlier):
             tables[_home(earlier), has_rounded_logits(earlier)].failed_since[row["trial_key"]] = row
+    flags = _flags(results)
+    own = sorted((row for row in measured.values() if not row["imported_from"]), key=turn_of)
+    checkpoints = {row["model"]: row["model_fingerprint"] for row in own}
     for table in tables.values():
         table.rows.sort(key=_order)
+        table.flags = {key: flags[key] for row in table.rows if (key := row["trial_key"]) in flags}
         if not table.imported_from:
             tell_apart([*table.rows, *table.unmeasured])
-            _find_outdated(table)
-    ages: dict[object, list[tuple[datetime, str]]] = defaultdict(list)
+            _find_outdated(table, checkpoints.get(table.model))
+    ages: dict[object, list[Turn]] = defaultdict(list)
     for (home, rounded), table in tables.items():
-        ages[home].append(_age(table.newest))
+        ages[home].append(turn_of(table.newest))
         if rounded and (home, False) in tables:
             tables[home, False].set_apart = len(table.rows)
     # Of one setting's two tables, the one with the right scores comes first, whichever is newer.
@@ -125,7 +133,7 @@ def load_tables(
 
 def current_rows(rows: list[Row]) -> list[Row]:
     """Keeps those of a dataset's rows that have the same checkpoint and data as the newest."""
-    newest = max(rows, key=_age)
+    newest = max(rows, key=turn_of)
     return [row for row in rows if all(row[column] == newest[column] for column in _CONTENT)]
 
 
@@ -137,10 +145,20 @@ def by_dataset(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
     return dict(sorted(groups.items(), key=lambda item: str(item[0])))
 
 
-def _find_outdated(table: Table) -> None:
-    checkpoint = table.newest["model_fingerprint"]
+def _flags(results: Location) -> dict[str, list[str]]:
+    flags = defaultdict(list)
+    for state in read_states(results):
+        if verdict := state.verdict:
+            night = f"The last nightly run of {state.sweep} ({verdict.run_id})"
+            for alarm in (*verdict.alarms, *verdict.doubts):
+                flags[alarm.trial_key].append(printable(f"{night} flagged {alarm.text}."))
+    return flags
+
+
+def _find_outdated(table: Table, checkpoint: str | None) -> None:
+    """`checkpoint` is the one that the model was last measured with, under any setting."""
     for rows in by_dataset(table.rows).values():
-        current = {**max(rows, key=_age), "model_fingerprint": checkpoint}
+        current = {**max(rows, key=turn_of), "model_fingerprint": checkpoint}
         for row in rows:
             if older := [word for column, word in _CONTENT.items() if row[column] != current[column]]:
                 table.outdated[row["trial_key"]] = f"measured on an older {' and '.join(older)}"
@@ -148,10 +166,6 @@ def _find_outdated(table: Table) -> None:
 
 def _home(row: Row) -> object:
     return row["imported_from"] or tuple(row[column] for column in _SETTING)
-
-
-def _age(row: Row) -> tuple[datetime, str]:
-    return row["created_at"], row["run_id"]
 
 
 def _order(row: Row) -> tuple[object, ...]:

@@ -12,7 +12,7 @@ from orchestrator.query.reliability import below_noise, fell_back_to_eager, simu
 from orchestrator.query.runtimes import export_command, made_elsewhere, runtimes_of
 from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tradeoffs import pareto_front, savings
-from orchestrator.report.captions import caveats, figures_line, names
+from orchestrator.report.captions import advice, caveats, figures_line, names
 from orchestrator.report.details import details
 from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
@@ -34,7 +34,7 @@ def as_text(pick: Pick, results: Location) -> str:
     lines = [
         f"{ranking.model} on {ranking.dataset} ({'imported from ' if ranking.imported else ''}{source})",
         "",
-        f"Ship {_name(row)}: {pick.reason}, of {count(len(ranking.rows), 'working trial')}.",
+        f"{advice(pick)} {_name(row)}: {pick.reason}, of {count(len(ranking.rows), 'working trial')}.",
         f"  {figures_line(ranking, row)}",
         *(f"  {what}: {text}" for what, text in details(row, ranking.base)),
         *(f"  {line}" for line in caveats(pick, most=12)),
@@ -86,7 +86,9 @@ def _front(pick: Pick) -> str:
         time = number(row["time_ms"]) + (" (eager)" if fell_back_to_eager(row) else "")
         cells.append(
             {
-                "Pareto front": _name(row) + (" *" if row is pick.row else ""),
+                "Pareto front": _name(row)
+                + " (flagged)" * bool(ranking.flags(row))
+                + " *" * (row is pick.row),
                 f"{ranking.size_label} MB": number(ranking.size(row)) + (" (in memory)" if older else ""),
                 "saves": f"{1 - share:z.0%}" if share else "",
                 "bits": number(stored_bits(row)),
@@ -111,6 +113,7 @@ def as_data(pick: Pick, results: Location | None = None) -> dict[str, Any]:
         "metric": ranking.metric.column,
         "reason": pick.reason,
         "best": _fields(pick.row),
+        "flags": pick.flags,
         "remarks": ranking.remarks(pick.row),
         "warnings": [warning for table in ranking.tables if (warning := logits_warning(table))]
         + pick.warnings,

@@ -11,8 +11,9 @@ from orchestrator.query.reliability import below_noise, fell_back_to_eager, neve
 from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tables import Table
 from orchestrator.store.location import Location
+from orchestrator.store.order import turn_of
 from orchestrator.store.reader import Row
-from orchestrator.text import count, printable
+from orchestrator.text import count, printable, shorten
 from quant.config import functions as pool
 
 SIMULATED_NOTE = "Its arithmetic is simulated here, so it has no time and no peak memory."
@@ -64,10 +65,16 @@ def figures_line(ranking: Ranking, row: Row) -> str:
     )
 
 
+def advice(pick: Pick) -> str:
+    """The word before a pick's name. Nothing says to ship a trial that last night flagged."""
+    return "Flagged:" if pick.flags else "Ship"
+
+
 def caveats(pick: Pick, most: int = 4) -> list[str]:
     """Returns sentences that say how sure the pick is."""
     label = pick.ranking.metric.label
-    lines = [warning for table in pick.ranking.tables if (warning := logits_warning(table))]
+    lines = shorten(pick.flags, most, "It has {} more flags.")
+    lines += [warning for table in pick.ranking.tables if (warning := logits_warning(table))]
     lines += pick.warnings
     if best := pick.instead_of:
         lines.append(
@@ -140,7 +147,7 @@ def provenance(table: Table) -> list[tuple[str, str]]:
     newest, rows = table.newest, table.rows
     facts = [("Protocol", ", ".join([*protocol_words(newest["protocol"]), f"dtype {newest['dtype']}"]))]
     scored = {}
-    for row in sorted(rows, key=lambda row: row["created_at"]):
+    for row in sorted(rows, key=turn_of):
         amount = row["eval_tokens"] or row["eval_samples"]
         if row["status"] == "ok" and amount:
             scored[row["dataset"]] = (

@@ -15,6 +15,7 @@ from orchestrator.query.rankings import WER, Ranking
 from orchestrator.query.reliability import timed_alike
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store.logits import LOGITS_COLUMNS, ROUNDED_LOGITS
+from orchestrator.store.order import in_order, turn_of
 from orchestrator.store.reader import Row
 from orchestrator.store.schema import MEASURED
 
@@ -35,13 +36,13 @@ class History:
 def measurements_of(index: pa.Table, models: Collection[str]) -> pa.Table:
     """Every measurement of these models, oldest first, from an index with the `HISTORY_COLUMNS`."""
     wanted = pc.field("model").isin(pa.array(models, pa.string())) & pc.field("imported_from").is_null()
-    return index.filter(wanted & (pc.field("status") != "pruned")).sort_by("created_at")
+    return in_order(index.filter(wanted & (pc.field("status") != "pruned")))
 
 
 def history(ranking: Ranking, picked: Row | None, past: pa.Table, alarmed: Collection[str]) -> History | None:
     """Charts the base row, the pick, the trials with an alarm and those that moved most. It needs two runs or more."""
     shown = {row["trial_key"]: row for row in ranking.tables[0].rows if row["dataset"] == ranking.dataset}
-    text = max(shown.values(), key=lambda row: row["created_at"])["dataset_fingerprint"]
+    text = max(shown.values(), key=turn_of)["dataset_fingerprint"]
     past = past.filter(pc.field("trial_key").isin(list(shown)))
     rounded = ROUNDED_LOGITS | ~pc.field("status").isin(MEASURED)
     past = past.filter(rounded if ranking.tables[0].rounded_logits else ~ROUNDED_LOGITS)

@@ -8,7 +8,14 @@ from orchestrator.query.best import Pick, spec_entry
 from orchestrator.query.labels import trial_name
 from orchestrator.query.runtimes import export_command
 from orchestrator.query.tables import Table
-from orchestrator.report.captions import caveats, figures_line, function_meanings, provenance, row_notes
+from orchestrator.report.captions import (
+    advice,
+    caveats,
+    figures_line,
+    function_meanings,
+    provenance,
+    row_notes,
+)
 from orchestrator.report.cells import escape, to_markdown
 from orchestrator.report.details import details, file_text
 from orchestrator.store.location import Location
@@ -21,7 +28,7 @@ def recommendation(pick: Pick, plot: str, results: Location) -> str:
     ranking = pick.ranking
     facts = [f"{what}: {text}." for what, text in details(pick.row, ranking.base)]
     blocks = [
-        f"**Ship {escape(trial_name(pick.row))}**: on {escape(ranking.dataset)}, {escape(pick.reason)}.",
+        f"**{advice(pick)} {escape(trial_name(pick.row))}**: on {escape(ranking.dataset)}, {escape(pick.reason)}.",
         _bullets([escape(line) for line in [f"{figures_line(ranking, pick.row)}.", *facts, *caveats(pick)]]),
     ]
     if entry := spec_entry(pick.row):
@@ -49,7 +56,7 @@ def report(title: str, table: Table, recommendations: list[str], links: list[tup
             collapsed[_brief(row)].append(index)
         for remark in table.remarks(row):
             doubtful[_brief({"error": remark})].append(index)
-        for note in row_notes(row):
+        for note in (*table.flags.get(row["trial_key"], ()), *row_notes(row)):
             noted[escape(note)].append(index)
     sections = {
         "Functions": meanings,

@@ -60,7 +60,10 @@ def _judged(state: SweepState, verdict: Verdict, rows: Sequence[Row]) -> Notice:
     """The reasons that concern `rows` come first, since a sweep can hold several models."""
     keys = {row["trial_key"] for row in rows}
     alarms = sorted(verdict.alarms, key=lambda alarm: alarm.trial_key not in keys)
-    kinds = Counter("broken gate" if alarm.gate else "regression" for alarm in verdict.alarms)
+    kinds = Counter(
+        "broken gate" if alarm.gate else "missed goal" if alarm.goal else "regression"
+        for alarm in verdict.alarms
+    )
     kinds += Counter({"failed trial": verdict.failed})
     counted = ", ".join(count(amount, kind) for kind, amount in kinds.items())
     findings = [f"{counted} in the last nightly run"] if counted else []

@@ -149,6 +149,7 @@ def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[
     for row in sorted(table.rows + table.unmeasured, key=lambda row: _STATUSES.index(row["status"])):
         line = lines.setdefault(row["trial_key"], {"row": row, "rank": None, "group": len(picks)})
         line["note"] = "; ".join(filter(None, [row["error"], *table.remarks(row)]))[:600]
+        line["flags"] = " ".join(table.flags.get(row["trial_key"], ()))[:600]
         line["names"] = _names(row)
         line["file_size_mb"] = shipped_size(row) if has_file_size(row) else None
         line["remarks"] = " ".join(captions.row_notes(row)).replace(
@@ -176,6 +177,7 @@ def _environment() -> jinja2.Environment:
     environment.tests["eager"] = fell_back_to_eager
     environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)
     environment.globals.update(figures=captions.figures, caveats=captions.caveats, details=details)
+    environment.globals.update(advice=captions.advice)
     environment.globals.update(
         export_command=export_command, made_elsewhere=made_elsewhere, spec_entry=spec_entry
     )

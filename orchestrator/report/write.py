@@ -154,6 +154,7 @@ def _files_of(
                 "date": f"{table.newest['created_at']:%Y-%m-%d}",
                 "warning": logits_warning(table),
                 "statuses": status_counts(table),
+                "flags": {p.ranking.dataset: p.flags[0] for _, p in picks if p and p.flags},
                 "picks": [
                     [p.ranking.dataset, trial_name(p.row), p.reason, captions.figures(p.ranking, p.row)]
                     for _, p in picks

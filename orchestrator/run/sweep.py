@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import secrets
 import socket
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -31,6 +30,7 @@ from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
 from orchestrator.store.location import locate
 from orchestrator.store.manifest import Manifest
+from orchestrator.store.order import new_run_id
 from orchestrator.store.run_log import Heartbeat, RunLog
 from orchestrator.text import count
 from quant.config.hardware import library_versions
@@ -79,7 +79,7 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
     if isinstance(folder := locate(options.results).location, Path):
         refuse_job_folder(folder)
     now = datetime.now(UTC)
-    run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+    run_id = new_run_id(options.results, now)
     manifest = Manifest(
         run_id=run_id, sweep=spec.name, kind=options.kind, started_at=now, spec=spec.model_dump(mode="json")
     )
@@ -126,7 +126,9 @@ def _run(
     interrupts.install()
     trials = cluster.trials if options.trial_keys is None else _with_keys(cluster.trials, options)
     writer = stack.enter_context(RunWriter(options.results, manifest.run_id))
-    reusable = None if options.force else ReuseIndex(options.results, trials, options.fresh_since)
+    reusable = None
+    if not options.force:
+        reusable = ReuseIndex(options.results, trials, options.fresh_since, options.fresh_runs)
     manifest.planned, manifest.environment = len(trials), _environment(cluster, options)
     with interrupts.held():
         recorder = monitor.recorder = Recorder(options.results, manifest, writer, trials, reusable)

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.store.location import locate
-from orchestrator.store.reader import newest_per_key, read_rows, require_results
+from orchestrator.store.order import in_order, newest_per_key
+from orchestrator.store.reader import read_rows, require_results
 from orchestrator.store.schema import LIGHT_COLUMNS, SCHEMA
 from quant.errors import InputError, suggest
 
@@ -55,7 +56,7 @@ def load_results(
     require_results(folder)
     needed = dict.fromkeys([*wanted, "trial_key", "created_at", "run_id", "status"])
     table = read_rows(folder, list(needed), condition)
-    table = newest_per_key(table) if latest else table.sort_by("created_at")
+    table = newest_per_key(table) if latest else in_order(table)
     if status is not None:
         table = table.filter(status)
     nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}

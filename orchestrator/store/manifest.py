@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from orchestrator.store.files import RUN_ID, check_format, report_damage, safe_name
 from orchestrator.store.location import Location, locate
+from orchestrator.store.order import Turn, turn
 from orchestrator.store.place import Place
 
 
@@ -65,6 +66,11 @@ class Manifest(BaseModel):
     rows: list[RowRef] = Field(default_factory=list)
     picks: list[Pick] = Field(default_factory=list)
 
+    @property
+    def turn(self) -> Turn:
+        """Its place among the runs. `started_at` alone is only as good as one machine's clock."""
+        return turn(self.run_id, self.started_at)
+
 
 def write_manifest(results: Location, manifest: Manifest) -> None:
     """Replaces the run's manifest atomically."""
@@ -98,4 +104,4 @@ def _read(path: Place) -> Manifest | None:
 
 
 def _in_order(manifests: Iterable[Manifest | None]) -> list[Manifest]:
-    return sorted(filter(None, manifests), key=lambda manifest: (manifest.started_at, manifest.run_id))
+    return sorted(filter(None, manifests), key=lambda manifest: manifest.turn)

@@ -12,16 +12,19 @@ from pydantic import BaseModel, Field
 
 from orchestrator.store.files import StoreError, report_damage, safe_name
 from orchestrator.store.location import Location, locate
+from orchestrator.store.order import Turn, turn
 from orchestrator.store.place import Place
 
 
 class Alarm(BaseModel):
-    """One regression, as reports show it."""
+    """One thing that a night found wrong, as reports show it."""
 
     trial_key: str
     text: str
     gate: bool = False
     """Whether it is an absolute limit that was broken, which a new baseline does not mend."""
+    goal: bool = False
+    """Whether it is a search's goal that was missed, which a new baseline does not mend either."""
 
 
 class Verdict(BaseModel):
@@ -35,6 +38,13 @@ class Verdict(BaseModel):
     alarms: list[Alarm] = Field(default_factory=list)
     unchecked: list[str] = Field(default_factory=list)
     """The reasons why the night could not check quality."""
+    doubts: list[Alarm] = Field(default_factory=list)
+    """The trials that failed or could not be checked."""
+
+    @property
+    def turn(self) -> Turn:
+        """Its run's place among the runs."""
+        return turn(self.run_id, self.started_at)
 
 
 class Holder(BaseModel):
@@ -60,6 +70,8 @@ class SweepState(BaseModel):
     """The run that every night is compared with."""
     night_started_at: datetime | None = None
     """This is set while a night is under way, and so stays set after one was cut off."""
+    night_follows: str | None = None
+    """That night's runs have greater ids than this."""
     night_error: NightError | None = None
     """This is set until a later night begins or gives a verdict."""
     verdict: Verdict | None = None
@@ -141,6 +153,7 @@ def night_lock(results: Location, sweep: str) -> Iterator[Attempt]:
                 state.holder = Holder(since=now, host=socket.gethostname(), pid=os.getpid())
             else:
                 state.holder = last or Holder(since=state.night_started_at or now)
+                state.holder.since = min(state.holder.since, now)  # or a fast clock would hide a hang
                 attempt = Attempt(held_by=state.holder)
         try:
             yield attempt

@@ -92,7 +92,7 @@ def pair(base, harm, **what):
         (pair(90.0, 1.1, checkpoint="b"), 0, "Improvements"),
         (pair(90.0, 1.2, checkpoint="b"), 3, "multiple of base's 1.1000 → 1.2000"),
         ((row("base", perplexity=100.0, text="u"), row(kl=0.1, perplexity=110.0, text="u")), 3, "KL 0.01"),
-        (pair(100.0, 1.1)[:1], 2, "only base was compared"),
+        (pair(100.0, 1.1)[:1], 2, "woq, 4 bits: not measured, although"),
         ((*pair(100.0, 1.1), row(bits=8)), 2, "8 bits: not compared"),
     ],
 )
@@ -100,6 +100,84 @@ def test_what_changed_decides_what_can_be_compared(nights, after, code, told):
     nights(*pair(100.0, 1.1))
     for done in (nights(*after), quantsweep("compare", "--results", nights.results)):
         assert done.code == code and told in done.out
+
+
+def of(model, **columns):
+    return [row("base", model=model), row(model=model), row(bits=8, model=model, **columns)]
+
+
+def best(nights, model):
+    return quantsweep("best", "--model", model, "--results", nights.results).out
+
+
+def test_a_model_that_vanishes_fails_each_night_until_that_is_accepted(nights, webhook):
+    nights(*of("a"), *of("b"))
+    for _ in range(2):
+        done = nights(*of("a"), gates=[{"max_kl": 9}])
+        assert done.code == 2 and done.out.count("not measured") == 1 and "model b: only in" in done.out
+    assert "b on text: not measured, although 20250101-020000-s measured it" in webhook.texts[0]
+    assert "Flagged: woq" in best(nights, "b") and "Ship woq" in best(nights, "a")
+    assert "quality was not checked" in (nights.results / "reports" / "b.html").read_text()
+    assert quantsweep("accept", "latest", "--results", nights.results).code == nights(*of("a")).code == 0
+
+
+SKIPPED, PRUNED = {"status": "skipped", "error": "no kernel"}, {"status": "pruned"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code"),
+    [
+        ({}, SKIPPED, 3),
+        ({}, SKIPPED | {"options": {"group_size": 48}}, 2),  # it is another trial now
+        ({}, SKIPPED | {"dtype": "float16"}, 2),
+        (PRUNED, SKIPPED, 3),
+        (SKIPPED, SKIPPED, 0),
+        ({}, PRUNED, 0),
+        ({}, None, 2),
+        (NAN, None, 2),
+        (PRUNED, None, 0),
+        (SKIPPED, None, 0),
+    ],
+)
+def test_what_the_baseline_measured_must_be_measured_again_or_pruned(nights, before, after, code):
+    nights(*of("m", **before))
+    assert nights(*(of("m")[:2] if after is None else of("m", **after))).code == code
+
+
+@pytest.mark.parametrize(
+    ("worse", "spec", "told"),
+    [
+        ({"kl": 0.01}, {}, "woq, 8 bits: KL 0.0025000 → 0.010000"),
+        ({"status": "failed", "error": "<b>boom"}, {}, "status ok → failed"),
+        ({}, {"gates": [{"bits": 8, "max_kl": 0.001}]}, "KL 0.0025000 is above 0.001"),
+        ({}, {"gates": [{"bits": 8, "max_file_size_mb": 1}]}, "it has no file size"),
+    ],
+)
+def test_nothing_says_to_ship_what_last_night_flagged(nights, worse, spec, told):
+    def answers():
+        reports = [
+            (nights.results / "reports" / name).read_text() for name in ("m.md", "m.html", "index.html")
+        ]
+        return [best(nights, "m"), *reports]
+
+    nights(*of("m"))
+    assert nights(*of("m", **worse), **spec).code
+    for text in answers():
+        assert "Ship woq, 8" not in text and 'class="pill ship"' not in text
+        assert "flagged m on text" in text and told in text
+    assert all("<b>boom" not in page for page in answers()[2:])
+    (answer,) = json.loads(quantsweep("best", "--json", "--results", nights.results).out)
+    assert answer["best"]["bits"] == 8 and told in answer["flags"][-1]
+    assert "Ship woq, 4" in quantsweep("best", "--max-bits", 5, "--results", nights.results).out
+    assert nights(*of("m")).code == 0
+    assert all("flagged m" not in text for text in answers()) and "Ship woq, 8" in answers()[2]
+
+
+def test_accept_lifts_a_flag(nights):
+    nights(*of("m")[:2])
+    assert nights(*of("m")).code == 2 and "Flagged: woq, 8 bits" in best(nights, "m")
+    quantsweep("accept", "latest", "--results", nights.results)
+    assert "Ship woq, 8 bits" in best(nights, "m")
 
 
 def test_a_baseline_of_nans_from_an_earlier_release_proves_nothing(nights):

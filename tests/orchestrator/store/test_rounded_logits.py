@@ -133,7 +133,8 @@ def test_a_night_with_an_old_baseline_asks_for_accept(nights, before, after, unc
     assert nights(*before).code == 0
     for _ in range(2):
         done = nights(*after)
-        assert done.code == (2 if uncompared else 0) and "Regressions" not in done.out
+        assert done.code == 2 and "Regressions" not in done.out
+        assert ("not measured, although" in done.out) == (not uncompared)
         assert ("For 1 trial the baseline" in done.out) == bool(uncompared)
     index = nights.results / "reports" / "index.html"
     assert ("needs a new baseline" in index.read_text()) == bool(uncompared)
