@@ -13,7 +13,6 @@ import math
 import os
 import shutil
 import subprocess
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -30,8 +29,8 @@ from quant.config import CalibrationConfig, DatasetConfig
 from quant.config.hardware import cache_dir
 from quant.data import load_calibration, load_data
 from quant.data.corpus import TextData, evenly_spaced
-from quant.export.gguf import write_gguf
 from quant.models.gguf.description import describe
+from quant.models.gguf.writer import write_gguf
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 16
@@ -39,7 +38,7 @@ SCORED_TOKENS = 4096
 
 
 class Made(NamedTuple):
-    """A file in the cache, and the time that it took when it was made."""
+    """A file in the cache, and the CPU time that it took when it was made."""
 
     path: Path
     seconds: float
@@ -86,6 +85,10 @@ def load_float32(model: str) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=torch.float32).eval()
 
 
+def load_as_stored(model: str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(model_folder(model), dtype="auto").eval()
+
+
 @functools.lru_cache(maxsize=1)
 def original_model(model: str) -> Any:
     """One copy for all comparisons, so that its predictions are worked out once. It must not be changed."""
@@ -118,19 +121,19 @@ def _windows(model: str, text: str) -> Tensor:
     return torch.tensor(ids[: len(ids) // WINDOW * WINDOW]).view(-1, WINDOW)
 
 
-def _digest(content: object) -> str:
+def short_digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
 
 
-def _once(path: Path, make: Callable[[Path], object]) -> Made:
+def once(path: Path, make: Callable[[Path], object]) -> Made:
     """Makes a file unless the cache has it. Its time is written last, and marks it as complete."""
     timing = path.with_name(f"{path.name}.seconds")
     if not (path.exists() and timing.exists()):
         path.parent.mkdir(parents=True, exist_ok=True)
         timing.unlink(missing_ok=True)
-        started = time.perf_counter()
+        started = sum(os.times()[:4])
         make(path)
-        timing.write_text(str(time.perf_counter() - started))
+        timing.write_text(str(sum(os.times()[:4]) - started))
     return Made(path, float(timing.read_text()))
 
 
@@ -139,12 +142,12 @@ def float16_gguf(model: str, cache: Path) -> Path:
     folder = model_folder(model)
 
     def make(path: Path) -> None:
-        loaded = load_float32(model)
+        loaded = load_as_stored(model)
         description = describe(loaded, folder, "F16")
         write_gguf(path, description, {}, "F16", lambda tensor: loaded.get_parameter(tensor.parameter))
 
     weights = [(str(path), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
-    return _once(cache / f"{Path(model).name}-{_digest(weights)}" / "F16.gguf", make).path
+    return once(cache / f"{Path(model).name}-{short_digest(weights)}" / "F16.gguf", make).path
 
 
 def importance_matrix(model: str, windows: Tensor, cache: Path) -> Made:
@@ -157,7 +160,7 @@ def importance_matrix(model: str, windows: Tensor, cache: Path) -> Made:
     count, length = windows.shape
     options = ["-c", length, "-b", length, "--chunks", count, "-t", torch.get_num_threads()]
     options += ["--no-ppl", "--no-escape", "--parse-special"]
-    return _once(
+    return once(
         text.with_name("imatrix.gguf"),
         lambda path: run_program("llama-imatrix", "-m", source, "-f", text, "-o", path, *options),
     )
@@ -173,8 +176,8 @@ def _calibration_file(model: str, windows: Tensor, cache: Path) -> Path:
         text = tokenizer.decode(ids + windows[0].tolist(), clean_up_tokenization_spaces=False)
         path.write_bytes(text.encode())
 
-    folder = float16_gguf(model, cache).parent / _digest(windows.tolist())
-    return _once(folder / "calibration.txt", make).path
+    folder = float16_gguf(model, cache).parent / short_digest(windows.tolist())
+    return once(folder / "calibration.txt", make).path
 
 
 def changed_tokens(model: str, windows: Tensor, cache: Path) -> int:
@@ -188,7 +191,7 @@ def quantized_gguf(model: str, type_name: str, windows: Tensor, cache: Path) -> 
     """Runs `llama-quantize` with the importance matrix of the windows."""
     source, matrix = float16_gguf(model, cache), importance_matrix(model, windows, cache).path
     threads = torch.get_num_threads()
-    return _once(
+    return once(
         matrix.with_name(f"{type_name}.gguf"),
         lambda path: run_program("llama-quantize", "--imatrix", matrix, source, path, type_name, threads),
     )
@@ -251,8 +254,8 @@ def measure_peer(model: str, type_name: str, calibration: Tensor, scored: Tensor
     """Makes and scores one of llama.cpp's files, or finds both in the cache."""
     matrix = importance_matrix(model, calibration, cache)
     file = quantized_gguf(model, type_name, calibration, cache)
-    scores = _once(
-        file.path.with_name(f"{type_name}-{_digest(scored.tolist())}.json"),
+    scores = once(
+        file.path.with_name(f"{type_name}-{short_digest(scored.tolist())}.json"),
         lambda path: path.write_text(json.dumps(score_file(file.path, model, scored))),
     )
     kl, perplexity = json.loads(scores.path.read_text())

@@ -104,7 +104,7 @@ class _Gguf(_Menu):
         self.largest_bytes = max(self.smallest_bytes, skeleton.gguf_mix("Q8_0")[0])
 
     def filling(self, size: int) -> Entry:
-        return {"method": "gguf", "target_mb": size // 1000 / 1000}
+        return {"method": "gguf", "target_mb": size // 1000 / 1000, "fold_scales": True}
 
     def within(self, budget: int) -> list[Entry]:
         names = dict.fromkeys([self.usual_name, *map(canonical_mix, MIX_NAMES)])
@@ -114,7 +114,10 @@ class _Gguf(_Menu):
         for mix in mixes:  # where a width makes types fall back, several names give the same file
             distinct.setdefault(self._skeleton.gguf_mix(canonical_mix(mix["type"]), "pure" in mix), mix)
         fitting = sorted((key for key in distinct if key[0] <= budget), reverse=True)[:_MIXES]
-        return [self.filling(budget), *({"method": "gguf", **distinct[key]} for key in fitting)]
+        return [
+            self.filling(budget),
+            *({"method": "gguf", **distinct[key], "fold_scales": True} for key in fitting),
+        ]
 
 
 class _Compressed(_Menu):

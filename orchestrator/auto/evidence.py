@@ -24,7 +24,7 @@ Table = tuple[list[str], list[list[str]]]
 """The headings and the cells."""
 _USUAL_ORIGINS = {
     "llama_quantize": "The usual row is llama-quantize's work, with an importance matrix of the same calibration text.",
-    "imatrix": "The usual row imitates llama-quantize with an importance matrix. Install llama.cpp to get the real one.",
+    "imatrix": "The usual row imitates llama-quantize with an importance matrix. Install llama.cpp for the real one.",
     "gptq": "The usual row is our GPTQ with the customary damping of 1%, on the same calibration text.",
 }
 

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
-from orchestrator.cli.spec_flags import DEFAULT_DATA
 from orchestrator.text import count, describe_row
-from quant.errors import QuantsweepError
+from quant.errors import InputError, QuantsweepError
 
 if TYPE_CHECKING:
     from orchestrator.auto.evidence import Evidence
@@ -53,9 +52,13 @@ def auto(
     data: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE", help="Text or chats like those it will serve. Default: the built-in text."
+            metavar="FILE",
+            help="Text or chats like those it will serve. Default: text that the model writes.",
         ),
     ] = None,
+    only_data: Annotated[
+        bool, typer.Option("--only-data", help="Use --data alone, and blend none of the model's own text in.")
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -85,6 +88,8 @@ def auto(
     from orchestrator.query.runtimes import runtime_name
 
     goal = Goal(runtime_name(runtime), max_size_mb, max_kl)
+    if only_data and data is None:
+        raise InputError("--only-data goes with --data FILE")
     say(f"Reading {model}.")
 
     from orchestrator.auto.evidence import Evidence
@@ -95,6 +100,8 @@ def auto(
     from orchestrator.run import RunOptions, execute
     from orchestrator.store.files import safe_name
     from orchestrator.store.schema import SCHEMA
+    from quant.config.hardware import llama_cpp_program
+    from quant.data.mixed import MIXED
     from quant.models.loading import silence_libraries
     from quant.runtime.weight_cache import make_room
 
@@ -105,8 +112,18 @@ def auto(
         node = replace(node, gpus=node.gpus or 1)
     try:
         with _own_advice():
+            installed = (
+                not joined and llama_cpp_program("llama-quantize") is not None
+            )  # other nodes may lack it
             proposal = propose(
-                model, data or DEFAULT_DATA, goal, effort and effort.value, node, trust_remote_code
+                model,
+                data or MIXED,
+                goal,
+                effort and effort.value,
+                node,
+                trust_remote_code,
+                only_data,
+                installed,
             )
     except OutOfReachError as error:
         print(error)
@@ -114,7 +131,7 @@ def auto(
     folder = out.expanduser() if out else Path(safe_name(goal.folder_name(proposal.model.name)))
     destination = Destination.claim(folder, proposal, goal, str(results), export_device, trust_remote_code)
     spec_path = save_spec(proposal, folder)
-    _announce(proposal, goal.has_limit, data is None, node, joined, spec_path)
+    _announce(proposal, goal.has_limit, node, joined, spec_path)
     if dry_run:
         return
 
@@ -155,10 +172,9 @@ def _own_advice() -> Iterator[None]:
         raise
 
 
-def _announce(
-    proposal: "Proposal", limited: bool, built_in: bool, node: "Node", joined: bool, spec_path: Path
-) -> None:
+def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, spec_path: Path) -> None:
     from orchestrator.text import rough_duration
+    from quant.data.mixed import MIXED
 
     candidates, effort = proposal.candidates, proposal.effort
     goal = candidates.goal
@@ -168,12 +184,22 @@ def _announce(
         else f", the size of {candidates.usual_name}; --max-size-mb or --max-kl sets another goal"
     )
     say(f"Looking for {goal} for {proposal.model.name} under {goal.runtime}{default}.")
+    tuned = (
+        "the finalists that may gain by it"
+        if effort.quick
+        else f"up to {count(effort.finalists, 'finalist')}"
+    )
     say(
         f"It forecasts {count(len(candidates.entries), 'candidate')}, races the promising ones on held-out text, "
-        f"tunes up to {count(effort.finalists, 'finalist')} for {count(effort.tune, 'step')}, and exports the best."
+        f"tunes {tuned} for {count(effort.tune, 'step')}, and exports the best."
     )
-    if built_in:
-        say("It uses the built-in text, Python's documentation. Your own would be better: give --data FILE.")
+    (dataset,) = proposal.spec.datasets
+    if dataset.path == MIXED:
+        say("It uses text of many kinds that the model writes itself. --data FILE adds your own.")
+    elif dataset.blend:
+        say(
+            f"It blends {dataset.name} with text of many kinds that the model writes. --only-data turns that off."
+        )
     where = count(int(node.gpus), "GPU") if node.gpus else count(int(node.cpus), "core")
     say(
         f"At {proposal.effort_name} effort that takes about {rough_duration(proposal.seconds)} on {where}"

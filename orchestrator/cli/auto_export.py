@@ -18,13 +18,13 @@ from orchestrator.cli.verify import Findings, examine
 from orchestrator.planning.plan import make_plan
 from orchestrator.query.runtimes import EXPORT_FORMATS, export_command, runtimes_of
 from orchestrator.text import count, printable
+from quant.config.hardware import llama_cpp_program
 from quant.config.trial import digest
 from quant.errors import FaultyExportError, InputError, QuantsweepError
 from quant.export.card import append_section, read_card
 from quant.export.folder import check_empty, check_writable, staged
 from quant.export.receipt import CARD, Checksum, Receipt, layers_digest, read_receipt, write_receipt
 from quant.export.replacing import make_way
-from quant.export.runtimes import find_llama_cpp
 from quant.export.source import source_digest
 
 _OTHER = {
@@ -126,7 +126,7 @@ class Destination:
             if format == "gguf":
                 self._time(evidence, staging)
             sentences = [*evidence.sentences(), f"The search's spec has the hash {evidence.proposal.digest}."]
-            append_section(staging, "Why this file", *evidence.table(), sentences)
+            append_section(staging, "Why this file", evidence.tables(), sentences)
             receipt = receipt.model_copy(
                 update={"files": receipt.files | {CARD: Checksum.of(staging / CARD)}}
             )
@@ -137,7 +137,7 @@ class Destination:
 
     def _time(self, evidence: Evidence, staging: Path) -> None:
         """Times the finalists and the usual choice, if llama-bench is there."""
-        if not (program := find_llama_cpp("llama-bench")):
+        if not (program := llama_cpp_program("llama-bench")):
             return
         say(f"Timing {count(len(evidence.timed), 'file')} with llama-bench.")
         try:
@@ -167,9 +167,9 @@ def _least_bytes(proposal: Proposal) -> float:
 
 
 def print_evidence(evidence: Evidence) -> None:
-    headings, cells = evidence.table()
-    print()
-    print_table(headings, cells, right=headings[LEFT_COLUMNS:])
+    for headings, cells in evidence.tables():
+        print()
+        print_table(headings, cells, right=headings[LEFT_COLUMNS:])
     print("", *map(printable, evidence.sentences()), "", sep="\n")
 
 

@@ -3,6 +3,7 @@
 import enum
 import shlex
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -108,7 +109,14 @@ def export_row(
 
     where = device or trial.device
     if warning := export_trial(
-        trial, row, _base_row(results, row), partial(_calibration, trial), folder, chosen, where, predicting
+        trial,
+        row,
+        _base_row(results, row),
+        partial(_calibration, results, trial),
+        folder,
+        chosen,
+        where,
+        predicting,
     ):
         print(f"warning: {warning}", file=sys.stderr)
     return chosen
@@ -119,6 +127,7 @@ def _measured_row(results: str, prefix: str) -> dict[str, Any]:
     import pyarrow.compute as pc
 
     from orchestrator.store import read_rows
+    from orchestrator.store.order import turn_of
 
     prefix = prefix.strip().lower()
     wanted = pc.starts_with(pc.field("trial_id"), prefix)
@@ -129,7 +138,7 @@ def _measured_row(results: str, prefix: str) -> dict[str, Any]:
         raise InputError(
             f"{len(found)} trials start with {prefix!r}, such as {' and '.join(sorted(found)[:2])}"
         )
-    rows = read_rows(results, filter=wanted).sort_by([("created_at", "descending")]).to_pylist()
+    rows = sorted(read_rows(results, filter=wanted).to_pylist(), key=turn_of, reverse=True)
     row = next((row for row in rows if row["status"] == "ok"), rows[0])
     if row["settings"] is None or row["imported_from"]:
         raise InputError(
@@ -147,14 +156,13 @@ def _base_row(results: str, row: dict[str, Any]) -> dict[str, Any] | None:
 
     from orchestrator.store import read_rows
     from orchestrator.store.logits import ROUNDED_LOGITS, has_rounded_logits
+    from orchestrator.store.order import turn_of
 
     wanted = (pc.field("method") == BASE) & (pc.field("status") == "ok")
     wanted &= ROUNDED_LOGITS if has_rounded_logits(row) else ~ROUNDED_LOGITS
     for column in _SAME_SETTING:
         wanted &= pc.field(column) == row[column]
-    return max(
-        read_rows(results, filter=wanted).to_pylist(), key=lambda base: base["created_at"], default=None
-    )
+    return max(read_rows(results, filter=wanted).to_pylist(), key=turn_of, default=None)
 
 
 def _unchanged(trial: "Trial") -> "Trial":
@@ -181,16 +189,22 @@ def _unchanged(trial: "Trial") -> "Trial":
     return trial.model_copy(update={"model": model.model_copy(update={"chat_template": template})})
 
 
-def _calibration(trial: "Trial") -> "Data | None":
-    from quant.data import load_calibration, load_data
+def _calibration(results: Results, trial: "Trial") -> "Data | None":
+    from orchestrator.store.texts import read_text
+    from quant.data import MixedData, load_calibration, load_data
+    from quant.data.identity import fingerprint_for, text_key
 
     if trial.calibration is None:
         return None
     data = load_calibration(
         trial.dataset, trial.calibration, load_data(trial.dataset, trial.eval.max_samples)
     )
-    if data.fingerprint != trial.calibration_fingerprint:
+    if fingerprint_for(data, trial.model, trial.seed) != trial.calibration_fingerprint:
         raise _changed("the calibration data has")
+    if isinstance(data, MixedData):
+        key = text_key(trial, data.calibrated(trial.calibration.windows, trial.eval.window or 0))
+        if (tokens := read_text(results, key)) is not None:  # otherwise the model writes them again
+            return replace(data, written={key: tokens})
     return data
 
 

@@ -13,6 +13,7 @@ from orchestrator.store.manifest import Manifest
 from orchestrator.store.nightly_state import SweepState, editing, read_state
 from orchestrator.store.place import Place
 from orchestrator.store.reader import require_results
+from orchestrator.store.texts import TEXTS
 
 _APPENDED = (("logs", ".log"), ("searches", ".jsonl"), ("nightly", ".log"))
 _UNREADABLE = "{} is damaged or unreadable, or its counterpart is, so it is left out."
@@ -35,6 +36,7 @@ def merge_results(others: Sequence[Location], destination: Location) -> list[Mer
             steps = [
                 ("runs", ".json", partial(_manifest, results / "runs")),
                 *((name, suffix, partial(_appended, results / name)) for name, suffix in _APPENDED),
+                (TEXTS, ".json", partial(_text, results / TEXTS)),
                 ("nightly", ".json", partial(_state, results)),
             ]
             for name, suffix, step in steps:
@@ -67,6 +69,19 @@ def _manifest(folder: Place, path: Place, merged: Merged) -> None:
             return
     target.write(content)
     merged.files += 1
+
+
+def _text(folder: Place, path: Place, merged: Merged) -> None:
+    """Other hardware may have written another `mixed` text under the same name."""
+    content, target = path.read(), folder / path.name
+    if not target.exists():
+        target.write(content)
+        merged.files += 1
+    elif target.read() != content:
+        merged.unreconciled.append(
+            f"{path} and {target} hold different tokens, so rows from the two were not measured on the same text. "
+            "The second is kept."
+        )
 
 
 def _appended(folder: Place, path: Place, merged: Merged) -> None:
@@ -111,7 +126,5 @@ def _take(ours: SweepState, theirs: SweepState) -> bool:
     before = ours.baseline, ours.verdict
     ours.baseline = ours.baseline or theirs.baseline
     if ours.baseline == theirs.baseline:
-        ours.verdict = max(
-            filter(None, (ours.verdict, theirs.verdict)), key=lambda v: v.started_at, default=None
-        )
+        ours.verdict = max(filter(None, (ours.verdict, theirs.verdict)), key=lambda v: v.turn, default=None)
     return before != (ours.baseline, ours.verdict)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from orchestrator.store import read_rows
 from orchestrator.store.location import Location
 from orchestrator.store.logits import ROUNDED_LOGITS
+from orchestrator.store.order import in_order
 from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware
 from quant.config.trial import Trial
@@ -42,7 +43,13 @@ def hardware_of(row: Row) -> Hardware:
 class ReuseIndex:
     """An index of the rows that some trials could reuse, as the store was when the run began."""
 
-    def __init__(self, results: Location, trials: Sequence[Trial], since: datetime | None = None) -> None:
+    def __init__(
+        self,
+        results: Location,
+        trials: Sequence[Trial],
+        since: datetime | None = None,
+        runs: Collection[str] | None = None,
+    ) -> None:
         ids = pa.array({trial.trial_id for trial in trials}, pa.string())
         labels = pa.array({trial.model.name for trial in trials}, pa.string())
         ours = pc.field("trial_id").isin(ids) | pc.field("model").isin(labels)
@@ -51,9 +58,11 @@ class ReuseIndex:
         wanted &= ~ROUNDED_LOGITS
         if since is not None:
             wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
+        if runs is not None:
+            wanted &= pc.field("run_id").isin(pa.array(runs, pa.string()))
         self._with_template = {trial.trial_id for trial in trials if holds_template(trial)}
         alike = [*HARDWARE_COLUMNS, *["settings"] * bool(self._with_template)]
-        table = read_rows(results, _COLUMNS + alike, wanted).sort_by("created_at")
+        table = in_order(read_rows(results, _COLUMNS + alike, wanted))
         # A year of nightly runs repeats each of these many times, and only the last one counts.
         table = table.append_column("copy", table["reused_from"].is_valid())
         table = table.append_column("rank", pa.arange(0, table.num_rows))

@@ -12,6 +12,7 @@ from orchestrator.store.reader import Row
 from orchestrator.tasks import Hardware, Outcome
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
+from quant.models.inputs import work_key
 
 
 class Recorder:
@@ -28,7 +29,7 @@ class Recorder:
         self._results, self._manifest, self._writer, self._reusable = results, manifest, writer, reusable
         self._open: dict[str, list[Trial]] = defaultdict(list)
         for trial in trials:
-            self._open[trial.trial_id].append(trial)
+            self._open[work_key(trial)].append(trial)
         self.planned = sum(map(len, self._open.values()))
         self.models = {twin.model.name for twins in self._open.values() for twin in twins}
         self._unwritten: list[Row] = []
@@ -43,24 +44,24 @@ class Recorder:
 
     def is_open(self, trial: Trial) -> bool:
         """Whether the trial has no row yet."""
-        return trial.trial_id in self._open
+        return work_key(trial) in self._open
 
     def reuse(self, trials: Iterable[Trial], hardware: Collection[Hardware]) -> None:
         """Reuses the rows of those trials that were measured on this hardware before."""
         if self._reusable is None:
             return
         found = {}
-        for trial_id in (trial.trial_id for trial in trials):
-            matches = [(twin, self._reusable.find(twin, hardware)) for twin in self._open.get(trial_id, ())]
+        for key in map(work_key, trials):
+            matches = [(twin, self._reusable.find(twin, hardware)) for twin in self._open.get(key, ())]
             if answered := [(twin, match) for twin, match in matches if match]:
-                found[trial_id] = answered
+                found[key] = answered
         repeated = [match.row for answered in found.values() for _, match in answered if not match.current]
         wholes = read_whole(self._results, repeated) if repeated else []
         sources = {id(row): whole for row, whole in zip(repeated, wholes, strict=True)}
-        for trial_id, answered in found.items():
+        for key, answered in found.items():
             if any(not match.current and sources[id(match.row)] is None for _, match in answered):
                 continue  # its file is damaged in a column that the index did not read
-            del self._open[trial_id]
+            del self._open[key]
             self.reused += len(answered)
             for twin, match in answered:
                 if match.current:
@@ -70,7 +71,7 @@ class Recorder:
 
     def record(self, trial: Trial, outcome: Outcome, hardware: Hardware, attempts: int) -> Row:
         """Makes a trial's row from what its worker returned, or from why it returned nothing."""
-        first, *twins = self._open.pop(trial.trial_id)
+        first, *twins = self._open.pop(work_key(trial))
         row = build_row(first, outcome, hardware, attempts) | {"run_id": self._manifest.run_id}
         self._add(row)
         for twin in twins:
@@ -80,7 +81,7 @@ class Recorder:
     def prune(self, trial: Trial, reason: str, evidence: str, hardware: Hardware) -> None:
         """Makes the row of a trial that a search dropped, unless it has a row already."""
         outcome = Outcome(Measurement(status="pruned", error=reason))
-        for twin in self._open.pop(trial.trial_id, ()):
+        for twin in self._open.pop(work_key(trial), ()):
             row = build_row(twin, outcome, hardware, attempts=0) | {"evidence": evidence}
             earlier = self._reusable and self._reusable.pruned(row["trial_id"], row["trial_key"])
             if earlier and earlier["evidence"] == evidence:

@@ -31,7 +31,7 @@ def writing_tasks(
             return
         for (key, (data, _)), documents in zip(missing.items(), outcome.value, strict=True):
             assert data.written is not None
-            data.written[key] = keep_text(results, key, task.trial.model.name, documents)
+            data.written[key] = keep_text(results, key, documents)
 
     groups: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     for trial in trials:

@@ -17,7 +17,7 @@ from quant.errors import QuantsweepError
 logger = logging.getLogger("orchestrator.store")
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-z]+")
-"""A run's id starts with its second in UTC, so the names of its files tell the run and its age."""
+"""A run's id starts with a second in UTC, so the names of its files tell the run and its place in the order."""
 
 _ADVICE = {
     errno.ENOSPC: "the disk is full; free some space",

@@ -88,14 +88,6 @@ def _check(path: Place, schema: pa.Schema) -> None:
         raise ValueError("it holds no quantsweep rows")
 
 
-def newest_per_key(table: pa.Table) -> pa.Table:
-    """The newest row of each `trial_key`, oldest first."""
-    order = pc.sort_indices(table, [("created_at", "ascending"), ("run_id", "ascending")])
-    ranked = pa.table({"key": table["trial_key"].take(order), "rank": pa.arange(0, table.num_rows)})
-    last = ranked.group_by("key").aggregate([("rank", "max")])["rank_max"]
-    return table.take(order.take(last.combine_chunks().sort()))
-
-
 def require_results(results: Location) -> None:
     """Refuses a folder without rows, since a query on one most likely has a mistyped path."""
     if not (locate(results) / "trials").files(".parquet"):

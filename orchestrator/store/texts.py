@@ -9,11 +9,11 @@ from orchestrator.store.location import Location, locate
 from orchestrator.store.place import Place
 from quant.config.trial import digest
 
-FOLDER = "texts"
+TEXTS = "texts"
 
 
 def _file(results: Location, key: str) -> Place:
-    return locate(results) / FOLDER / f"{safe_name(key)}.json"
+    return locate(results) / TEXTS / f"{safe_name(key)}.json"
 
 
 def has_text(results: Location, key: str) -> bool:
@@ -31,12 +31,12 @@ def read_text(results: Location, key: str) -> np.ndarray | None:
         return None
 
 
-def keep_text(results: Location, key: str, model: str, documents: np.ndarray) -> np.ndarray:
+def keep_text(results: Location, key: str, documents: np.ndarray) -> np.ndarray:
     """Stores the tokens and returns them. If another run has stored its own meanwhile, it returns those."""
-    with (locate(results) / FOLDER / ".lock").locked():
+    with (locate(results) / TEXTS / ".lock").locked():
         if (theirs := read_text(results, key)) is not None:
             return theirs
         rows = documents.tolist()
-        content = {"model": model, "checksum": digest([key, rows]), "documents": rows}
+        content = {"checksum": digest([key, rows]), "documents": rows}
         _file(results, key).write(json.dumps(content, separators=(",", ":")).encode())
     return documents

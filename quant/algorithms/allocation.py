@@ -27,19 +27,20 @@ def expected_harms(
     fit: Callable[[Format, Tensor, Tensor], Parameters],
     weight: Tensor,
     hessian: Tensor,
-    cost: Tensor,
+    costs: Tensor,
     fisher: Tensor,
 ) -> Tensor:
     """Estimates from a sample of rows what each format would add to the loss, with GPTQ rounding.
 
     `fit` is given a format, the groups and their columns' importance. GPTQ need not be run, since it leaves about
-    the errors of plain rounding, each at its column's `cost`. Rows are drawn by their share of the harm,
+    the errors of plain rounding, each at its column's cost. `costs` and `fisher` have a row for first tokens and one for
+    later ones. Rows are drawn by their share of the harm,
     which in a head falls mostly on the few common tokens.
     """
     if not formats:
         return weight.new_empty(0)
-    sizes = weight.square().sum(dim=1).clamp_(min=1e-30)
-    shares = (fisher * sizes).cumsum(dim=0)
+    each = (costs.mean(dim=1) @ fisher * weight.square().sum(dim=1)).clamp_(min=1e-30)
+    shares = each.cumsum(dim=0)
     marks = (torch.arange(_SAMPLE_ROWS, device=weight.device) + 0.5) / _SAMPLE_ROWS * shares[-1]
     rows = torch.searchsorted(shares, marks).clamp_(max=len(weight) - 1)
     diagonal, harms = damped_diagonal(hessian), []
@@ -47,7 +48,8 @@ def expected_harms(
         groups = grouped(weight[rows], format.group_size)
         parameters = fit(format, groups, grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0))
         errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
-        harms.append((errors[:, : weight.shape[1]].square() @ cost / sizes[rows]).mean() * shares[-1])
+        harm = (costs @ errors[:, : weight.shape[1]].square().T * fisher[:, rows]).sum(dim=0)
+        harms.append((harm / each[rows]).mean() * shares[-1])
     return torch.stack(harms)
 
 

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quant.algorithms.calibration.stream import Batches, Stream
-from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.gptq import HessianFactor, damped_diagonal
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.models.streaming import Call
@@ -25,6 +25,7 @@ _FED_BY = {
     **dict.fromkeys(("o_proj", "out_proj", "dense"), ("v_proj",)),
 }
 _PROBE_TOKENS = 16
+_EVENING = 0.22
 _SMALLEST, _LARGEST = 1 / 32, 256.0  # of a scale, against the geometric mean of its site's
 
 
@@ -65,6 +66,20 @@ def bounded(scale: Tensor) -> Tensor:
     """Positive scales around 1, within a range that 16-bit activations can bear."""
     scale = scale.clamp(1e-20, 1e20)
     return (scale / scale.log().mean().exp()).clamp(_SMALLEST, _LARGEST)
+
+
+def evening_scale(site: Site, weights: Sequence[Tensor], hessian: Tensor, factor: HessianFactor) -> Tensor:
+    """A scale for a runtime that rounds the inputs in blocks, as llama.cpp does, as well as the weights.
+
+    Rounded weights lose least when it is the fourth root of a column's cost over its size. Rounded inputs lose least
+    when the large ones shrink, and those that GPTQ can make up for must shrink too. So it takes the middle.
+    """
+    inputs = damped_diagonal(hessian, 0.0) + 0.3 * hessian.diagonal().median()
+    sizes = sum(
+        (squares := weight.square().mean(dim=0)) / squares.mean().clamp(min=1e-30) + 1e-3
+        for weight in weights
+    )
+    return bounded(site.pooled((inputs * factor.cost).sqrt() / sizes) ** _EVENING)
 
 
 def find_sites(original: Original, layers: Sequence[Layer], batches: Batches) -> list[Site]:
@@ -217,6 +232,6 @@ class Folds:
             carry,
             factor.cost / scale.square(),
             None if factor.held_out is None else factor.held_out / scale,
-            None if factor.held_out_cost is None else factor.held_out_cost / scale.square(),
+            None if factor.held_out_costs is None else factor.held_out_costs / scale.square(),
         )
         return (hessian / scale).div_(scale[:, None]), factor

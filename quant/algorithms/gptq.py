@@ -1,7 +1,7 @@
 """Rounds weights to any levels by GPTQ, which spreads each column's error over the columns still to come."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -13,6 +13,11 @@ from quant.formats.levels import Levels
 
 DAMPING = 0.01
 BLOCK = 64
+FIRST_ROWS = 8
+"""Of held-out inputs, so many rows stand for the windows' first tokens, and the others for all later ones.
+
+Attention rests on the first token, so its inputs, and what an error in them costs, can differ a thousandfold.
+"""
 
 
 def damped_diagonal(hessian: Tensor, damping: float = DAMPING) -> Tensor:
@@ -30,6 +35,14 @@ def check_finite(hessian: Tensor) -> None:
 def output_error(difference: Tensor, hessian: Tensor) -> Tensor:
     """Returns the mean squared change in each output that a change in the weights causes."""
     return torch.linalg.vecdot(difference @ hessian, difference)
+
+
+def _by_position(squares: Tensor) -> Tensor:
+    return torch.stack([squares[:FIRST_ROWS].sum(dim=0), squares[FIRST_ROWS:].sum(dim=0)])
+
+
+def _as_later(values: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(values), values])
 
 
 class Columns(NamedTuple):
@@ -66,7 +79,7 @@ class HessianFactor:
     """What a unit of squared error costs in each column, once later columns have made up for it."""
     held_out: Tensor | None = None
     """Inputs S [rows, columns] that the Hessian was not summed over. SᵀS stands for the Hessian of new text."""
-    held_out_cost: Tensor | None = None
+    held_out_costs: Tensor | None = None
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float = DAMPING) -> Self:
@@ -90,23 +103,24 @@ class HessianFactor:
         pivots = carry.diagonal().clone()
         return cls(order, carry.div_(pivots[:, None]).contiguous(), pivots.square()[order.argsort()])
 
-    @property
-    def expected_cost(self) -> Tensor:
-        """`cost` on new text, as far as that is known."""
-        return self.cost if self.held_out_cost is None else self.held_out_cost
-
-    def cost_on(self, inputs: Tensor) -> Tensor:
-        """`cost` for other inputs S, whose Hessian is SᵀS: what the later columns fail to predict of each."""
+    def checked_on(self, held_out: Tensor) -> Self:
+        """Adds held-out inputs, and `cost` on them: the part of each column that the later ones fail to predict."""
         left = torch.linalg.solve_triangular(
-            self.carry, inputs[:, self.order], upper=False, left=False, unitriangular=True
+            self.carry, held_out[:, self.order], upper=False, left=False, unitriangular=True
         )
-        return left.square().sum(dim=0)[self.order.argsort()]
+        costs = _by_position(left.square_())[:, self.order.argsort()]
+        return replace(self, held_out=held_out, held_out_costs=costs)
 
-    def expected_error(self, difference: Tensor, hessian: Tensor) -> Tensor:
-        """`output_error` on new text, as far as that is known."""
+    @property
+    def expected_costs(self) -> Tensor:
+        """`cost` on new text as far as that is known, as the shares [2, columns] of first tokens and later ones."""
+        return _as_later(self.cost) if self.held_out_costs is None else self.held_out_costs
+
+    def expected_errors(self, difference: Tensor, hessian: Tensor) -> Tensor:
+        """`output_error` of [rows, columns] in the same way, as [2, rows]."""
         if self.held_out is None:
-            return output_error(difference, hessian)
-        return (difference @ self.held_out.T).square().sum(dim=-1)
+            return _as_later(output_error(difference, hessian))
+        return _by_position((self.held_out @ difference.T).square_())
 
     def solve(self, matrix: Tensor) -> Tensor:
         """Returns matrix · H⁻¹, where H is the damped Hessian."""

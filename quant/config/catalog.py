@@ -64,7 +64,7 @@ _FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune"}
 _GGUF = MethodInfo(
     "quant.methods.gguf:Gguf",
     bits=(),
-    settings=frozenset({"type", "pure", "target_mb", "tune", "damping"}),
+    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales"}),
     calibrated=True,
     fit_cost=lambda config: 3,
     random=True,
@@ -105,6 +105,7 @@ BUILT_IN = {
     "imatrix": replace(_PEER, implementation="quant.methods.llama_quantize:Imatrix"),
     "checkpoint": MethodInfo(
         "quant.methods.checkpoint:Checkpoint",
+        version="2",
         bits=(),
         settings=frozenset({"path"}),
         required={"path": "to a GGUF file or a compressed-tensors folder"},

@@ -31,11 +31,13 @@ class MethodConfig(Frozen):
     """Weighs each column's error by its mean squared input."""
     rounding: Literal["nearest", "gptq"] = "nearest"
     damping: float | None = Field(default=None, ge=1e-4, le=1e4)
-    """The share of a Hessian's mean diagonal that GPTQ adds to it. Without it, held-out windows choose the shrinkage."""
+    """The share of a Hessian's mean diagonal that GPTQ adds to it. By default, held-out windows choose how much."""
     sequential: bool = False
     """Takes each layer's statistics behind the layers already quantized, and corrects their error."""
     column_scales: bool = False
     """Keeps one 16-bit scale per input column, so that important columns get finer steps."""
+    fold_scales: bool = False
+    """Of `gguf`: evens out each layer's inputs by scales that are folded into the norm or the layer before it."""
     target_bits: float | None = Field(default=None, gt=2.0, le=9.0)
     """A budget of stored bits per weight, within which each layer gets its own width."""
     type: str | None = None
@@ -242,6 +244,7 @@ class MethodConfig(Frozen):
             self.damping and f"damp{self.damping:.12g}",
             self.sequential and "seq",
             self.column_scales and "cs",
+            self.fold_scales and "fold",
             self.target_bits and f"tb{self.target_bits}",
             self.allowed_bits,
             self.tune and f"tune{self.tune}",

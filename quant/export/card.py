@@ -95,12 +95,17 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
 
 
 def append_section(
-    folder: Path, title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], sentences: Sequence[str]
+    folder: Path,
+    title: str,
+    tables: Sequence[tuple[Sequence[str], Sequence[Sequence[str]]]],
+    sentences: Sequence[str],
 ) -> None:
-    """Adds a table and some sentences to the card in a folder. All of them stay text."""
-    table = [" | ".join(["", *map(_escaped, cells), ""]).strip() for cells in (headings, *rows)]
-    table.insert(1, "|" + " --- |" * len(headings))
-    lines = ["", f"## {title}", "", *table, "", *(f"- {_escaped(sentence)}" for sentence in sentences), ""]
+    """Adds tables, each as its headings and rows, and some sentences to the card in a folder. All of them stay text."""
+    lines = ["", f"## {title}", ""]
+    for headings, rows in tables:
+        first, *others = (" | ".join(["", *map(_escaped, cells), ""]).strip() for cells in (headings, *rows))
+        lines += [first, "|" + " --- |" * len(headings), *others, ""]
+    lines += [*(f"- {_escaped(sentence)}" for sentence in sentences), ""]
     with (folder / "README.md").open("a", encoding="utf-8") as file:
         file.write("\n".join(lines))
 

@@ -3,7 +3,6 @@
 import gc
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ import psutil
 import torch
 import transformers
 
+from quant.config.hardware import llama_cpp_program
 from quant.errors import FaultyExportError, InputError, UnsupportedError
 from quant.export.load import load_quantized
 from quant.export.predictions import gap, has_same_tokens, log_probabilities
@@ -30,11 +30,6 @@ class Run(NamedTuple):
     sentence: str
     """What the runtime did, or why it was not run."""
     failed: bool = False
-
-
-def find_llama_cpp(program: str) -> str | None:
-    """One of llama.cpp's programs, in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH."""
-    return shutil.which(program, path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)
 
 
 def run_export(folder: Path, receipt: Receipt, trust_remote_code: bool = False) -> Run:
@@ -65,7 +60,7 @@ def run_export(folder: Path, receipt: Receipt, trust_remote_code: bool = False) 
 
 
 def _under_llama_cpp(file: Path, expected: Predictions) -> tuple[list[int], np.ndarray]:
-    if (program := find_llama_cpp("llama-perplexity")) is None:
+    if (program := llama_cpp_program("llama-perplexity")) is None:
         raise UnsupportedError(
             "llama-perplexity is not in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH"
         )

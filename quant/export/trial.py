@@ -154,7 +154,8 @@ def _quantized_again(loaded: LoadedModel, trial: Trial, row: Row, calibration: D
         torch.set_num_threads(row.get("threads") or threads)
         torch.manual_seed(trial.seed)
         widths = {layer["name"]: layer["bits"] for layer in row.get("layer_errors") or []}
-        return quantize_trial(loaded, trial, calibration, widths=widths)[0]
+        types = dict(zip(widths, row.get("layer_types") or [], strict=False))
+        return quantize_trial(loaded, trial, calibration, widths=widths, types=types)[0]
     finally:
         torch.set_num_threads(threads)
 

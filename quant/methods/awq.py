@@ -76,5 +76,8 @@ class Awq(Woq):
             :, : sample.shape[1]
         ]
         change = restored.unflatten(0, (len(scales), -1)) / scales - sample
-        errors = change.square() @ factor.expected_cost if gptq else factor.expected_error(change, hessian)
+        if gptq:
+            errors = change.square() @ factor.expected_costs.sum(dim=0)
+        else:
+            errors = factor.expected_errors(change.flatten(0, 1), hessian).sum(dim=0).view(len(scales), -1)
         return candidates[errors.sum(dim=1).argmin()[None]][0]

@@ -109,9 +109,9 @@ class CodebookMethod(Method):
                     sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
                     stored = self.quantize(Job(layer, sample, tried, hessian, factor))
                     # A row's error goes with its size, which is known for the rows outside the sample too.
-                    error = factor.expected_error(stored.restore() - sample, hessian).sum()
+                    error = factor.expected_errors(stored.restore() - sample, hessian).sum(dim=1)
                     relative = error / sample.square().sum().clamp(min=1e-30)
-                    found[layer] = (relative * (fisher[layer] * weight.square().sum(dim=1)).sum())[None]
+                    found[layer] = (relative @ fisher[layer] @ weight.square().sum(dim=1))[None]
             return found
 
         options = {
@@ -192,7 +192,7 @@ class CodebookMethod(Method):
                 for layer in group:
                     job = self.completed(Job(layer, original.weight(layer), 0, hessian, factor))
                     assert job.hessian is not None and job.factor is not None
-                    cost = job.factor.expected_cost
+                    cost = job.factor.expected_costs
                     found[layer] = expected_harms(
                         formats[layer], partial(fit, job), job.weight, job.hessian, cost, fisher[layer]
                     )
@@ -224,7 +224,9 @@ class CodebookMethod(Method):
     @property
     def _identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
-        settings = self.config.model_dump(exclude={"target_bits", "target_mb", "type", "pure", "tune"})
+        settings = self.config.model_dump(
+            exclude={"target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
+        )
         return [settings, method_info(self.config.method).version, self.seed, self.scale_dtype]
 
     def _bytes(self, layer: Layer, bits: int) -> int:
@@ -271,7 +273,7 @@ class CodebookMethod(Method):
         if job.hessian is None or not (self.config.column_scales or len(formats) > 1):
             return choice
         hessian, sample = job.hessian, weight[evenly_spaced(len(weight), _SAMPLE_ROWS)]
-        error = job.factor.expected_error if job.factor else output_error
+        error = job.factor.expected_errors if job.factor else output_error
 
         def best(choices: list[_Choice]) -> _Choice:
             fitted, codes = self._code(job, sample, choices, factor)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quant.algorithms.allocation import Option, allocate
 from quant.algorithms.calibration.shared import Calibration
+from quant.algorithms.folding import Site, evening_scale, find_sites
 from quant.algorithms.shrinkage import factor_for
 from quant.config import LayerSelection
 from quant.errors import InputError, UnsupportedError
@@ -71,6 +72,26 @@ class Gguf(CodebookMethod):
     def smallest_bytes(self, layers: Sequence[Layer]) -> int:
         """The least `target_mb` that can be met, in bytes."""
         return self._size({layer: self._candidates(layer)[0] for layer in layers})
+
+    def folded_scales(
+        self, original: Original, layers: Sequence[Layer], calibration: Calibration
+    ) -> dict[Site, Tensor]:
+        if not self.config.fold_scales:
+            return {}
+        if not (
+            sites := {site.layers[0]: site for site in find_sites(original, layers, calibration.batches)}
+        ):
+            self.notes.append("This model has nothing to fold scales into.")
+            return {}
+        self.notes.append(
+            "Its weights hold folded scales, so a LoRA adapter of the original does not fit this file."
+        )
+        return {
+            site: evening_scale(site, [original.weight(each) for each in site.layers], hessian, factor)
+            for group, hessian, factor in calibration.hessians(original, layers, self.config.damping)
+            for layer in group
+            if (site := sites.get(layer))
+        }
 
     def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
         """Under `target_mb`, gives each tensor the type that lowers the expected KL most for its bytes."""

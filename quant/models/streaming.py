@@ -111,6 +111,8 @@ class Lockstep:
 
     def __init__(self, stops: Iterable[nn.Module], passes: Sequence[Callable[[], object]]) -> None:
         self._stops, self._passes = stops, [greenlet(_without_result(run)) for run in passes]
+        for each in self._passes:
+            each.gr_context = contextvars.copy_context()  # it would otherwise start with an empty one
         self.waiting: list[Call] = []
         """Where each pass stands. It is empty before the first `advance` and after the last."""
         self.running = 0
@@ -139,8 +141,6 @@ class Lockstep:
         self.waiting = []
         for number, each in enumerate(self._passes):
             self.running = number
-            if not each.dead:
-                each.gr_context = contextvars.copy_context()  # a coroutine would otherwise have an empty one
             if not each.dead and (call := each.switch()) is not None:
                 self.waiting.append(call)
         return bool(self.waiting)

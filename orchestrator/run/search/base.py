@@ -32,7 +32,7 @@ class BaseSearch(ABC):
         self._coordinator, self._rules, self._run = coordinator, rules, run
         self._journal = Journal(options.results, run.run_id)
         if not options.force:
-            self._journal.load(coordinator.cluster.hardware, options.fresh_since)
+            self._journal.load(coordinator.cluster.hardware, options.fresh_since, options.fresh_runs)
         self._deadline: float | None = None
 
     @abstractmethod

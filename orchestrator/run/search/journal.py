@@ -19,11 +19,13 @@ class Journal:
         self._path = self._folder / f"{safe_name(run_id)}.jsonl"
         self.answers: dict[str, tuple[Any, Hardware]] = {}
 
-    def load(self, hardware: Collection[Hardware], since: datetime | None) -> None:
+    def load(
+        self, hardware: Collection[Hardware], since: datetime | None, runs: Collection[str] | None
+    ) -> None:
         """Reads what earlier runs found. If the hardware is not known yet, answers from any hardware are accepted."""
         for path in self._folder.files(".jsonl"):
             with contextlib.suppress(OSError):
-                if since is None or path.changed_since(since):
+                if (runs is None or path.stem in runs) and (since is None or path.changed_since(since)):
                     for line in path.read().splitlines():
                         self._read(line, hardware, since)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.calibration.stream import Batches
+from quant.algorithms.gptq import FIRST_ROWS
 
 _HELD_OUT = 8  # one window in so many
 SKETCH_ROWS = 256
@@ -27,21 +28,28 @@ def divided(batches: Batches) -> tuple[Batches, Batches]:
 class Sketch:
     """A layer's inputs on the held-out windows, folded into a few rows S so that SᵀS estimates their Hessian.
 
-    Each token is added to one row with a random sign. Up to `SKETCH_ROWS` tokens, the estimate is exact.
+    Each token is added to one row with a random sign, so up to a token for each row the estimate is exact. The
+    windows' first tokens have `FIRST_ROWS` of their own.
     """
 
     def __init__(self, columns: int, device: torch.device) -> None:
-        self._rows, self.count = torch.zeros(SKETCH_ROWS, columns, device=device), 0
+        self._rows, self._counts = torch.zeros(SKETCH_ROWS, columns, device=device), [0, 0]
         self._signs = torch.Generator().manual_seed(0)
 
     def add(self, x: Tensor) -> None:
-        x = x.flatten(0, -2)
+        """Takes [windows, positions, columns], or [tokens, columns] where the positions are lost."""
+        if x.ndim == 3:
+            self._fold(x[:, 0], self._rows[:FIRST_ROWS], 0)
+            x = x[:, 1:]
+        self._fold(x.flatten(0, -2), self._rows[FIRST_ROWS:], 1)
+
+    def _fold(self, x: Tensor, rows: Tensor, part: int) -> None:
         signs = torch.randint(2, (len(x), 1), generator=self._signs, device="cpu") * 2.0 - 1
-        start = self.count % SKETCH_ROWS
-        ends = (0, 0, start, -(start + len(x)) % SKETCH_ROWS)
+        start = self._counts[part] % len(rows)
+        ends = (0, 0, start, -(start + len(x)) % len(rows))
         signed = torch.nn.functional.pad(x * signs.to(x.device, non_blocking=True), ends)
-        self._rows += signed.view(-1, *self._rows.shape).sum(dim=0)
-        self.count += len(x)
+        rows += signed.unflatten(0, (-1, len(rows))).sum(dim=0)
+        self._counts[part] += len(x)
 
     def rows(self) -> Tensor:
-        return self._rows[: self.count] / self.count**0.5
+        return self._rows[: FIRST_ROWS + self._counts[1]] / sum(self._counts) ** 0.5

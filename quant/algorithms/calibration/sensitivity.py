@@ -16,6 +16,7 @@ from quant.models.streaming import recomputed
 from quant.progress import advance
 
 _EMBEDDING_WINDOWS = 2
+_SAMPLED, _FEWEST_TOKENS = 4, 2048  # one window in so many, and at least so many tokens
 _MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
 
 
@@ -24,32 +25,49 @@ def sensitivities(
 ) -> Iterator[tuple[list[Layer], Tensor]]:
     """For each output of each layer, the Fisher information: KL ≈ ½ Σ Fisher · mean squared change.
 
-    It is the squared gradient of the loss, on tokens drawn from the model's own predictions.
+    It is the squared gradient of the loss, on tokens drawn from the model's own predictions. It has two rows,
+    for the windows' first tokens and for the later ones, each as if all `summed_tokens` were of its sort.
     """
     stream = Stream(model, layers, batches)
-    head, windows = stream.model.get_output_embeddings(), _windows(batches)
+    head, windows = stream.model.get_output_embeddings(), _sample(batches)
     watched = [
         head if getattr(head, "stored", None) is weight else weight for weight in stream.weights.values()
     ]
     totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed), strict=True))
+    tokens = _tokens(windows)
     for layer in layers:
         if layer.kind == "embedding":  # each row counts as often as it is looked up
             ids = torch.cat([window["input_ids"].flatten() for window in windows])
-            yield [layer], ids.bincount(minlength=layer.rows).float().to(stream.device)
+            yield [layer], ids.bincount(minlength=layer.rows).float().to(stream.device).repeat(2, 1)
         else:
-            yield [layer], totals[layer].expand(layer.rows).contiguous()
+            first, everywhere = totals[layer].expand(2, layer.rows)
+            yield [layer], torch.stack([first * (tokens / len(windows)), (everywhere - first).clamp(min=0)])
 
 
 def embedding_sensitivity(model: Any, batches: Batches, seed: int) -> Tensor:
     """The Fisher information of each column of one token's embedding. A few windows are enough for that."""
     stream, windows = Stream(model, [], batches), _windows(batches)[:_EMBEDDING_WINDOWS]
     (total,) = _fisher(stream, [stream.model.get_input_embeddings()], windows, seed)
-    return total / sum(window["input_ids"].numel() for window in windows)
+    return total[1] / _tokens(windows)
 
 
 def summed_tokens(batches: Batches) -> int:
     """The number of tokens that `sensitivities` sums over."""
-    return sum(window["input_ids"].numel() for window in _windows(batches))
+    return _tokens(_sample(batches))
+
+
+def _tokens(windows: Batches) -> int:
+    return sum(
+        window.get("input_ids", window.get("decoder_input_ids", Tensor())).numel() for window in windows
+    )
+
+
+def _sample(batches: Batches) -> Batches:
+    """A sum for each row needs far fewer tokens than a Hessian. The windows are drawn, since kinds take turns."""
+    windows = _windows(batches)
+    count = max(len(windows) // _SAMPLED, -(-_FEWEST_TOKENS * len(windows) // _tokens(windows)))
+    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0), device="cpu")
+    return [windows[place] for place in sorted(order[:count].tolist())]
 
 
 def _windows(batches: Batches) -> Batches:
@@ -61,13 +79,15 @@ def _windows(batches: Batches) -> Batches:
 
 
 def _fisher(stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed: int) -> list[Tensor]:
-    """The squared gradient of each module's outputs, summed over the tokens. It is 0 for one that never runs."""
-    totals = [torch.zeros(1, device=stream.device) for _ in modules]
+    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0."""
+    totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
     starts: list[Tensor] = []
 
     def watch(place: int, _: nn.Module, args: object, output: Tensor) -> Tensor:
         def add(gradient: Tensor) -> None:
-            totals[place] = totals[place] + gradient.flatten(0, -2).float().square().sum(dim=0)
+            squares = gradient.flatten(0, -2).float().square()
+            first = squares[: gradient.ndim == 3].sum(dim=0)
+            totals[place] = totals[place] + torch.stack([first, squares.sum(dim=0)])
 
         if not output.requires_grad:
             starts.append(output.requires_grad_())

@@ -65,7 +65,7 @@ class Calibration:
                     torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
                 )
 
-        size = sum(4 * layer.columns * (layer.columns + 2 + SKETCH_ROWS) for layer in layers)
+        size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
         for group, packed in self._shared("shrunk", layers, original.device, gather, size):
             if len(packed):
                 hessian, factor = _unpacked(packed)
@@ -169,7 +169,7 @@ def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
     """A Hessian is symmetric and its factor triangular, so one square holds both. Further rows hold the rest."""
     rest = [factor.cost[None]]
     if factor.held_out is not None:
-        rest += [factor.expected_cost[None], factor.held_out]
+        rest += [factor.expected_costs, factor.held_out]
     packed = torch.cat([hessian, *rest])
     packed[: len(hessian)].triu_().add_(factor.carry.tril_(-1))
     return packed
@@ -178,5 +178,5 @@ def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
 def _unpacked(packed: Tensor) -> tuple[Tensor, HessianFactor]:
     square, rest = packed[: packed.shape[1]], packed[packed.shape[1] :]
     order = square.diagonal().argsort(descending=True, stable=True)
-    held_out = (rest[2:], rest[1]) if len(rest) > 1 else ()
+    held_out = (rest[3:], rest[1:3]) if len(rest) > 1 else ()
     return statistics.mirrored(square.clone()), HessianFactor(order, square, rest[0], *held_out)

@@ -67,10 +67,10 @@ class _Inputs(_Moment):
         """Some models give every expert all the tokens, with zeros for those that are routed elsewhere."""
 
     def see(self, x: Tensor, held_out: bool) -> None:
-        x = x.flatten(0, -2)
+        whole, x = x, x.flatten(0, -2)
         self._seen[held_out] += x.any(dim=1).sum() if self.layer.kind == "experts" else len(x)
         if held_out:
-            self._sketch.add(x)
+            self._sketch.add(whole)
         elif self._banded:
             x = x.float()
             for start in range(0, x.shape[1], _BAND):

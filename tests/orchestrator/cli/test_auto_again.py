@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.llama_cpp import read_back, score
 from orchestrator.store import read_manifests
+from quant.config.hardware import llama_cpp_program
 from quant.export import gguf as writer
-from quant.export.runtimes import find_llama_cpp
 from quant.models.files import RECEIPT
 from tests.llama_cpp import load_model, sample_text, tiny_gguf_model
 from tests.orchestrator.cli.test_auto import scored_windows
@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
     (MODEL / "chat_template.jinja").write_text("{{ messages }}")
     (MODEL / "LICENSE").write_text("Free.")
     Path("notes.txt").write_text(sample_text(words=1200))
-    if program := find_llama_cpp("llama-perplexity"):
+    if program := llama_cpp_program("llama-perplexity"):
         Path("llama-perplexity").symlink_to(program)
     monkeypatch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
 
@@ -197,7 +197,7 @@ def test_it_repairs_its_folder_keeps_what_a_user_put_there_and_refuses_another_s
 
 
 def test_a_file_that_llama_cpp_runs_otherwise_is_not_announced(monkeypatch):
-    if not find_llama_cpp("llama-perplexity"):
+    if not llama_cpp_program("llama-perplexity"):
         pytest.skip("needs llama.cpp")
     file_bytes = writer._file_bytes
 

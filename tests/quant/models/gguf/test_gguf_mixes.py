@@ -10,9 +10,9 @@ import transformers
 
 from quant.config.gguf_types import MIX_NAMES
 from quant.errors import InputError
-from quant.export.gguf import write_gguf
 from quant.models.gguf.description import describe
 from quant.models.gguf.mixes import Fallback, fall_back
+from quant.models.gguf.writer import write_gguf
 from tests.llama_cpp import load_model, run, run_on_text, sample_text, tiny_gguf_model
 
 WIDE = dict(hidden_size=256, intermediate_size=256)
