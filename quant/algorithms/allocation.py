@@ -33,9 +33,8 @@ def expected_harms(
     """Estimates from a sample of rows what each format would add to the loss, with GPTQ rounding.
 
     `fit` is given a format, the groups and their columns' importance. GPTQ need not be run, since it leaves about
-    the errors of plain rounding, each at its column's cost. `costs` and `fisher` have a row for first tokens and one for
-    later ones. Rows are drawn by their share of the harm,
-    which in a head falls mostly on the few common tokens.
+    the errors of plain rounding, each at its column's cost. `costs` and `fisher` have a row for first tokens and one
+    for later ones. Rows are drawn by their share of the harm, which in a head falls mostly on the few common tokens.
     """
     if not formats:
         return weight.new_empty(0)

@@ -27,6 +27,9 @@ RaceWindows = Tensor | Sequence[Sequence[Conversation]]
 RACE_WINDOW = 128
 _RACE_SHARE = 4  # of chats and of held-out text, calibration leaves one part in so many to searches
 _FEWEST_RACE_WINDOWS = 4
+# Of a written document. The prediction from one token alone can have 100 times the KL of the others, and would be
+# half of a short document's.
+_UNSCORED = 1 / 8
 
 
 class TokenSource(ABC):
@@ -224,7 +227,7 @@ class MixedTokens(TokenSource):
         return self.scored()
 
     def scored(self) -> list[Conversation]:
-        return self._own_scored() + _conversations(self._documents(self._tested))
+        return self._own_scored() + _conversations(self._documents(self._tested), _UNSCORED)
 
     def kinds(self) -> list[str]:
         written = starts(self._tested.part, self._tested.count)
@@ -242,7 +245,10 @@ class MixedTokens(TokenSource):
         """The kinds take turns, and every other window is of the user's data for as long as that lasts."""
         documents = self._documents(self.data.raced(self.window))[:, :length]
         each = max(1, min(min(length, self.window) // documents.shape[1], len(documents) // 2))
-        written = [_conversations(documents[n : n + each]) for n in range(0, len(documents) - each + 1, each)]
+        written = [
+            _conversations(documents[n : n + each], _UNSCORED)
+            for n in range(0, len(documents) - each + 1, each)
+        ]
         own = self._own.race_windows(_half(reserved), length) if self._own else []
         own = [[chat] for chat in _conversations(own)] if isinstance(own, Tensor) else own
         return [window for pair in zip_longest(own[: len(written) + 1], written) for window in pair if window]
@@ -252,11 +258,12 @@ def _half(windows: int) -> int:
     return -(-windows // 2)
 
 
-def _conversations(windows: Windows | np.ndarray) -> list[Conversation]:
-    """Windows of text as conversations in which every token counts."""
+def _conversations(windows: Windows | np.ndarray, unscored: float = 0.0) -> list[Conversation]:
+    """Windows of text as conversations in which every token counts, but for a share at the start."""
     if not isinstance(windows, Tensor | np.ndarray):
         return list(windows)
-    return [Conversation(ids, np.arange(len(ids)) > 0) for ids in np.array(windows.tolist(), dtype=np.int64)]
+    scored = np.arange(windows.shape[1]) >= max(1, unscored * windows.shape[1])
+    return [Conversation(ids, scored) for ids in np.array(windows.tolist(), dtype=np.int64)]
 
 
 def token_source(trial: Trial, loaded: LoadedModel, data: Data, label: str) -> TokenSource:

@@ -33,7 +33,7 @@ def sensitivities(
     watched = [
         head if getattr(head, "stored", None) is weight else weight for weight in stream.weights.values()
     ]
-    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed), strict=True))
+    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored=1), strict=True))
     tokens = _tokens(windows)
     for layer in layers:
         if layer.kind == "embedding":  # each row counts as often as it is looked up
@@ -78,8 +78,13 @@ def _windows(batches: Batches) -> Batches:
     ]
 
 
-def _fisher(stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed: int) -> list[Tensor]:
-    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0."""
+def _fisher(
+    stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed: int, unscored: int = 0
+) -> list[Tensor]:
+    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0.
+
+    The loss leaves out so many `unscored` predictions. That from one token alone is fragile, and serves nobody.
+    """
     totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
     starts: list[Tensor] = []
 
@@ -101,7 +106,7 @@ def _fisher(stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed
         for done, window in enumerate(windows):
             advance(done, len(windows))
             with torch.enable_grad():
-                logits = stream.forward(window).logits[0].float()
+                logits = stream.forward(window).logits[0, unscored:].float()
                 chances = torch.rand(len(logits), generator=generator, device=logits.device)
                 loss = nn.functional.cross_entropy(logits, drawn(logits.detach(), chances), reduction="sum")
                 if loss.requires_grad:
