@@ -1,6 +1,7 @@
-"""Every name, call, flag, spec key and column of release 4ffb8d7 still works. Never remove an entry here."""
+"""Every name, call, flag, spec key and column of each release still works. Never remove an entry here."""
 
 import inspect
+import json
 import pkgutil
 import re
 from pathlib import Path
@@ -10,9 +11,14 @@ import torch
 import typer
 
 from orchestrator.cli import build_app
+from orchestrator.spec.json_schema import spec_schema
+from orchestrator.store.schema import SCHEMA
 from quantsweep import InputError, Job, Layer, Method, QuantsweepError, SweepSpec, load_results, quantize
+from tests.release.stored import keys_of
 
-# What the release listed in an `__all__` or named in its manual. A default of `...` is not a literal.
+SECOND = json.loads((Path(__file__).parent / "fixtures-2d144a4/interface.json").read_text())
+
+# What release 4ffb8d7 listed in an `__all__` or named in its manual. A default of `...` is not a literal.
 NAMES = """
 orchestrator.SweepSpec(*, name='sweep', models, datasets, eval=..., calibration=None, methods, exclude=(),
     layers=..., seed=0, tolerances=..., resources=..., search=None)
@@ -179,7 +185,9 @@ clip_words layer_errors
 """
 
 
-@pytest.mark.parametrize("entry", re.split(r"\n(?! )", NAMES.strip()), ids=lambda entry: entry.split("(")[0])
+@pytest.mark.parametrize(
+    "entry", [*re.split(r"\n(?! )", NAMES.strip()), *SECOND["names"]], ids=lambda entry: entry.split("(")[0]
+)
 def test_a_name_imports_and_accepts_the_same_calls(entry):
     name, bracket, parameters = entry.partition("(")
     found = pkgutil.resolve_name(name)
@@ -233,13 +241,13 @@ def test_a_method_is_given_what_the_manual_promised(monkeypatch):
     assert torch.equal(job.weight, model[0].weight)
 
 
-@pytest.mark.parametrize("words", COMMANDS)
-def test_a_command_keeps_its_arguments_and_flags(words):
+@pytest.mark.parametrize("words, usage", [*COMMANDS.items(), *SECOND["commands"].items()])
+def test_a_command_keeps_its_arguments_and_flags(words, usage):
     command = typer.main.get_command(build_app())
     for word in words.split():
         command = command.commands[word]
     flags = {flag for parameter in command.params for flag in parameter.opts}
-    then = COMMANDS[words].split()
+    then = usage.split()
     assert {flag for flag in then if flag.startswith("--")} <= flags
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
     assert len(arguments) >= sum(not word.startswith("--") for word in then)
@@ -272,3 +280,8 @@ def test_every_column_is_still_there():
     assert set(COLUMNS.split()) <= set(
         load_results(Path(__file__).parent / "fixtures/sweep/results", bulky=True).columns
     )
+    assert SECOND["columns"].items() <= {field.name: str(field.type) for field in SCHEMA}.items()
+
+
+def test_the_schema_of_a_spec_keeps_every_key():
+    assert {"search.max_size_mb", "methods.target_mb"} <= set(SECOND["keys"]) <= keys_of(spec_schema())

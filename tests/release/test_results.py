@@ -3,30 +3,20 @@
 import json
 import math
 import shutil
-from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
 
-from quant.config.hardware import cpu_name, library_versions
 from quant.config.trial import Trial
 from quantsweep import load_quantized, load_results, run_sweep
 from tests.orchestrator.command import quantsweep
+from tests.release.stored import Stored
 
-FIXTURES = Path(__file__).parent / "fixtures"
-ORIGIN = json.loads((FIXTURES / "origin.json").read_text())
-ROWS = [
-    row for path in sorted(FIXTURES.glob("sweep/results/trials/*")) for row in pq.read_table(path).to_pylist()
-]
+STORED = Stored("fixtures")
+FIXTURES, ROWS, SAME_ARITHMETIC = STORED.folder, STORED.rows, STORED.same_arithmetic
 GRID = [row for row in ROWS if row["sweep"] == "grid"]
-SAME_ARITHMETIC = (ORIGIN["cpu"], ORIGIN["libraries"]) == (
-    [cpu_name(), torch.backends.cpu.get_cpu_capability()],
-    library_versions(),
-)
 
 
 def label(row):
@@ -42,40 +32,15 @@ def has_a_new_id(row):
     return in_16_bits(row) or row["method"] == "awq"
 
 
-def relocated(folder):
-    """Copies the sweep as if the release had run it in this folder, on this CPU and with these libraries."""
-    shutil.copytree(FIXTURES / "sweep", folder, dirs_exist_ok=True)
-    changes = {ORIGIN["folder"]: str(folder), ORIGIN["device_name"]: cpu_name()}
-    changes |= {ORIGIN["libraries"][name]: version for name, version in library_versions().items()}
-    for row in ROWS:  # a key hashes the device's name
-        changes[row["trial_key"]] = Trial.model_validate_json(row["settings"]).trial_key(cpu_name())
-
-    def moved(text):
-        for old, new in changes.items():  # only where a value starts, so that no number is touched
-            text = new if text == old else text.replace(f'"{old}', json.dumps(new)[:-1])
-        return text
-
-    for path in folder.glob("results/*/*.json*"):
-        path.write_text(moved(path.read_text()))
-    for path in folder.glob("results/trials/*"):
-        table = pq.read_table(path)
-        rows = [
-            {name: moved(value) if isinstance(value, str) else value for name, value in row.items()}
-            for row in table.to_pylist()
-        ]
-        pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
-    return folder
-
-
 @pytest.fixture
 def sweep(tmp_path):
-    return relocated(tmp_path / "sweep")
+    return STORED.relocated(tmp_path / "sweep")
 
 
 @pytest.fixture(scope="module")
 def measured_today(tmp_path_factory):
     """The outcome of one more night on the release's baseline, and that night's rows."""
-    folder = relocated(tmp_path_factory.mktemp("sweep"))
+    folder = STORED.relocated(tmp_path_factory.mktemp("sweep"))
     night = quantsweep("nightly", folder / "grid.yaml", "--results", folder / "results", "--in-process")
     rows = load_results(folder / "results", bulky=True, latest=False)
     rows = rows[~rows.run_id.isin({row["run_id"] for row in ROWS})]
