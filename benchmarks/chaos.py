@@ -1,8 +1,8 @@
 """100 faults strike sweeps on a folder and on a bucket, and no stored row may be lost or doubled.
 
-    python -m benchmarks.chaos [--seed 0] [--scale 1]
+    python -m benchmarks.chaos [--seed 0] [--scale 1] [--only bucket]
 
-Drivers and workers are killed, the folder's own small disk is filled, and the bucket's S3 server is killed. Ray,
+Drivers, workers and compactions are killed, the folder's own small disk is filled, and the S3 server is killed. Ray,
 the store and the server are real, and a stand-in sleeps in place of each trial. It moves itself into a network
 namespace with only loopback.
 """
@@ -31,10 +31,11 @@ from benchmarks.standin import write_model
 from orchestrator.cluster.embedded import environment
 from orchestrator.store import RunWriter, StoreError, read_rows
 from orchestrator.store.parts import layouts
+from orchestrator.store.writer import compact_rows
 
 FAULTS = {
     "folder": {"driver": 14, "ending driver": 4, "worker": 16, "disk": 16},
-    "bucket": {"driver": 14, "ending driver": 8, "worker": 16, "server": 12},
+    "bucket": {"driver": 14, "ending driver": 4, "compaction": 4, "worker": 16, "server": 12},
 }
 METHOD = {"method": "woq", "bits": list(range(2, 9)), "clip": [0, 0.01, 0.02], "group_size": [None, 16, 32]}
 TRIALS = 64  # of each sweep, with `base`
@@ -117,7 +118,7 @@ class Campaign:
 
     def start(self) -> None:
         """Workers are slow to start, so a driver uses Ray only if one of them is to be killed before it is."""
-        on_ray = "worker" in takewhile(("worker", "server").__contains__, self.to_come)
+        on_ray = "worker" in takewhile(("worker", "server", "compaction").__contains__, self.to_come)
         where = ["--address", self.cluster.address] if on_ray else ["--in-process"]
         code = "import sys; from benchmarks.chaos import drive; drive(*sys.argv[1:])"
         command = [sys.executable, "-c", code, self.folder / "receipts", "run", self.folder / "spec.json"]
@@ -167,15 +168,27 @@ class Campaign:
             self.fill_the_disk()
         elif fault == "server":
             self.drop_the_server()
+        elif fault == "compaction":
+            self.kill_a_compaction()
         elif fault != "worker":
             self.kill_the_driver()
 
     def kill_the_driver(self) -> None:
         self.driver.kill()
         self.driver.wait()
-        self.in_compaction += self.is_compacting()
         self.check()
         self.start()
+
+    def kill_a_compaction(self) -> None:
+        """It runs beside the driver, and dies between writing a file and deleting the last of its parts."""
+        command = [sys.executable, "-m", "orchestrator.cli", "compact", "--results", self.results]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as compaction:
+            until(lambda: compaction.poll() is not None or self.is_compacting())
+            compaction.kill()
+        self.in_compaction += self.is_compacting()
+        self.check()
+        compact_rows(self.results)
+        self.check()
 
     def kill_a_worker(self) -> bool:
         for process in self.cluster.processes(self.cluster.nodes[0]):
@@ -207,13 +220,12 @@ class Campaign:
             self.start()
 
     def is_ending(self) -> bool:
-        """In a bucket, the driver is between writing a compacted file and deleting its parts."""
         model = f'"model-{self.sweeps}"'
         rows = sum(model in row for row in self.known.union(self.receipts()))
-        return rows >= TRIALS - 1 and (self.is_compacting() or not self.results.startswith("s3://"))
+        return rows >= TRIALS - 1
 
     def is_compacting(self) -> bool:
-        keys = self.server.files.find(f"{self.results}/trials") if self.results.startswith("s3://") else []
+        keys = self.server.files.find(f"{self.results}/trials")
         return any(layout.covered for layout in layouts(keys).values())
 
     def check(self) -> int:
@@ -249,7 +261,7 @@ class Campaign:
             f"{self.folder.name}: {', '.join(f'{n} × {fault}' for fault, n in sorted(Counter(self.faults).items()))}"
         )
         print(f"  {self.starts} drivers ({self.on_ray} on Ray) ran {self.sweeps} sweeps")
-        print(f"  {self.in_compaction} of them were killed in a compaction")
+        print(f"  {self.in_compaction} compactions were killed halfway")
         print(
             f"  {rows} rows of {self.sweeps * TRIALS} trials: {len(self.lost)} lost, {len(self.doubled)} doubled"
         )
@@ -263,6 +275,7 @@ def main() -> int:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of faults")
+    parser.add_argument("--only", choices=FAULTS)
     args = parser.parse_args()
     if reason := why_unavailable():
         raise SystemExit(f"the benchmark {reason}")
@@ -277,6 +290,8 @@ def main() -> int:
         cluster.add_node(num_cpus=2)
         disk = stack.enter_context(small_disk(folder / "disk"))
         for name, results in (("bucket", f"s3://{BUCKET}/results"), ("folder", str(disk / "results"))):
+            if args.only not in (None, name):
+                continue
             faults = [
                 fault for fault, times in FAULTS[name].items() for _ in range(round(times * args.scale))
             ]

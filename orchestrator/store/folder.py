@@ -11,7 +11,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from orchestrator.store.files import StoreError, is_listed, replace_file, writing
-from orchestrator.store.place import Lock, Place
+from orchestrator.store.place import Compacted, Lock, Place
 
 
 class Folder(Place):
@@ -68,8 +68,11 @@ class Folder(Place):
     def extend(self, added: Callable[[], bytes], whole: Callable[[], bytes]) -> None:
         self.write(whole())
 
-    def compact(self, ended: Iterable[str]) -> None:
-        """There are no parts to join."""
+    def seal(self) -> None:
+        """The file is whole already."""
+
+    def compact(self, ended: Iterable[str] = ()) -> Compacted:
+        return Compacted()
 
     def discard(self, name: str) -> None:
         path = self.location / name

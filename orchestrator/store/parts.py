@@ -7,6 +7,11 @@ readers skip what is covered, so a kill at any moment loses and doubles nothing.
 
 A listing is no snapshot, but it goes in order of name, and an object sorts after all that it covers. So a listing
 that comes too late for a part still finds its cover.
+
+Plain Parquet readers know none of this, so a run deletes and covers no part of a file of rows: only `quantsweep
+compact` does. To keep our own reading fast, the parts after the first are in a folder, `run.added/000002.parquet`,
+which a listing shows as one name, and the writer leaves a copy of them all in `_joined.run.parquet`, which those
+readers skip. The first part stays outside, so that a release that looks into no folder still sees a later format.
 """
 
 import re
@@ -20,7 +25,8 @@ import pyarrow.parquet as pq
 
 from orchestrator.store.schema import as_parquet
 
-_PART = re.compile(r"(.+)\.(first)?(\d{6,})(\.parquet|\.log|\.jsonl)")
+_PART = re.compile(r"(.+)\.(first|added/)?(\d{6,})(\.parquet|\.log|\.jsonl)")
+COPY = "_joined."
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,17 @@ def part_name(file: str, number: int, first: bool = False) -> str:
 
     >>> part_name("run.log", 2), part_name("run.log", 2, first=True)
     ('run.000002.log', 'run.first000002.log')
+    >>> part_name("run.parquet", 1), part_name("run.parquet", 2)
+    ('run.000001.parquet', 'run.added/000002.parquet')
     """
     path = PurePosixPath(file)
-    return f"{path.stem}.{'first' if first else ''}{number:06}{path.suffix}"
+    kind = "first" if first else "added/" if path.suffix == ".parquet" and number > 1 else ""
+    return f"{path.stem}.{kind}{number:06}{path.suffix}"
+
+
+def files_with_folders(folders: Iterable[str]) -> set[str]:
+    """The files whose later parts are in these folders."""
+    return {f"{name.removesuffix('.added')}.parquet" for name in folders if name.endswith(".added")}
 
 
 def layouts(names: Iterable[str]) -> dict[str, Layout]:
@@ -57,7 +71,7 @@ def layouts(names: Iterable[str]) -> dict[str, Layout]:
     numbered: dict[str, list[tuple[int, bool, str]]] = defaultdict(list)
     for name in names:
         if match := _PART.fullmatch(name):
-            numbered[match[1] + match[4]].append((int(match[3]), bool(match[2]), name))
+            numbered[match[1] + match[4]].append((int(match[3]), match[2] == "first", name))
         else:
             whole.add(name)
     found = {file: Layout([file], [name for _, _, name in numbered.pop(file, ())]) for file in whole}
@@ -78,10 +92,11 @@ def join(file: str, contents: dict[str, bytes]) -> bytes:
     """The content of a file, from that of its parts by name. A damaged part raises `ValueError`."""
     if file in contents or not file.endswith(".parquet"):
         return b"".join(contents.values())
-    return as_parquet(pa.concat_tables([_rows(*part) for part in contents.items()]).combine_chunks())
+    return as_parquet(pa.concat_tables([rows_in(*part) for part in contents.items()]).combine_chunks())
 
 
-def _rows(name: str, content: bytes) -> pa.Table:
+def rows_in(name: str, content: bytes) -> pa.Table:
+    """The rows of one object. A damaged one raises `ValueError`."""
     try:
         return pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read(
             use_threads=False

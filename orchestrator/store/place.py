@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Self, TypeVar
@@ -12,6 +13,15 @@ import pyarrow as pa
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Compacted:
+    """The numbers of objects that a compaction wrote and deleted, and of the damaged files that it left alone."""
+
+    written: int = 0
+    deleted: int = 0
+    damaged: int = 0
 
 
 class Lock(ABC):
@@ -117,8 +127,12 @@ class Place(ABC):
         """Adds rows to a Parquet file, all or none, from a file of the `added` rows or one of the `whole`."""
 
     @abstractmethod
-    def compact(self, ended: Iterable[str]) -> None:
-        """Joins the parts of this folder's files. Nothing more may be added to those whose names have `ended`."""
+    def seal(self) -> None:
+        """Says that `extend` has added the last rows. It changes nothing that a plain Parquet reader sees."""
+
+    @abstractmethod
+    def compact(self, ended: Iterable[str] = ()) -> Compacted:
+        """Joins the parts of this folder's files. Nothing more may be added to those that are sealed or `ended`."""
 
     @abstractmethod
     def discard(self, name: str) -> None:

@@ -11,7 +11,7 @@ import psutil
 from pydantic import BaseModel, Field
 
 from orchestrator.redact import redact
-from orchestrator.store.files import safe_name
+from orchestrator.store.files import StoreError, logger, safe_name
 from orchestrator.store.location import Location, locate
 from orchestrator.store.place import Place
 from orchestrator.tasks import Outcome, Task
@@ -106,8 +106,11 @@ class RunLog:
 
     def compact(self) -> None:
         """Joins the parts of the run's log and of its search journal. Nothing can be added to either afterwards."""
-        self._folder.compact([self.path.name])
-        (self._results / "searches").compact([f"{self._name}.jsonl"])
+        try:
+            self._folder.compact([self.path.name])
+            (self._results / "searches").compact([f"{self._name}.jsonl"])
+        except StoreError as error:
+            logger.warning("%s The next run that ends will compact this run's log.", error)
 
     def heartbeat(self) -> Heartbeat | None:
         """Reads the last heartbeat, if there is one."""

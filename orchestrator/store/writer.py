@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from orchestrator.store.files import RUN_ID, StoreError, check_format, safe_name
 from orchestrator.store.location import Location, locate
-from orchestrator.store.place import Place
+from orchestrator.store.place import Compacted, Place
 from orchestrator.store.schema import FORMAT_VERSION, SCHEMA, as_parquet
 
 # In a folder, the current file is rewritten for each row: these bound that cost, and keep the files few.
@@ -34,6 +34,20 @@ def run_of_file(name: str) -> str | None:
     return match[2] if match and _COUNTDOWN - int(match[1]) <= FORMAT_VERSION else None
 
 
+def compact_rows(results: Location) -> Compacted:
+    """Joins the parts of a bucket's rows. Runs and our own readers may go on meanwhile, but plain readers may not."""
+    folder = locate(results) / "trials"
+    _check_newest_format(folder)
+    return folder.compact()
+
+
+def _check_newest_format(folder: Place) -> None:
+    for path in folder.files(".parquet")[:1]:
+        prefix = path.name.partition("-")[0]
+        if len(prefix) == 4 and prefix[0] == "f" and prefix[1:].isdecimal():
+            check_format(path, _COUNTDOWN - int(prefix[1:]))
+
+
 class RunWriter:
     """Writes one run's rows. Entering it checks that the folder can take them."""
 
@@ -43,23 +57,19 @@ class RunWriter:
     def __init__(self, results: Location, run_id: str) -> None:
         self._folder = locate(results) / "trials"
         self._run_id = run_id
-        self._names: list[str] = []
         self._start_file()
 
     def __enter__(self) -> Self:
-        for path in self._folder.files(".parquet")[:1]:
-            prefix = path.name.partition("-")[0]
-            if len(prefix) == 4 and prefix[0] == "f" and prefix[1:].isdecimal():
-                check_format(path, _COUNTDOWN - int(prefix[1:]))
+        _check_newest_format(self._folder)
         self._folder.check_writable()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Compacts the files. Nothing is pending, since every row was stored when `add` returned."""
-        ended = list(self._names)
+        """Seals the last file. Nothing is pending, since every row was stored when `add` returned."""
+        last = self._path
         self._start_file()  # for a row that comes late
         if not isinstance(error, StoreError):
-            self._folder.compact(ended)
+            last.seal()
 
     def add(self, row: Mapping[str, Any]) -> None:
         """Stores a row, which is readable at once.
@@ -79,11 +89,12 @@ class RunWriter:
         self._path.extend(lambda: as_parquet(added), lambda: as_parquet(table))
         self._rows = table
         if table.num_rows >= ROWS_PER_FILE or table.nbytes >= BYTES_PER_FILE:
+            full = self._path
             self._start_file()
+            full.seal()
 
     def _start_file(self) -> None:
         self._path = self._folder / new_file_name(self._run_id)
-        self._names.append(self._path.name)
         self._rows = SCHEMA.empty_table()
 
     def _complete(self, row: Mapping[str, Any], now: datetime) -> dict[str, Any]:

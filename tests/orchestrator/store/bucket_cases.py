@@ -1,8 +1,10 @@
 """Results on a real S3 server. `test_bucket.py` runs these in a network namespace with only loopback."""
 
+import asyncio
 import itertools
 import json
 import secrets
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +12,20 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from benchmarks.plain_reads import FAULTS, read_beside_drivers
 from benchmarks.s3_server import BUCKET, s3_server
 from orchestrator import load_results, run_sweep
-from orchestrator.store import RunWriter, StoreError, lease, read_manifests, read_rows
+from orchestrator.store import RunWriter, StoreError, lease, objects, read_manifests, read_rows
 from orchestrator.store.location import locate
 from orchestrator.store.nightly_state import editing, night_lock, read_state
 from orchestrator.store.objects import ObjectStore
-from orchestrator.store.schema import TABLE_COLUMNS
+from orchestrator.store.patience import Patience
+from orchestrator.store.schema import SCHEMA, TABLE_COLUMNS, as_parquet
+from orchestrator.store.writer import compact_rows, new_file_name
 from quant import load_quantized
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.nightly.tiny_sweep import Sweep as TinySweep
@@ -43,11 +49,17 @@ def results(server, tmp_path, monkeypatch):
 
 @pytest.fixture
 def names(server, results):
-    return lambda folder: [key.rpartition("/")[2] for key in server.files.find(f"{results}/{folder}")]
+    return lambda folder: [
+        key.partition(f"/{folder}/")[2] for key in server.files.find(f"{results}/{folder}")
+    ]
 
 
 def bits(results):
     return sorted(read_rows(results, ["bits"])["bits"].to_pylist())
+
+
+def plain_bits(results):
+    return sorted(pd.read_parquet(f"{results}/trials")["bits"])
 
 
 def test_every_command_works_from_a_bucket(results, names, server, tmp_path, llama_dir, text_file):
@@ -73,7 +85,13 @@ def test_every_command_works_from_a_bucket(results, names, server, tmp_path, lla
     assert json.loads(sweep("report", "--json").out)[-1] == f"{results}/reports/index.html"
     assert server.files.info(f"{results}/reports/tiny.html")["ContentType"] == "text/html"
     assert len(pd.read_parquet(f"{results}/trials")) == len(load_results(results, latest=False)) == 7
-    assert (len(names("trials")), len(names("logs"))) == (3, 3)
+    stored = load_results(results, latest=False, bulky=True)
+    assert sweep("compact").out.startswith("Wrote 3 objects in place of ")
+    assert (len(names("trials")), len(names("logs")), len(plain_bits(results))) == (3, 3, 7)
+    assert load_results(results, latest=False, bulky=True).to_json(date_format="iso") == stored.to_json(
+        date_format="iso"
+    )
+    assert json.loads(sweep("compact", "--json").out) == {"written": 0, "deleted": 0, "damaged": 0}
 
 
 def test_two_drivers_share_a_bucket_that_is_read_meanwhile(results, names, server, sweep):
@@ -111,16 +129,71 @@ def test_a_search_resumes_from_its_journal_in_parts(results, names, sweep):
     assert len(sweep.events("race")) == asked
 
 
-def test_no_file_of_rows_is_written_twice(results, names, monkeypatch):
-    keys, put = [], ObjectStore.put
-    monkeypatch.setattr(ObjectStore, "put", lambda *call: keys.append(call[1]) or put(*call))
-    with RunWriter(results, "r") as writer:
-        for width in (2, 3, 4):
-            writer.add(row(bits=width))
-            assert pd.read_parquet(f"{results}/trials")["bits"].tolist() == list(range(2, width + 1))
-    assert len(set(keys)) == len(keys) and len(names("trials")) == 1
-    writer.add(row(bits=5))  # as a run does with a row that came while it was being interrupted
-    assert bits(results) == [2, 3, 4, 5]
+def test_runs_only_add_to_what_a_plain_reader_sees(results, server, monkeypatch):
+    """After each request, it finds every object that it could have listed before, unchanged, and each row once."""
+
+    def watched(real):
+        def request(*call):
+            real(*call)
+            found = server.files.find(f"{results}/trials", detail=True)
+            now = {
+                (key, facts["ETag"]) for key, facts in found.items() if key.rpartition("/")[2][0] not in "._"
+            }
+            assert seen <= now
+            seen.update(now)
+            assert plain_bits(results) == bits(results) == list(range(len(now)))
+
+        return request
+
+    seen, killed = set(), RunWriter(results, "killed")
+    for width in (0, 1):
+        killed.add({"bits": width})
+    monkeypatch.setattr("orchestrator.store.writer.ROWS_PER_FILE", 3)
+    monkeypatch.setattr(ObjectStore, "put", watched(ObjectStore.put))
+    monkeypatch.setattr(ObjectStore, "delete", watched(ObjectStore.delete))
+    with RunWriter(results, "r") as adding:
+        for width in range(2, 7):
+            adding.add({"bits": width})
+    adding.add({"bits": 7})  # as a run does with a row that came while it was being interrupted
+    assert len(seen) == 8
+
+
+def test_plain_pandas_reads_beside_two_drivers(results, tmp_path):
+    counts = read_beside_drivers(tmp_path / "drivers", results, reads=12)
+    assert [counts[fault] for fault in FAULTS] == [0, 0, 0] and counts["rows"] >= 2
+
+
+def test_our_reader_needs_one_request_for_a_sealed_file_however_many_its_parts(results, server, monkeypatch):
+    with RunWriter(results, "r") as adding:
+        for width in range(20):
+            adding.add({"bits": width})
+    calls, real = [], server.files._call_s3
+
+    async def counted(method, *arguments, **options):
+        answer = await real(method, *arguments, **options)
+        calls.append(method)
+        return answer
+
+    monkeypatch.setattr(server.files, "_call_s3", counted)
+    assert bits(results) == list(range(20)) and calls.count("get_object") == 1
+    assert sum(map(len, ObjectStore("s3").list_top(f"{results[5:]}/trials"))) == 3
+
+
+def test_the_parts_that_release_2d144a4_left_are_read_and_compacted(results, names, server):
+    """One of its runs was killed while it wrote, and another in the middle of its compaction."""
+    writing, ending = (new_file_name(run).removesuffix(".parquet") for run in "ab")
+    left = {
+        f"{writing}.first000002": [1, 2],
+        f"{writing}.000003": [3],
+        f"{ending}.000002": [5],
+        ending: [4, 5],
+    }
+    for name, widths in left.items():
+        table = pa.Table.from_pylist([{"bits": width} for width in widths], SCHEMA)
+        server.files.pipe_file(f"{results}/trials/{name}.parquet", as_parquet(table))
+    assert bits(results) == [1, 2, 3, 4, 5]
+    assert quantsweep("compact", "--results", results).code == 0
+    assert bits(results) == plain_bits(results) == [1, 2, 3, 4, 5] and len(names("trials")) == 2
 
 
 class Killed(BaseException):
@@ -153,40 +226,64 @@ def test_a_death_at_any_request_loses_and_doubles_nothing(results, server, monke
                     for width in (3, 4):
                         writer.add({"bits": width})
                         added.append(width)
+                compact_rows(place)
                 break
             except Killed:
                 pass
         stored = bits(place)
         assert stored in (added, [*added, added[-1] + 1])
-        with RunWriter(place, "c"):
-            pass
+        compact_rows(place)
         assert bits(place) == sorted(pd.read_parquet(f"{place}/trials")["bits"]) == stored
         assert len(server.files.find(f"{place}/trials")) == 2
-    assert requests == 10  # a probe and its removal, 2 parts, 2 compacted files, and 4 parts deleted
+    assert (
+        requests == 12
+    )  # a probe and its removal, 2 parts, their copy, 2 compacted files, and 5 objects deleted
 
 
-def test_another_driver_may_compact_under_a_writer_and_a_reader(results, names):
-    with RunWriter(results, "slow") as writer:
+def test_a_compaction_may_run_under_a_writer_and_a_reader(results, names):
+    with RunWriter(results, "slow") as adding:
         for width in range(1, 7):
-            writer.add({"bits": width})
+            adding.add({"bits": width})
             (listed,) = (locate(results) / "trials").files(".parquet")
             content = listed.read()
-            with RunWriter(results, "quick"):
-                pass
+            compact_rows(results)
             assert (listed.read(), len(names("trials"))) == (content, 1)
-    assert bits(results) == pd.read_parquet(f"{results}/trials")["bits"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert bits(results) == plain_bits(results) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("windows", [8, 500_000])
+def test_a_reader_follows_a_copy_that_a_compaction_moves(results, windows):
+    store_run(results, [row(window_kl=np.random.default_rng(0).random(windows).tolist())])
+    (listed,) = (locate(results) / "trials").files(".parquet")
+    content = listed.read()
+    assert compact_rows(results).deleted == 2
+    with listed.open() as file:
+        assert file.read() == content
 
 
 def test_a_damaged_part_is_named_and_is_not_compacted_away(results, names, server, caplog):
     store_run(results, [row(bits=8)])
-    with RunWriter(results, "r") as writer:
-        writer.add(row(bits=3))
-        writer.add(row(bits=4))
+    with RunWriter(results, "r") as adding:
+        adding.add(row(bits=3))
+        adding.add(row(bits=4))
         damaged = names("trials")[-1]
         server.files.pipe_file(f"{results}/trials/{damaged}", b"no rows")
     assert bits(results) == [8] and damaged in caplog.text
+    assert quantsweep("compact", "--results", results).code == 1 and damaged in names("trials")
     server.files.rm_file(f"{results}/trials/{damaged}")
     assert bits(results) == [3, 8]
+
+
+@pytest.mark.parametrize("index", [0, 1, 2], ids=["copy", "first part", "second part"])
+def test_a_compaction_mends_a_sealed_file_from_what_is_whole(results, names, server, caplog, index):
+    with RunWriter(results, "r") as adding:
+        adding.add(row(bits=3))
+        adding.add(row(bits=4))
+    damaged = names("trials")[index]
+    server.files.pipe_file(f"{results}/trials/{damaged}", b"no rows")
+    assert (bits(results), damaged in caplog.text) == (([3, 4], False) if index else ([], True))
+    assert quantsweep("compact", "--results", results).code == 0
+    assert bits(results) == plain_bits(results) == [3, 4] and len(names("trials")) == 1
 
 
 @pytest.mark.parametrize("filter", [None, pc.field("model") == "m"])
@@ -200,13 +297,55 @@ def test_a_fault_of_the_server_never_passes_for_damage(results, server, monkeypa
     assert read_rows(results, ["bits", "kl_p99"], filter).to_pylist() == [{"bits": 4, "kl_p99": None}]
     assert sum(sizes) < 1_000_000  # the scores take 4 MB
 
-    def fail(*arguments, **options):
+    async def fail(*arguments, **options):
         raise OSError(5, "We encountered an internal error")
 
-    monkeypatch.setattr(server.files, "cat_file", fail)
+    monkeypatch.setattr(server.files, "_cat_file", fail)
     for read in (lambda: read_rows(results, filter=filter), lambda: read_manifests(results)):
         with pytest.raises(StoreError, match=f"cannot read {results}/.*internal error"):
             read()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("QUANTSWEEP_BUCKET_TIMEOUT", "2")
+    monkeypatch.setitem(objects._PATIENCE, "s3", Patience())
+
+
+def test_a_server_that_never_answers_is_announced_and_given_up(
+    results, server, impatient, monkeypatch, caplog
+):
+    store_run(results, [row()])
+    with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        patch.setattr(ObjectStore, "_files", type(server.files)(endpoint_url=address))
+        done = quantsweep("status", "--results", results)
+        assert (done.code, "its server has not answered for 2 s" in done.err) == (2, True)
+        assert caplog.text.count(f"Still waiting for the server to list {results}/") == 1
+        began = time.monotonic()
+        with pytest.raises(StoreError, match=r"cannot write .* has not answered"):
+            (locate(results) / "heartbeat").write(b"")
+        assert time.monotonic() - began < 1.5  # what tidies up does not wait as long again
+    assert bits(results) == [4]
+
+
+def test_a_slow_request_is_awaited_while_the_server_answers_others(results, server, impatient, monkeypatch):
+    store_run(results, [row()])
+    real = server.files._ls
+
+    async def slow(*arguments, **options):
+        await asyncio.sleep(3)
+        return await real(*arguments, **options)
+
+    monkeypatch.setattr(server.files, "_ls", slow)
+    assert bits(results) == [4]
+
+
+@pytest.mark.parametrize("seconds", ["soon", "0", "nan"])
+def test_a_timeout_that_is_no_time_is_refused(results, monkeypatch, seconds):
+    monkeypatch.setenv("QUANTSWEEP_BUCKET_TIMEOUT", seconds)
+    done = quantsweep("status", "--results", results)
+    assert (done.code, "set it to a number of seconds above 0" in done.err) == (2, True)
 
 
 def test_wrong_credentials_are_an_error_and_not_an_empty_bucket(results, server, monkeypatch):

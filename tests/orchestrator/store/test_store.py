@@ -22,6 +22,7 @@ from orchestrator.store import RunWriter, StoreError, load_results, read_manifes
 from orchestrator.store.files import safe_name
 from orchestrator.store.schema import FORMAT_KEY, FORMAT_VERSION, SCHEMA
 from orchestrator.store.writer import ROWS_PER_FILE
+from tests.orchestrator.command import quantsweep
 from tests.orchestrator.rows import row, store_run
 
 # Adds rows until it has the number asked for, and prints each key once `add` has returned.
@@ -73,6 +74,14 @@ def test_a_full_file_is_never_written_again(tmp_path):
     assert sorted(pq.read_metadata(path).num_rows for path in full.parent.iterdir()) == [1, ROWS_PER_FILE]
 
 
+def test_a_folder_has_nothing_to_compact(tmp_path):
+    store_run(tmp_path, [row()])
+    before = snapshot(tmp_path)
+    done = quantsweep("compact", "--results", tmp_path)
+    assert (done.code, "nothing to join" in done.out, snapshot(tmp_path)) == (0, True, before)
+    assert "there are no results" in quantsweep("compact", "--results", tmp_path / "mistyped").err
+
+
 def test_mistakes_of_the_caller_are_not_swallowed(tmp_path):
     with RunWriter(tmp_path, "r") as writer:
         writer.add(row())
@@ -87,6 +96,9 @@ def test_two_runs_share_a_folder_while_it_is_read(tmp_path):
         counts = []
         while first.poll() is None or second.poll() is None:
             counts.append(read_rows(tmp_path, ["trial_key", "window_kl"]).num_rows)
+            if counts[-1]:
+                plain = pd.read_parquet(tmp_path / "trials")["trial_key"]
+                assert plain.is_unique and len(plain) >= counts[-1]
     assert counts == sorted(counts)  # a file that was caught half written would lower a count
     assert any(0 < count < 300 for count in counts)
     keys = pd.read_parquet(tmp_path / "trials")["trial_key"]
