@@ -6,12 +6,15 @@ The seconds are an estimate from the rates in `benchmarks/counter.py`. `benchmar
 import argparse
 import contextlib
 import os
+import resource
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 from safetensors.torch import save_file
 from tabulate import tabulate
@@ -25,6 +28,7 @@ from quant.runtime.session import Session
 
 TOKENS, WINDOW = 300_000, 2048
 DEVICE_BYTES = 0.92 * 84.4e9  # what a session uses of an idle H100
+HOST_BYTES = 2 * 10**9
 
 
 class CountedWorker:
@@ -58,10 +62,27 @@ class CountedWorker:
 
 
 @contextlib.contextmanager
+def capped_memory(more_bytes: int) -> Iterator[None]:
+    """On Linux, an allocation fails once this process has grown by so many bytes.
+
+    The host's tensors here are one value, expanded. Code that copied them all would ask for the whole model's size.
+    """
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "linux":
+            before = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            limit = psutil.Process().memory_info().data + more_bytes
+            if soft == resource.RLIM_INFINITY or limit < soft:
+                resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+                stack.callback(resource.setrlimit, resource.RLIMIT_DATA, before)
+        yield
+
+
+@contextlib.contextmanager
 def counted_worker(shapes: dict[str, int], tokens: int = TOKENS) -> Iterator[CountedWorker]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, QUANTSWEEP_CACHE=f"{folder}/cache", QUANTSWEEP_WEIGHTS_GB="0"),
+        capped_memory(HOST_BYTES),
     ):
         yield CountedWorker(shapes, Path(folder), tokens)
 

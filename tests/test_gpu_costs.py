@@ -1,13 +1,15 @@
 """What a trial at Llama-3's shapes asks of a GPU, counted on meta tensors and held to the speed targets."""
 
 import dataclasses
+import sys
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from benchmarks import counter, gpu
-from benchmarks.costs import DEVICE_BYTES, counted_worker
+from benchmarks.costs import DEVICE_BYTES, HOST_BYTES, counted_worker
 from benchmarks.counter import Costs
 from benchmarks.random_llama import SHAPES, TARGETS
 
@@ -83,6 +85,15 @@ def test_70_billion_weights_go_through_80_gb():
     assert small.streamed and small.time_ms > 0
     assert warm.bytes_uploaded == pytest.approx(137e9, rel=0.01)
     assert max(cold.peak_bytes, warm.peak_bytes) <= DEVICE_BYTES
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's data")
+def test_code_that_copies_the_weights_on_the_host_fails_before_it_fills_the_machine():
+    with counted_worker(SHAPES["70B"] | {"num_hidden_layers": 1}, tokens=2048) as worker:
+        head = worker.host_model.lm_head.weight
+        with pytest.raises(RuntimeError, match="allocate memory"):
+            head.float()
+    assert torch.empty_like(head).nbytes > HOST_BYTES  # the cap is lifted, and these pages are never touched
 
 
 def test_the_gpu_benchmark_runs_on_a_tiny_model(capsys, monkeypatch):

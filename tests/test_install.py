@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,13 @@ import pytest
 from tests.llama_cpp import tiny_gguf_model
 
 ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """It is removed at once, since pytest would keep the environment's gigabytes for three runs."""
+    with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+        yield Path(folder)
 
 
 @pytest.mark.slow

@@ -81,7 +81,6 @@ def test_a_killed_worker_is_replaced_and_gpus_go_back_as_the_queue_drains(cluste
     assert all("py_modules_files" in event["code"] for event in sweep.events())
 
 
-@pytest.mark.slow
 def test_a_new_node_gets_work_and_its_loss_costs_no_row(cluster, sweep):
     sweep.change(methods=SIX)
     sweep.script({"run": "gate"})

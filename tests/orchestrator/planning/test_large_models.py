@@ -53,7 +53,8 @@ def llama(sweep, fake_gpus, monkeypatch):
         )
         return snapshot
 
-    return make
+    yield make
+    shutil.rmtree(sweep.folder / "hub")  # pytest would keep it, with its sparse file of 70 GB
 
 
 @pytest.fixture

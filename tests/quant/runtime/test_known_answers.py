@@ -39,7 +39,7 @@ def wikitext(shared):
         pytest.param(SMOL, None, 20.846, 0.4183, 0, marks=slow),
         pytest.param(SMOL, 8, 20.936, 0.4181, 0.0049, marks=slow),
         pytest.param(SMOL, 6, 22.055, 0.4136, 0.0543, marks=slow),
-        pytest.param(SMOL, 4, 39.632, 0.3361, 0.642, marks=slow),
+        (SMOL, 4, 39.632, 0.3361, 0.642),
     ],
 )
 def test_language(session, wikitext, model, bits, perplexity, accuracy, kl):
@@ -64,7 +64,6 @@ def test_pythia_in_float16_has_its_float32_perplexity(session, wikitext):
     assert 0.001 < row.kl_noise < 0.05
 
 
-@slow
 @torch.no_grad()
 def test_distilgpt2_in_bfloat16_is_a_plain_loop_with_float32_logits(session, wikitext):
     model = AutoModelForCausalLM.from_pretrained(DISTIL, dtype=torch.bfloat16)
