@@ -56,8 +56,9 @@ class Patience:
                     self._warned = time.monotonic()
                     logger.warning("Still waiting for the server to %s, after %.0f s.", what, waited)
         finally:
-            for future in filter(None, (request, probing)):
-                future.cancel()
+            request.cancel()
+            if probing:
+                probing.cancel()
         self._answered()
         return request.result()
 

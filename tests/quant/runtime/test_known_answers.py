@@ -57,13 +57,13 @@ def in_dtype(session, model, wikitext, dtype, tokens):
     return session.run(trial.model_copy(update={"dtype": dtype}), data)
 
 
-@slow
 def test_pythia_in_float16_has_its_float32_perplexity(session, wikitext):
     row = in_dtype(session, "EleutherAI/pythia-70m", wikitext, "float16", 1024)
     assert row.perplexity == pytest.approx(54.549, rel=0.01)
     assert 0.001 < row.kl_noise < 0.05
 
 
+@slow
 @torch.no_grad()
 def test_distilgpt2_in_bfloat16_is_a_plain_loop_with_float32_logits(session, wikitext):
     model = AutoModelForCausalLM.from_pretrained(DISTIL, dtype=torch.bfloat16)
