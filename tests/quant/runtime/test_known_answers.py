@@ -39,7 +39,7 @@ def wikitext(shared):
         pytest.param(SMOL, None, 20.846, 0.4183, 0, marks=slow),
         pytest.param(SMOL, 8, 20.936, 0.4181, 0.0049, marks=slow),
         pytest.param(SMOL, 6, 22.055, 0.4136, 0.0543, marks=slow),
-        pytest.param(SMOL, 4, 39.632, 0.3361, 0.642, marks=slow),
+        (SMOL, 4, 39.632, 0.3361, 0.642),
     ],
 )
 def test_language(session, wikitext, model, bits, perplexity, accuracy, kl):
@@ -57,7 +57,6 @@ def in_dtype(session, model, wikitext, dtype, tokens):
     return session.run(trial.model_copy(update={"dtype": dtype}), data)
 
 
-@slow
 def test_pythia_in_float16_has_its_float32_perplexity(session, wikitext):
     row = in_dtype(session, "EleutherAI/pythia-70m", wikitext, "float16", 1024)
     assert row.perplexity == pytest.approx(54.549, rel=0.01)
