@@ -84,15 +84,29 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="default: the test.parquet beside the calibration text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument(
+        "--tokens", action="store_true", help="CALIBRATION is a JSON file from benchmarks.unseen_vllm"
+    )
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    every = windows_of(tokenizer, args.calibration)
-    chosen = every[torch.linspace(0, len(every) - 1, CALIBRATION_WINDOWS).round().long()]
-    scored = windows_of(tokenizer, args.data or args.calibration.with_name("test.parquet"))[:SCORED_WINDOWS]
+    if args.tokens:
+        given = json.loads(args.calibration.read_bytes())
+        chosen, texts = (
+            torch.tensor(given["calibration"]),
+            {k: torch.tensor(v) for k, v in given["texts"].items()},
+        )
+    else:
+        every = windows_of(tokenizer, args.calibration)
+        chosen = every[torch.linspace(0, len(every) - 1, CALIBRATION_WINDOWS).round().long()]
+        test = args.data or args.calibration.with_name("test.parquet")
+        texts = {"test": windows_of(tokenizer, test)[:SCORED_WINDOWS]}
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     with torch.no_grad():
-        hidden = [model.base_model(ids[None]).last_hidden_state[0, :-1] for ids in scored]
+        hidden = {
+            text: [model.base_model(ids[None]).last_hidden_state[0, :-1] for ids in windows]
+            for text, windows in texts.items()
+        }
     head = model.get_output_embeddings()
 
     args.output.mkdir(parents=True, exist_ok=True)
@@ -106,7 +120,7 @@ def main() -> None:
             processor=tokenizer,
             dataset=Dataset.from_dict({"input_ids": chosen, "attention_mask": torch.ones_like(chosen)}),
             recipe=RECIPES[name](),
-            num_calibration_samples=CALIBRATION_WINDOWS,
+            num_calibration_samples=len(chosen),
             max_seq_length=WINDOW,
             shuffle_calibration_samples=False,
         )
@@ -118,8 +132,9 @@ def main() -> None:
             "model": args.model,
             "layers": len(layers),
             "quantize_s": round(time.perf_counter() - started, 1),
-            **scores(model, head, hidden, scored),
         }
+        found = {text: scores(model, head, hidden[text], windows) for text, windows in texts.items()}
+        summary |= {"texts": found} if args.tokens else found["test"]
         path.write_text(json.dumps(summary, indent=2) + "\n")
         print(name, summary, flush=True)
 

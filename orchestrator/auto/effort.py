@@ -34,7 +34,7 @@ class Effort:
     tokens_per_input: int
     """Calibration has at least so many tokens for each input of the widest layer."""
     quick: bool = False
-    """Whether to leave out the races and the tuning that are unlikely to change anything."""
+    """Whether to leave out the races and tuning that are unlikely to change the pick, and the files beside it."""
 
     def for_width(self, columns: int) -> Self:
         """Takes more calibration windows for a model whose widest layer has this many inputs."""

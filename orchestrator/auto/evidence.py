@@ -50,6 +50,8 @@ class Evidence:
     usual: Row | None
     trade_off: list[Row]
     base: Row | None
+    foreseen: list[Row] = field(default_factory=list)
+    """The pruned rows of the trade-off, where it was only forecast."""
     speeds: dict[str, Speed] = field(default_factory=dict)
     """The keys are the trials' ids."""
 
@@ -59,16 +61,14 @@ class Evidence:
         by_id = {row["trial_id"]: row for row in rows}
         working = [row for row in rows if row["status"] == "ok"]
 
-        def row_of(entry: Entry) -> Row | None:
+        def row_of(entry: Entry, among: Sequence[Row] = working) -> Row | None:
             config = MethodConfig(**entry)
             same = (
-                row
-                for row in working
-                if (row["method"], row["params"]) == (config.label, config.params_label)
+                row for row in among if (row["method"], row["params"]) == (config.label, config.params_label)
             )
             return next((row for row in same if config.bits in (None, row["bits"])), None)
 
-        usual = proposal.candidates.usual
+        usual, pruned = proposal.candidates.usual, [row for row in rows if row["status"] == "pruned"]
         return cls(
             proposal,
             pick,
@@ -76,6 +76,7 @@ class Evidence:
             usual and row_of(usual),  # type: ignore[arg-type]
             [row for row in map(row_of, proposal.candidates.trade_off) if row],
             next((row for row in working if row["method"] == BASE), None),
+            [row for entry in proposal.candidates.trade_off if (row := row_of(entry, pruned))],
         )
 
     @property
@@ -170,6 +171,13 @@ class Evidence:
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
         found += self._against_the_usual()
+        forecasts = [
+            f"{facts['forecast_kl'] / first.forecast:.2g} times its KL at {facts['file_size_mb']:,.0f} MB"
+            for facts in (json.loads(row["evidence"]) for row in self.foreseen)
+            if first.forecast and facts.get("forecast_kl")
+        ]
+        if forecasts:
+            found.append(f"The forecast for other sizes is about {', and '.join(forecasts)}.")
         if _kinds(pick):
             found.append(
                 "The model wrote the mixed text itself, and calibration saw text like it, so expect other figures "

@@ -106,7 +106,7 @@ def propose(
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
     candidates = choose_candidates(skeleton, goal, has_llama_quantize)
     effort = _fitted(EFFORTS[effort_name].for_width(max(layer.columns for layer in skeleton.layers)), plan)
-    compared = [*filter(None, [candidates.usual]), *candidates.trade_off]
+    compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
     limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}

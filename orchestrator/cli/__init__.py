@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli import (
     authoring,
     auto,
+    compact,
     export,
     functions,
     nightly,
@@ -35,7 +36,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
         functions.functions,
     ),
     _NIGHTLY: (nightly.nightly, nightly.compare, nightly.accept),
-    "Keep results": (results.report, results.merge, results.import_),
+    "Keep results": (results.report, results.merge, results.import_, compact.compact),
 }
 """The commands under their headings, in the order of the help."""
 

@@ -30,6 +30,7 @@ CARRIED_FOR_A_BUCKET = (
     "AWS_PROFILE",
     "AWS_REGION",
     "AWS_SHARED_CREDENTIALS_FILE",
+    "QUANTSWEEP_BUCKET_TIMEOUT",
     "GOOGLE_APPLICATION_CREDENTIALS",
 )
 WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")

@@ -32,6 +32,8 @@ class Finalist(BaseModel):
     kl: float
     upper_bound: float
     """The KL is below this at the search's confidence."""
+    forecast: float | None = None
+    """The estimate of its KL before it was quantized."""
 
 
 class Pick(BaseModel):

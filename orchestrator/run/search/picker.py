@@ -177,6 +177,7 @@ def _pick(entry: _Entry) -> Pick:
                 windows=len(each.window_kl),
                 kl=each.kl,
                 upper_bound=contest.upper_bound(each),
+                forecast=next(e.forecast for e in contest.entrants if each in (e, *e.tuned)),
             )
             for each in contest.finalists
         ],

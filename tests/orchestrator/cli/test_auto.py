@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -13,6 +14,7 @@ from benchmarks.llama_cpp import read_back, score, score_file
 from orchestrator.auto.effort import EFFORTS
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests
+from quant.data.prompts import CALIBRATED, UNSEEN
 from quant.errors import InputError
 from quant.models.files import RECEIPT
 from quant.runtime.session import Session
@@ -32,11 +34,12 @@ def auto(model, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     Path("notes.txt").write_text(sample_text(words=4000))
 
-    def call(*flags, model=model, data="notes.txt", timed=False):
+    def call(*flags, model=model, data="notes.txt", timed=False, blend=False):
+        flags = (*(["--data", data, *["--only-data"] * (not blend)] if data else []), *flags)
         with monkeypatch.context() as patch:
             if not timed:
                 patch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
-            return quantsweep("auto", model, "--data", data, "--effort", "low", "--in-process", *flags)
+            return quantsweep("auto", model, "--effort", "low", "--in-process", *flags)
 
     return call
 
@@ -62,7 +65,7 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
     assert done.code == 0, done.err
     (file,) = Path("my, $file").glob("*.gguf")
     pick, _, rows = the_pick()
-    usual = rows.query("params == 'Q4_K_M'").iloc[0]
+    usual = rows.query("method == 'llama_quantize'").iloc[0]
     assert file.stat().st_size == round(pick.file_size_mb * 1e6) <= usual.file_size_mb * 1e6 + 1000
     assert pick.kl_divergence < usual.kl_divergence
     scored = scored_windows(model, "my, $file.yaml")
@@ -71,7 +74,7 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
     assert "again" not in done.err
     assert shlex.split(done.out.splitlines()[-1]) == ["llama-server", "-m", f"./{file}"]
     card = (file.parent / "README.md").read_text()
-    for role in ("pick", "usual", "smaller", "larger", "original"):
+    for role in ("pick", "usual", "original"):
         line = next(line for line in done.out.splitlines() if line.startswith(role))
         cells = next(each for each in card.splitlines() if each.startswith(f"| {role} |"))
         assert cells.replace("|", " ").split() == line.split()
@@ -79,6 +82,38 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
     assert "Under llama.cpp its predictions are the scored model's" in done.out
     run("llama-completion", "-m", file, "-p", "ba", "-n", 4, "-no-cnv")
     assert "output tok/s" in done.out and "output tok/s" in card
+    smaller, larger = re.search(r"other sizes is about (\S+) times .*, and (\S+) times", card).groups()
+    assert float(smaller) > 2 and float(larger) < 0.5 and "LoRA adapter of the original does not fit" in card
+
+
+@pytest.mark.parametrize("data", [None, "notes.txt"])
+def test_it_gives_the_kl_of_each_kind_of_text_on_the_terminal_and_in_the_card(auto, data):
+    done = auto("--out", "small", data=data, blend=True)
+    assert done.code == 0, done.err
+    pick, _, rows = the_pick()
+    usual, card = rows.query("method == 'imatrix'").iloc[0], Path("small/README.md").read_text()
+    assert [each["kind"] for each in pick.kl_by_kind] == [*["own"] * bool(data), *CALIBRATED, *UNSEEN]
+    for ours, theirs in zip(pick.kl_by_kind, usual.kl_by_kind, strict=True):
+        line = next(line for line in done.out.splitlines() if line.startswith(f"{ours['kind']} "))
+        shown = [float(figure) for figure in re.findall(r"(\S+) ±", line)]
+        assert (shown[0], shown[-1]) == pytest.approx((ours["kl"], theirs["kl"]), rel=0.01)
+        assert any(each.replace("|", " ").split() == line.split() for each in card.splitlines())
+
+
+def test_above_low_effort_it_tunes_its_finalists_and_measures_other_sizes(auto):
+    assert auto("--effort", "medium", "--out", "small", "--dry-run").code == 0
+    spec = yaml.safe_load(Path("small.yaml").read_text())
+    assert [entry["method"] for entry in spec["methods"] if "tune" not in entry] == ["imatrix"]
+    assert len(spec["search"]["keep"]) == 3 and "trust_forecast" not in spec["search"]
+
+
+def test_too_few_chats_are_refused_before_the_search_unless_they_are_blended(auto, tmp_path):
+    chatty = tiny_model(tmp_path / "chatty", chat_template=CHAT_TEMPLATE)
+    write_chats("chats.jsonl", tiny_chats(count=10))
+    flags = ["--for", "transformers", "--max-size-mb", 100]
+    done = auto(*flags, model=chatty, data="chats.jsonl")
+    assert (done.code, Path("results").exists()) == (2, False) and "leave out --only-data" in done.err
+    assert auto(*flags, model=chatty, data="chats.jsonl", blend=True).code == 0
 
 
 def test_for_vllm_it_writes_a_folder_within_the_size_that_transformers_loads(auto, model):
@@ -187,9 +222,9 @@ def test_a_dry_run_saves_a_spec_and_never_replaces_an_edited_one(model, tmp_path
     shutil.copytree(model, "1.10")
     done = quantsweep("auto", "./1.10", "--dry-run", "--out", "small")
     assert (done.code, sorted(os.listdir())) == (0, ["1.10", "small.yaml"])
-    assert "Your own would be better" in done.err and "the size of Q4_K_M" in done.err
+    assert "--data FILE adds your own" in done.err and "the size of Q4_K_M" in done.err
     spec = SweepSpec.from_file("small.yaml")
-    assert (spec.models[0].name, spec.datasets[0].path, spec.search.runtime) == ("1.10", "pydoc", "llama.cpp")
+    assert (spec.models[0].name, spec.datasets[0].path, spec.search.runtime) == ("1.10", "mixed", "llama.cpp")
     edited = yaml.safe_dump(yaml.safe_load(Path("small.yaml").read_text()) | {"seed": 1})
     Path("small.yaml").write_text(edited)
     assert "small-2.yaml" in quantsweep("auto", "./1.10", "--dry-run", "--out", "small").err
@@ -239,8 +274,19 @@ def test_a_model_that_the_runtime_cannot_take_is_refused_with_the_cause(
 @pytest.mark.parametrize("name", EFFORTS)
 @pytest.mark.parametrize("tokens", [400, 5000, 31_000, 10**6])
 def test_the_windows_fit_the_held_out_text(name, tokens):
-    effort = EFFORTS[name].for_text(tokens, 4 * tokens, 1024, "notes")
+    wanted = EFFORTS[name].for_window(min(1024, EFFORTS[name].window))
+    effort = wanted.for_text(tokens, 4 * tokens, "notes", blended=False)
     assert (effort.calibration_windows + effort.validation_windows) * effort.window <= tokens
     assert effort.window <= 1024 and effort.validation_windows >= 3 and effort.calibration_windows >= 8
+    blend = wanted.for_text(tokens, 4 * tokens, "notes", blended=True)
+    assert blend.calibration_windows * blend.window == wanted.calibration_windows * wanted.window
     with pytest.raises(InputError, match="too short"):
-        EFFORTS[name].for_text(380, 4000, 1024, "notes")
+        wanted.for_text(380, 4000, "notes", blended=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "tokens"), [("low", 1536, 4096), ("low", 8192, 8192), ("high", 14336, 229376)]
+)
+def test_wider_layers_get_more_calibration_tokens(name, columns, tokens):
+    effort = EFFORTS[name].for_width(columns)
+    assert effort.calibration_windows * effort.window == tokens

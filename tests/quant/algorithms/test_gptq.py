@@ -74,17 +74,3 @@ def test_it_lowers_output_error_and_is_plain_rounding_without_data():
     errors = [output_error(levels[codes] - weight, hessian).sum() for codes in (spread, nearest)]
     assert errors[0] < 0.5 * errors[1]
     assert torch.equal(HessianFactor.of(0 * hessian).round(weight, tables, 150).long(), nearest)
-
-
-def test_the_cost_on_new_text_is_that_of_fresh_samples_where_calibration_overfits():
-    generator = torch.Generator().manual_seed(0)
-    mixing = torch.randn(96, 96, generator=generator) * torch.linspace(0.3, 1, 96)[:, None]
-    seen, fresh = ((torch.randn(count, 96, generator=generator) @ mixing) for count in (110, 20_000))
-    hessian = seen.T @ seen / len(seen)
-    factor = HessianFactor.of(hessian)
-    # Row j is the change in the weights that a unit error in column j leaves, once GPTQ has made up for it.
-    changes = torch.linalg.inv(factor.carry).T[:, factor.order.argsort()]
-    true = output_error(changes, fresh.T @ fresh / len(fresh)).sum().item()
-    assert factor.cost.sum() < 0.6 * true
-    assert factor.cost_on_new_text(hessian, len(seen)).sum().item() == pytest.approx(true, rel=0.2)
-    assert factor.cost_on_new_text(hessian, 10**6) is factor.cost

@@ -1,6 +1,7 @@
 """The method from a sweep's row to a file, which independent code and real llama.cpp read."""
 
 import dataclasses
+import shutil
 
 import gguf
 import pytest
@@ -182,3 +183,21 @@ def test_a_model_that_llama_cpp_cannot_take_is_skipped_with_the_cause(
 def test_bad_settings_name_their_cause(settings, cause):
     with pytest.raises(ValueError, match=cause):
         MethodConfig(method="gguf", **settings)
+
+
+def test_folded_scales_even_out_huge_inputs_so_that_llama_cpp_rounds_them_well(
+    session, wide, texts, tmp_path
+):
+    model = load_model(wide)
+    block = model.model.layers[0]
+    with torch.no_grad():  # the same function, with a few inputs 200 times the others
+        block.post_attention_layernorm.weight[::32] *= 200
+        for layer in (block.mlp.gate_proj, block.mlp.up_proj):
+            layer.weight[:, ::32] /= 200
+    folder = shutil.copytree(wide, tmp_path / "uneven")
+    model.save_pretrained(folder)
+    row, file = exported(session, folder, texts, tmp_path / "out", type="Q4_K_M", fold_scales=True)
+    (norm,) = (each.data for each in gguf.GGUFReader(file).tensors if each.name == "blk.0.ffn_norm.weight")
+    assert norm.max() < 10 * norm.min() and "LoRA" in row.notes
+    theirs, ours = perplexities(file, folder, read_back(file, str(folder)))
+    assert theirs == pytest.approx(ours, rel=0.01)
