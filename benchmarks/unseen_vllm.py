@@ -48,15 +48,11 @@ def main() -> None:
         original, ours = llama_cpp.original_model(options.model), llama_cpp.load_float32(str(folder / "out"))
         table = []
         for name, windows in texts.items():
-            kl, their_kl = (
-                llama_cpp.score(original, ours, torch.tensor(windows)).kl,
-                theirs["texts"][name]["kl_divergence"],
-            )
+            kl = llama_cpp.score(original, ours, torch.tensor(windows)).kl
+            their_kl = theirs["texts"][name]["kl_divergence"]
             table.append([name, their_kl, kl, kl / their_kl])
     print(tabulate(table, ["text", theirs["quantizer"], "auto", "ratio"], floatfmt=".3g"))
-    print(
-        f"auto took {usage.cpu_seconds / 60:.1f} CPU minutes, and llm-compressor {theirs['quantize_s'] / 60:.1f} minutes"
-    )
+    print(f"auto took {usage.cpu_seconds / 60:.1f} CPU minutes, and the peer {theirs['quantize_s'] / 60:.1f}")
     sys.exit(0 if all(ratio < 1 for *_, ratio in table) else 1)
 
 

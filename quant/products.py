@@ -41,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """Adds a · b to the total. All three are float32, and so is the arithmetic."""
-    if _accuracy.get() != "plain" and total.is_cpu and b.numel() and _onednn_is_faster(few_tokens=False):
+    if _accuracy.get() != "plain" and total.is_cpu and b.numel() and _onednn_is_faster():
         total += _by_onednn(a, b.T)
     else:
         total.addmm_(a, b)
@@ -76,7 +76,7 @@ class _Product(torch.autograd.Function):
 
 def _multiply(x: Tensor, weight: Tensor, accuracy: Accuracy, into: Tensor) -> None:
     x = x.to(_dtype(accuracy)).contiguous()
-    by_onednn = x.dtype == torch.float32 and _onednn_is_faster(len(x) <= _FEW_TOKENS)
+    by_onednn = x.dtype == torch.float32 and _onednn_is_faster()
     for rows, part in _parts(weight, len(x), x.dtype):
         if by_onednn:
             into[:, rows] = _by_onednn(x, part)
@@ -104,11 +104,11 @@ def _has_bfloat16() -> bool:
 
 
 @functools.cache
-def _onednn_is_faster(few_tokens: bool) -> bool:
-    """torch takes MKL, which is slow on few tokens and leaves the AVX-512 of AMD's processors unused.
+def _onednn_is_faster() -> bool:
+    """torch takes MKL, which leaves the AVX-512 of AMD's processors unused.
 
     It is a rule and not a timing, so that one machine always gives the same sums.
     """
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return False
-    return "AMD" in cpu_name() and (few_tokens or torch.backends.cpu.get_cpu_capability() == "AVX512")
+    return "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -13,7 +13,7 @@ from quant.algorithms.gptq import FIRST_ROWS, HessianFactor, check_finite
 _SHRINKAGES = (1000.0, 30.0, 10.0, 5.0, 2.5, 1.2, 0.6, 0.3, 0.1, 0.02)
 _UNCHECKED = 1.0  # where nothing is held out
 _TRIED_COLUMNS = 1024
-_NEAR = 1.005
+_NOISE = 0.08  # about the relative error with which one held-out row tells two shrinkages apart
 
 
 def factor_for(hessian: Tensor, held_out: Tensor | None, damping: float | None = None) -> HessianFactor:
@@ -48,4 +48,4 @@ def _best_share(hessian: Tensor, unit: Tensor, held_out: Tensor) -> Tensor:
         errors.append(torch.where(failed > 0, torch.inf, (left * lower.diagonal().square()) @ weights))
     found = torch.stack(errors)
     shares = torch.tensor(_SHRINKAGES, device="cpu").to(hessian.device, non_blocking=True)
-    return shares[(found <= _NEAR * found.min()).byte().argmax()[None]]
+    return shares[(found <= (1 + _NOISE / max(1, len(held_out)) ** 0.5) * found.min()).byte().argmax()[None]]

@@ -15,7 +15,7 @@ from quant.products import accurate_to
 from quant.progress import advance, phase
 from quant.runtime.loaded_model import LoadedModel
 
-_CPU_CACHE_BYTES = 3.3e9  # of keys and values
+_CPU_CACHE_BYTES = 4.8e9  # of keys and values
 _MOST_DOCUMENTS = 256
 _PROMPT_SHARE = 3 / 4  # of a document, at most
 

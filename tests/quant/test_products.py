@@ -9,7 +9,7 @@ from quant.products import accurate_to, add_product, linear
 def either_library(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("torch has no oneDNN")
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda few_tokens: request.param)
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: request.param)
     monkeypatch.setattr(products, "_has_bfloat16", lambda: True)
     monkeypatch.setattr(products, "_PART", 64 * 40)
 
