@@ -224,7 +224,7 @@ def _validation_windows(effort: Effort, plan: Plan) -> int:
     from quant.runtime.racing import race_windows
     from quant.runtime.session import Session
 
-    (trial,), (corpus,) = plan.trials("cpu"), plan.corpora.values()
+    trial, (corpus,) = plan.trials("cpu")[-1], plan.corpora.values()
     trial = trial.model_copy(update={"eval": trial.eval.model_copy(update={"window": effort.window})})
     assert corpus.calibration is not None
     loaded = Session("cpu").load(trial)

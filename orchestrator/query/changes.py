@@ -35,6 +35,7 @@ CAUSES = {
     "chat_template": "chat template",
     "tasks": "task files or their harness",
     "method_version": "method version",
+    "hessians": "use of the calibration windows",
     "torch_version": "torch",
     "transformers_version": "transformers",
     "torchao_version": "torchao",
@@ -92,6 +93,7 @@ def with_inputs(row: Row) -> Row:
     model = trial.get("model", {})
     template = (model["chat_template"] or "none") if "chat_template" in model else None
     found = {"chat_template": template, "method_version": trial.get("method_version")}
+    found["hessians"] = "some held out" if trial.get("held_out") else "all in the Hessians"
     return found | trial.get("inputs", {}) | row
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from orchestrator.methods import BASE
@@ -146,9 +146,10 @@ def compare_runs(
             result.changes.append(status_change(was, now))
         elif now["status"] == "ok":
             group = now["model"], now["dataset"]
-            result.changes += quality_changes(
-                was, now, (old_bases.get(group), new_bases.get(group)), tolerances
-            )
+            changes = quality_changes(was, now, (old_bases.get(group), new_bases.get(group)), tolerances)
+            if was["hessians"] != now["hessians"]:  # other weights, so the earlier scores set no limit
+                changes = [replace(c, verdict="changed") if c.verdict == "regression" else c for c in changes]
+            result.changes += changes
             result.changes += cost_changes(was, now, second, tolerances)
     result.differences = sorted(
         {printable(_difference(c, was, now)) for was, now in pairs for c in differing(was, now)}
@@ -191,6 +192,11 @@ def _without_scores(result: Comparison, pairs: list[tuple[Row, Row]], added: lis
         (now, f"its row in {result.before} is {fate(was)}")
         for was, now in pairs
         if was["status"] != "ok" and works(now)
+    ]
+    causes += [
+        (now, f"a release that calibrated in another way made its row in {result.before}")
+        for was, now in pairs
+        if was["status"] == now["status"] == "ok" and was["hessians"] != now["hessians"]
     ]
     causes += [
         (row, f"it is not in {result.before}")

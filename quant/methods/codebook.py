@@ -259,7 +259,7 @@ class CodebookMethod(Method):
         plain, gain = torch.empty_like(codes), weight.new_zeros(())
         for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
             own = {name: part[rows] for name, part in parameters.items()}
-            nearest = format.nearest(grouped(weight[rows], format.group_size), own)
+            nearest = self.round(format, grouped(weight[rows], format.group_size), own)
             plain[rows] = nearest.flatten(1)[:, : weight.shape[1]]
             for sign, each in ((1, plain), (-1, codes)):
                 gain += sign * ((format.matrix(each[rows], own) - weight[rows]) @ held_out.T).square().sum()

@@ -28,8 +28,8 @@ def in_16_bits(row):
 
 
 def has_a_new_id(row):
-    """`awq` now folds its scales, which is another version of the method."""
-    return in_16_bits(row) or row["method"] == "awq"
+    """Calibrated methods now hold windows out of their Hessians."""
+    return in_16_bits(row) or row["calibration"] is not None
 
 
 @pytest.fixture
@@ -80,7 +80,7 @@ def test_report_best_and_status_read_the_folder_as_it_was_written(tmp_path):
     assert status.code == 0 and all(row["run_id"] in status.out for row in ROWS)
 
 
-def test_a_grid_resumes_and_measures_only_awq_and_the_16_bit_trials_again(sweep):
+def test_a_grid_resumes_and_measures_only_the_calibrated_and_16_bit_trials_again(sweep):
     rows = run_sweep(sweep / "grid.yaml", sweep / "results", in_process=True)
     measured = rows[rows.run_id != GRID[0]["run_id"]]
     assert len(rows) == len(GRID)
@@ -104,7 +104,7 @@ def test_a_search_resumes_from_its_journal_and_measures_nothing(sweep):
 def test_a_trial_measured_today_has_the_releases_id_and_scores(measured_today, then):
     now = measured_today[1][label(then)]
     assert (now["status"], now["trial_id"] == then["trial_id"]) == (then["status"], not has_a_new_id(then))
-    if then["status"] != "ok" or then["method"] == "awq":
+    if then["status"] != "ok" or then["calibration"]:
         return
     # On other hardware a few codes may round the other way. In 16 bits, the logits are no longer rounded.
     exact = SAME_ARITHMETIC and not in_16_bits(then)

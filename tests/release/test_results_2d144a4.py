@@ -124,9 +124,10 @@ def test_the_spec_that_auto_saved_runs_again_beside_its_rows(sweep):
     assert len(pd.read_parquet("results/trials")) == len(load_results("results", latest=False))
 
 
-def test_a_night_on_its_baseline_finds_no_regression(sweep):
+def test_a_night_on_its_baseline_asks_to_accept_the_calibrated_trials(sweep):
     night = quantsweep("nightly", "grid.yaml", "--in-process")
-    assert night.code == 0 or (night.code == 2 and "quantsweep accept" in night.out + night.err), night
+    assert night.code == 2 and "quantsweep accept" in night.out + night.err, night
+    assert "calibrated in another way" in night.out
     rows = load_results("results", sweep="grid", latest=False)
     plain = rows.query("method == 'base' or params == 'fixed_g16'").groupby("trial_id").perplexity
     assert list(plain.count()) == [2, 2] and list(plain.max()) == pytest.approx(list(plain.min()), rel=1e-4)

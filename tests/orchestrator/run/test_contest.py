@@ -123,3 +123,10 @@ def test_what_the_runtime_does_not_load_is_never_scored():
     contest, waves = play({"a": (9, 0.1, 1, 0.1)}, runtime="llama.cpp")
     assert (waves, contest.finalists) == ([], [])
     assert {drop.reason for drop in contest.drops()} == {"llama.cpp does not load it"}
+
+
+@pytest.mark.parametrize(("second", "raced"), [(0.2, ["a"]), (0.11, ["a", "b"])])
+def test_a_trusted_forecast_races_only_the_best_that_are_close(second, raced):
+    truth = {name: (9, kl, kl, kl) for name, kl in (("a", 0.1), ("b", second), ("c", second + 0.01))}
+    assert play(truth, max_size_mb=9, screen=1.25, trust_forecast=True)[1][0] == raced
+    assert len(play(truth, max_size_mb=9, screen=1.25)[1][0]) > len(raced)

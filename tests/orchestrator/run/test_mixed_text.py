@@ -82,7 +82,8 @@ def test_requests_go_through_the_chat_template_and_openings_do_not(sweep, model)
     asked = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     begun = tokenizer(opening.text)["input_ids"]
     first, second = documents("test")
-    assert first[: len(asked)] == asked and second[: len(begun)] == begun
+    assert len(asked) > 96 and first[:96] == asked[:1] + asked[-95:]  # a long prompt loses its middle
+    assert second[: len(begun)] == begun
 
 
 def test_it_is_written_once_and_never_by_plan(sweep):

@@ -50,11 +50,14 @@ def test_the_chosen_shrinkage_is_nearly_the_best_on_fresh_samples(columns, token
     assert (true_cost(factor, fresh) < 0.8 * fixed[0.01]) == (tokens < 2 * columns)
 
 
-def test_one_huge_token_does_not_damp_the_other_columns_into_plain_rounding():
-    draw = source(96)
-    seen, fresh = draw(2000), moment(draw(8000))
-    seen[0, 5] = 1e4
-    assert true_cost(factor_for(moment(seen), sketched(draw(500))), fresh) < 0.8 * fresh.trace()
+def test_huge_first_tokens_do_not_damp_the_other_columns_into_plain_rounding():
+    draw, huge = source(96), [5, 40]
+    seen, held_out = draw(2000).view(20, 100, 96), draw(400).view(4, 100, 96)
+    seen[:, 0, huge] = held_out[:, 0, huge] = 3000
+    hessian, rows = moment(seen.flatten(0, 1)), sketched(held_out)
+    plain = moment(held_out[:, 1:].flatten(0, 1)).diagonal()
+    chosen, usual = (factor_for(hessian, rows, damping).expected_costs[1] / plain for damping in (None, 0.01))
+    assert chosen.median() < 0.7 and usual.median() > 0.85
 
 
 def test_a_fixed_damping_is_the_textbooks_whatever_is_held_out():

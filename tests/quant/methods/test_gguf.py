@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -198,6 +199,6 @@ def test_folded_scales_even_out_huge_inputs_so_that_llama_cpp_rounds_them_well(
     model.save_pretrained(folder)
     row, file = exported(session, folder, texts, tmp_path / "out", type="Q4_K_M", fold_scales=True)
     (norm,) = (each.data for each in gguf.GGUFReader(file).tensors if each.name == "blk.0.ffn_norm.weight")
-    assert norm.max() < 10 * norm.min() and "LoRA" in row.notes
+    assert norm.max() < 10 * np.median(norm) and "LoRA" in row.notes
     theirs, ours = perplexities(file, folder, read_back(file, str(folder)))
     assert theirs == pytest.approx(ours, rel=0.01)

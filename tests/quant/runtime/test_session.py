@@ -13,12 +13,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from quant.algorithms.calibration import statistics
 from quant.algorithms.gptq import HessianFactor
 from quant.config import LayerSelection
 from quant.errors import DeviceError, InputError
 from quant.methods import comb
 from quant.methods.woq import Woq
-from quant.runtime import evaluator, loaded_model, pipeline, tokens
+from quant.runtime import evaluator, loaded_model, tokens
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
@@ -92,8 +93,8 @@ def test_what_trials_share_is_paid_once(tmp_path, text_file, calibration_file, m
         (tokens, "cut_windows"),
         (evaluator.language, "run_reference"),
     ]
-    calls = [count_calls(monkeypatch, *work) for work in [*shared_work, (pipeline.statistics, "hessians")]]
-    factored = count_calls(monkeypatch, HessianFactor, "of")
+    calls = [count_calls(monkeypatch, *work) for work in [*shared_work, (statistics, "hessians")]]
+    factored = count_calls(monkeypatch, HessianFactor, "with_diagonal")
     session = Session("cpu")
     trials = [
         tiny_trial(folder, text_file, calibration_file, method=name, bits=4)

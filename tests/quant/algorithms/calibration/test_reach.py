@@ -127,5 +127,5 @@ def test_layers_do_not_share_a_hessian_if_their_input_is_changed_in_place_betwee
             return self.blocks[0](x.clone())
 
     model, x = Model(), torch.randn(50, 8)
-    found = {group[-1].name: h for group, h in hessians(model, find_layers(model), [{"x": x}])}
+    found = {group[-1].name: h for group, h, _ in hessians(model, find_layers(model), [{"x": x}])}
     torch.testing.assert_close(found["blocks.0.b"], 4 * x.T @ x / 50)

@@ -51,9 +51,30 @@ def test_block_by_block_hessians_equal_those_of_whole_passes(arch, whisper_dir):
     else:
         model = build(arch)
     layers = find_layers(model, selection)
-    found = {layer: hessian for group, hessian in hessians(model, layers, batches) for layer in group}
+    found = {layer: hessian for group, hessian, _ in hessians(model, layers, batches) for layer in group}
     for layer, x in inputs_of(model, layers, batches).items():
         torch.testing.assert_close(found[layer], x.T @ x / len(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sequential", [False, True])
+def test_held_out_windows_are_in_no_hessian_and_are_kept_beside_it(sequential, monkeypatch):
+    monkeypatch.setattr("quant.algorithms.calibration.statistics._BAND", 48)
+    model, found = build(), {}
+    layers, fitted, held_out = find_layers(model), [{"input_ids": IDS[:-1]}], [{"input_ids": IDS[-1:]}]
+
+    def unchanged(layer, target, hessian, factor):
+        found[layer] = hessian, factor.held_out
+        return layer.matrix(model)
+
+    if sequential:
+        quantize_in_sequence(model, layers, fitted, unchanged, held_out)
+    else:
+        found = {layer: both for group, *both in hessians(model, layers, fitted, held_out) for layer in group}
+    seen, unseen = (inputs_of(model, layers, batches) for batches in (fitted, held_out))
+    for layer in layers:
+        (hessian, rows), x, y = found[layer], seen[layer], unseen[layer]
+        torch.testing.assert_close(hessian, x.T @ x / len(x), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(rows.T @ rows, y.T @ y / len(y), atol=1e-4, rtol=1e-4)
 
 
 def test_an_expert_sees_only_the_tokens_routed_to_it():
@@ -62,7 +83,7 @@ def test_an_expert_sees_only_the_tokens_routed_to_it():
     with model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: routed.append(args)):
         model(IDS)
     x = routed[0][0][(routed[0][1] == 2).any(dim=1)]
-    found = {group[0].name: hessian for group, hessian in hessians(model, find_layers(model), BATCHES)}
+    found = {group[0].name: hessian for group, hessian, _ in hessians(model, find_layers(model), BATCHES)}
     torch.testing.assert_close(found["model.layers.0.mlp.experts.gate_up_proj.2"], x.T @ x / len(x))
 
 
@@ -74,7 +95,7 @@ def test_in_sequence_a_layer_sees_the_quantized_layers_and_aims_at_the_original_
         given[layer] = target, hessian
         return layer.matrix(changed).copy_((target * 20).round() / 20)
 
-    quantize_in_sequence(model, layers, BATCHES, coarse)
+    quantize_in_sequence(model, layers, BATCHES, coarse, damping=0.01)
     before, after = inputs_of(model, layers, BATCHES), inputs_of(changed, layers, BATCHES)
     for layer in layers:
         x = after[layer]
@@ -99,9 +120,9 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_layers_output():
     for name in ("model.layers.0.self_attn.o_proj", "model.layers.1.mlp.up_proj"):
         noisy = shallow_copy(model)
         noisy.get_submodule(name).register_forward_hook(lambda _, __, y: y + 0.005 * torch.randn_like(y))
-        assert 0.5 * fisher[name].sum().item() * 0.005**2 / IDS.numel() == pytest.approx(
-            kl(model, noisy), rel=0.25
-        )
+        assert 0.5 * (
+            torch.tensor([1 / IDS.shape[1], 1]) @ fisher[name]
+        ).sum().item() * 0.005**2 / IDS.numel() == pytest.approx(kl(model, noisy), rel=0.25)
 
 
 @pytest.mark.parametrize("plain", [{"method": "woq"}, {"method": "comb", "function": "asinh"}])
