@@ -47,7 +47,7 @@ _DESCRIPTIONS = {
     "methods": "Each setting of an entry is a value or a list, and the lists multiply.",
     "exclude": "An entry drops each trial that matches all of its fields.",
     "layers": "Which layers are quantized, as glob patterns over their names.",
-    "seed": "The seed of random starts and of a search's windows.",
+    "seed": "The seed of random starts, of a search's windows and of the mixed text.",
     "tolerances": "How much worse than the baseline a night may be.",
     "resources": "Where trials run, and how long and how often each may try.",
     "search": "Races the candidates on validation text, and scores only the finalists in full.",

@@ -42,11 +42,6 @@ def test_contract(settings, check, device):
 
 
 def test_every_method_that_quantizes_is_under_the_contract():
-    # These two need files of their own, and have tests of their own.
-    assert {settings["method"] for settings in METHODS} == BUILT_IN.keys() - {
-        "base",
-        "gguf",
-        "llama_quantize",
-        "imatrix",
-        "checkpoint",
-    }
+    # The others need files of their own, and have tests of their own.
+    others = {"base", "gguf", "llama_quantize", "imatrix", "checkpoint"}
+    assert {settings["method"] for settings in METHODS} == BUILT_IN.keys() - others

@@ -120,9 +120,9 @@ def test_sensitivity_predicts_the_kl_of_noise_in_a_layers_output():
     for name in ("model.layers.0.self_attn.o_proj", "model.layers.1.mlp.up_proj"):
         noisy = shallow_copy(model)
         noisy.get_submodule(name).register_forward_hook(lambda _, __, y: y + 0.005 * torch.randn_like(y))
-        assert 0.5 * (
-            torch.tensor([1 / IDS.shape[1], 1]) @ fisher[name]
-        ).sum().item() * 0.005**2 / IDS.numel() == pytest.approx(kl(model, noisy), rel=0.25)
+        first, later = fisher[name].sum(dim=1).tolist()
+        expected = 0.5 * (first / IDS.shape[1] + later) * 0.005**2 / IDS.numel()
+        assert expected == pytest.approx(kl(model, noisy), rel=0.25)
 
 
 @pytest.mark.parametrize("plain", [{"method": "woq"}, {"method": "comb", "function": "asinh"}])
