@@ -1,7 +1,7 @@
-"""`quantsweep auto` against scoring all of its candidates, and against llama.cpp's own files.
+"""`quantsweep auto` against scoring all of its candidates.
 
 For each model and budget, `auto` starts with an empty cache. Then every candidate of its spec that fits is tuned
-as its finalists were, and is scored on the test text. Last, `llama-quantize` makes its largest mixes that fit.
+as its finalists were, and is scored on the test text.
 Times are those of the workers' tasks. The grids of one model share the rows that they have in common, and each
 counts their time.
 """
@@ -9,6 +9,7 @@ counts their time.
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,15 +20,13 @@ from typing import Any
 import transformers
 import yaml
 
-from benchmarks import llama_cpp, real
+from benchmarks import real
 from orchestrator.query.runs import rows_of
 from orchestrator.store import read_manifests
 from orchestrator.store.location import locate
-from quant.config.hardware import cache_dir
 
 BUDGETS = {real.SMOL: [92.0, 100.0], "distilbert/distilgpt2": [60.0, 66.0]}
 TARGET = 1.05
-PEER_FILES = 4
 
 
 def quantsweep(folder: Path, cache: str, *arguments: object) -> float:
@@ -56,25 +55,15 @@ def compare(model: str, budget: float, options: argparse.Namespace, folder: Path
 
     spec = yaml.safe_load((folder / f"{name}.yaml").read_text())
     del spec["search"]
-    over = {row["params"] for row in rows if row["file_size_mb"] > budget}
-    spec["methods"] = [e | {"tune": e["tune"][-1]} for e in spec["methods"] if e.get("type") not in over]
+    ours = [entry for entry in spec["methods"] if entry["method"] == "gguf"]
+    spec["methods"] = [entry | {"tune": entry.get("tune", [0])[-1]} for entry in ours]
     (folder / f"grid-{name}.yaml").write_text(yaml.safe_dump(spec))
+    shutil.copytree(folder / f"auto-{name}/texts", folder / "grid/texts", dirs_exist_ok=True)
     quantsweep(folder, f"cache-grid-{name}", "run", f"grid-{name}.yaml", "--results", "grid")
     _, grid = last_run(folder / "grid")
     fitting = [row for row in grid if row["method"] != "base" and row["file_size_mb"] <= budget]
     best, second = sorted(fitting, key=lambda row: row["kl_divergence"])[:2]
 
-    test, calibration_text = llama_cpp.texts(argparse.Namespace(data="pydoc", calibration=None))
-    scored = llama_cpp.scored_windows(model, test).view(-1, spec["eval"]["window"])
-    scored = scored[: spec["eval"]["max_tokens"] // spec["eval"]["window"]]
-    calibration = llama_cpp.calibration_windows(model, calibration_text)
-    mixes = [entry["type"] for entry in spec["methods"] if "type" in entry and not entry.get("pure")]
-    theirs = {
-        mix: llama_cpp.measure_peer(model, mix, calibration, scored, options.cache)
-        for mix in mixes[:PEER_FILES]
-    }
-    peer = min((mix for mix in theirs if theirs[mix].size_mb <= budget), key=lambda mix: theirs[mix].kl)
-    ours = llama_cpp.score_file(next((folder / name).glob("*.gguf")), model, scored).kl
     return {
         "model": model,
         "budget_mb": budget,
@@ -82,7 +71,6 @@ def compare(model: str, budget: float, options: argparse.Namespace, folder: Path
         "raced": search.picks[0].raced,
         "pick": pick["params"],
         "pick_kl": pick["kl_divergence"],
-        "exported_kl": ours,
         "best": best["params"],
         "pick_over_best": pick["kl_divergence"] / best["kl_divergence"],
         "target": TARGET,
@@ -91,10 +79,6 @@ def compare(model: str, budget: float, options: argparse.Namespace, folder: Path
         "auto_s": search.environment["worker_seconds"],
         "auto_wall_s": wall,
         "grid_s": sum(row["trial_s"] for row in grid),
-        "llama_cpp": peer,
-        "llama_cpp_mb": theirs[peer].size_mb,
-        "llama_cpp_kl": theirs[peer].kl,
-        "over_llama_cpp": ours / theirs[peer].kl,
     }
 
 
@@ -103,7 +87,6 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", default=list(BUDGETS))
     parser.add_argument("--budget", nargs="+", type=float, help="In MB. The default models have their own.")
     parser.add_argument("--effort", default="low")
-    parser.add_argument("--cache", type=Path, default=cache_dir() / "llama-cpp")
     parser.add_argument("--keep", type=Path, help="Work in this folder, and leave the results there.")
     options = parser.parse_args()
     if not options.budget and not set(options.model) <= set(BUDGETS):

@@ -82,8 +82,9 @@ class Plan:
                         calibration=(self.spec.calibration or CalibrationConfig()).model_copy(
                             update={"windows": corpus.reserved_for(model)}
                         ),
-                        calibration_fingerprint=corpus.calibration
-                        and fingerprint_for(corpus.calibration, model, self.spec.seed),
+                        calibration_fingerprint=fingerprint_for(corpus.calibration, model, self.spec.seed)
+                        if corpus.calibration
+                        else None,
                         seed=self.spec.seed,
                         inputs=self.inputs.of(method, self.spec.eval) | of_data[key],
                         chats=isinstance(given(corpus.scored), ChatData),

@@ -1,5 +1,6 @@
 """The `mixed` preset: which documents a model is asked to write. Writing them is a worker's job."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from quant.config.trial import digest
@@ -26,7 +27,8 @@ class Start(NamedTuple):
     """The system message before a request. An opening has none."""
 
 
-class Amount(NamedTuple):
+@dataclass(frozen=True)
+class Amount:
     """So many tokens of one part, in documents that are no longer than a window."""
 
     part: Part

@@ -145,7 +145,7 @@ class Gguf(CodebookMethod):
         held_out = None
         if job.layer.kind != "embedding" and job.hessian is not None:
             hessian += job.hessian
-            held_out = job.factor and job.factor.held_out
+            held_out = job.factor.held_out if job.factor else None
         if held_out is not None:  # noise with the lookups' variances adds them to these inputs too
             signs = torch.randint(2, held_out.shape, generator=torch.Generator().manual_seed(0), device="cpu")
             held_out = held_out + (2 * signs - 1).to(held_out) * (self._lookup_cost / len(held_out)).sqrt()

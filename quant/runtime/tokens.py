@@ -202,9 +202,9 @@ class MixedTokens(TokenSource):
         half = trial.eval.model_copy(
             update={"max_tokens": max(1, self._tested.tokens // self.window) * self.window}
         )
-        self._own = data.own and token_source(
-            trial.model_copy(update={"eval": half}), loaded, data.own, label
-        )
+        self._own = None
+        if data.own is not None:
+            self._own = token_source(trial.model_copy(update={"eval": half}), loaded, data.own, label)
 
     @property
     def given(self) -> TokenSource | None:
@@ -235,7 +235,7 @@ class MixedTokens(TokenSource):
 
     def remark(self) -> str | None:
         blend = f"The scores are of a blend of this data and `{MIXED}`, and `kl_by_kind` has each apart."
-        return self._own and " ".join(filter(None, [blend, self._own.remark()]))
+        return " ".join(filter(None, [blend, self._own.remark()])) if self._own else None
 
     def calibration(self, windows: int) -> list[Batch]:
         own = self._own.calibration(_half(windows)) if self._own else []
