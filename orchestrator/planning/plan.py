@@ -12,7 +12,7 @@ from quant.config.model import ResolvedModel
 from quant.config.settings import DatasetStart
 from quant.config.trial import DEFAULT_WINDOW, Trial, make_trial
 from quant.data import ChatData, Data, MixedData, load_calibration, load_data
-from quant.data.corpus import given
+from quant.data.corpus import RACE_WINDOW, given
 from quant.data.identity import data_inputs, fingerprint_for
 from quant.data.load import lacks_calibration
 from quant.errors import InputError
@@ -144,7 +144,10 @@ def _for_run(data: Data, spec: SweepSpec) -> Data:
     """Text that a model writes gets its tokens once the run has started."""
     if not isinstance(data, MixedData):
         return data
-    return replace(data, written={}, race_windows=spec.search.max_windows if spec.search else 0)
+    if spec.search is not None:
+        length = None if spec.search.has_goal else RACE_WINDOW
+        data = replace(data, race_windows=spec.search.max_windows, race_length=length)
+    return replace(data, written={})
 
 
 def _needing_calibration(spec: SweepSpec) -> dict[str, Need]:

@@ -1,9 +1,12 @@
 """Describes the machine and the libraries that measure a row. This module does not import torch."""
 
+import contextlib
+import functools
 import os
 import platform
 import re
 import shutil
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,6 +29,21 @@ def cache_dir() -> Path:
     """Returns this node's folder for what can be made again, such as file hashes, statistics and compiled kernels."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantsweep"
     return Path(os.environ.get("QUANTSWEEP_CACHE") or default)
+
+
+def writable_cache(name: str) -> Path:
+    """Returns a folder of the cache for files that work needs. If it cannot be written, it is a temporary one."""
+    with contextlib.suppress(OSError):
+        (folder := cache_dir() / name).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return Path(_stand_in().name)
+
+
+@functools.cache
+def _stand_in() -> tempfile.TemporaryDirectory[str]:
+    """It is removed when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="quantsweep-")
 
 
 def llama_cpp_program(name: str) -> str | None:

@@ -12,6 +12,8 @@ from quant.config import Kind
 from quant.data.chats import Chat
 from quant.data.mixed import IDENTITY, TEST_TOKENS, Amount, Part
 
+RACE_WINDOW = 128  # the tokens of a window in a search without a goal
+
 
 @dataclass(frozen=True)
 class TextData:
@@ -51,7 +53,8 @@ class MixedData:
     split: Literal["test", "validation"]
     own: TextData | ChatData | None = None
     race_windows: int = 32
-    """The most windows that a search asks for."""
+    race_length: int | None = None
+    """The most windows that a search asks for, and their tokens if it takes less than a whole window."""
     written: dict[str, np.ndarray] | None = field(default=None, repr=False, compare=False)
     """The tokens that a run keeps with its results, by `text_key`. With None, a session writes them for itself."""
 
@@ -74,6 +77,7 @@ class MixedData:
 
     def raced(self, window: int) -> Amount:
         """What it writes for a search."""
+        window = min(window, self.race_length or window)
         return self._share("validation", self.race_windows * window, window)
 
     def _share(self, part: Part, tokens: int, window: int) -> Amount:

@@ -171,7 +171,8 @@ def _measurements(provenance: Provenance) -> list[str]:
             original = "" if base is None or base.get(column) is None else f"{base[column]:.5g}"
             lines.append(f"| {label} | {row[column]:.5g} | {original} |")
     scored = f"{row['eval_samples']} clips" if row.get("eval_samples") else f"{row.get('eval_tokens')} tokens"
-    scored += " of the assistant's" * ("chat_template" in trial.inputs and trial.eval.score == "assistant")
+    replies = "chat_template" in trial.inputs and trial.eval.score == "assistant"
+    scored += ", blended with mixed" if trial.dataset.blend else " of the assistant's" * replies
     facts = {
         "Method": _settings(trial.method.changed()),
         "Layers": _settings(trial.layers.changed()),

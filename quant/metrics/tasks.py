@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from quant.config.hardware import cache_dir
+from quant.config.hardware import writable_cache
 from quant.config.measurement import TaskScore
 from quant.config.trial import digest
 from quant.data.tasks import harness_version, read_task
@@ -76,7 +76,7 @@ def _local(path: Path) -> dict[str, Any]:
     task = read_task(path)
     config = load_yaml(path) | task.locations
     if "custom_dataset" not in config:  # `datasets` knows a file by its date, and we know it by its content
-        folder = cache_dir() / "tasks" / digest([file_hash(file) for file in task.files])
+        folder = writable_cache("tasks") / digest([file_hash(file) for file in task.files])
         config["dataset_kwargs"] = config["dataset_kwargs"] | {"cache_dir": str(folder)}
     return config
 

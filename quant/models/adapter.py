@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quant.config import ModelConfig
-from quant.config.hardware import cache_dir
+from quant.config.hardware import writable_cache
 from quant.config.trial import digest
 from quant.errors import InputError
 from quant.models import files
@@ -109,9 +109,8 @@ def _stopping_at_own_end(adapter: Path, base: Path) -> dict[str, Any] | None:
 
 
 def _folder_of(links: dict[str, Path], texts: dict[str, str]) -> Path:
-    folder = cache_dir() / "adapters" / digest([{name: str(path) for name, path in links.items()}, texts])
+    folder = writable_cache("adapters") / digest([{name: str(path) for name, path in links.items()}, texts])
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch) / "draft"
             for name in (*links, *texts):

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from filelock import FileLock
 
-from quant.config.hardware import cache_dir
+from quant.config.hardware import cache_dir, writable_cache
 from quant.config.trial import digest
 from quant.errors import InputError
 from quant.models.files import ADAPTER_CONFIG, CONFIG, has_all_weights, is_side_file, shards, weights_entry
@@ -107,8 +107,7 @@ def _latest_commit(repo: str, revision: str) -> str:
 
 def _fetch(repo: str, commit: str, weights: bool) -> Path:
     folder = snapshot_folder(repo, commit)
-    lock = cache_dir() / "locks" / f"{digest([repo, commit])}.lock"
-    lock.parent.mkdir(parents=True, exist_ok=True)
+    lock = writable_cache("locks") / f"{digest([repo, commit])}.lock"
     if (names := None if is_offline() else _listing(repo, commit, folder)) is None:
         if not folder.is_dir():
             raise InputError(f"{repo} is not in the local cache at {commit}, and HF_HUB_OFFLINE is set")

@@ -11,7 +11,7 @@ from quant.algorithms.calibration import statistics
 from quant.config.measurement import Forecast, Measurement, Validation
 from quant.config.trial import Trial
 from quant.data import Data
-from quant.data.corpus import evenly_spaced
+from quant.data.corpus import RACE_WINDOW, evenly_spaced
 from quant.errors import InputError, UnsupportedError
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
@@ -22,7 +22,7 @@ from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import Quantized
 from quant.runtime.quantizer import calibration_of, export_dtype, keep, layers_of, method_of, quantize_trial
 from quant.runtime.shipping import describe_export
-from quant.runtime.tokens import RACE_WINDOW, RaceWindows, model_inputs, token_source
+from quant.runtime.tokens import RaceWindows, model_inputs, token_source
 
 _SCREEN_WINDOWS = 4
 _SCREEN_ROWS = 16

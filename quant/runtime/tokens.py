@@ -12,7 +12,7 @@ from torch import Tensor
 from quant.config.trial import Trial
 from quant.data import ChatData, Data, MixedData, TextData
 from quant.data.conversations import ChatEncoder, Conversation
-from quant.data.corpus import evenly_spaced
+from quant.data.corpus import RACE_WINDOW, evenly_spaced
 from quant.data.identity import no_chat_template, text_key
 from quant.data.mixed import MIXED, OWN, Amount, starts
 from quant.data.windows import cut_windows
@@ -24,7 +24,6 @@ from quant.runtime.writing import write_documents
 Batch = dict[str, Tensor]
 RaceWindows = Tensor | Sequence[Sequence[Conversation]]
 """Each has equally many scored tokens. Of chats, it takes as many conversations as that needs."""
-RACE_WINDOW = 128
 _RACE_SHARE = 4  # of chats and of held-out text, calibration leaves one part in so many to searches
 _FEWEST_RACE_WINDOWS = 4
 # Of a written document. The prediction from one token alone can have 100 times the KL of the others, and would be

@@ -31,7 +31,11 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
             prompter.draft(start, amount.length, int(digest([trial.seed, amount.part, number])[:15], 16))
             for number, start in enumerate(starts(amount.part, amount.count))
         )
-    room = _CPU_CACHE_BYTES if loaded.device.type == "cpu" else original.free_bytes(model) / 2
+    room = (
+        _CPU_CACHE_BYTES
+        if loaded.device.type == "cpu"
+        else (original.free_bytes(model) + loaded.on_device.unused) / 2
+    )
     batches = [
         (length, batch)
         for length, alike in drafts.items()

@@ -156,9 +156,25 @@ def test_by_default_a_wide_model_gets_more_calibration_windows(tmp_path, width, 
     assert make_plan(SweepSpec.from_dict(spec)).trials("cpu")[-1].calibration.windows == windows
 
 
-def test_a_cache_that_cannot_be_written_fails_no_trial(sweep, monkeypatch):
-    kept = sweep().kl_divergence.max()
+def test_a_search_without_a_goal_races_on_it(sweep):
+    methods = [{"method": "woq", "bits": 3, "group_size": [8, None]}]
+    rows = sweep(eval={"window": 128, "max_tokens": 256}, methods=methods, search={"max_windows": 8})
+    assert dict(zip(rows.params, rows.status, strict=True)) == {
+        "----": "ok",
+        "fixed_g8": "ok",
+        "fixed": "pruned",
+    }
+    assert len(documents("validation")) == 8 and not list(Path("results/texts").glob("calibration*"))
+
+
+def test_a_cache_that_cannot_be_written_fails_no_trial(sweep, model, monkeypatch):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    peft.get_peft_model(load_model(model), config).save_pretrained("lora")
     Path("file").touch()
-    monkeypatch.setenv("QUANTSWEEP_CACHE", str(Path("file/cache").absolute()))
-    rows = sweep("--force")
-    assert set(rows.status) == {"ok"} and rows.query("method == 'gptq'").kl_divergence.tolist() == [kept] * 2
+    with monkeypatch.context() as patch:
+        patch.setenv("QUANTSWEEP_CACHE", str(Path("file/cache").absolute()))
+        assert set(sweep(models=["./lora"]).status) == {"ok"}
+    first, second = sweep("--force", models=["./lora"]).query("method == 'gptq'").kl_divergence
+    assert first == second

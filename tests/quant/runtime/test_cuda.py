@@ -95,3 +95,27 @@ def test_a_graph_takes_the_launches_out_of_a_step(llama_dir, text_file):
 def test_speech_runs_in_bfloat16(whisper_dir, tmp_path):
     row = run(Session("cuda"), whisper_dir, write_audio(tmp_path), method="woq", bits=8)
     assert (row.eval_samples, row.compute_dtype) == (3, "bfloat16"), row.error
+
+
+def test_it_writes_the_mixed_text_and_calibrates_on_it(tmp_path):
+    from orchestrator.planning.plan import make_plan
+    from orchestrator.spec import SweepSpec
+    from quant.data import MixedData
+    from tests.llama_cpp import tiny_gguf_model
+
+    model = tiny_gguf_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, dtype="bfloat16")
+    methods = [
+        {"method": "imatrix", "type": "Q3_K_S"},
+        {"method": "gguf", "type": "Q3_K_S", "fold_scales": True},
+    ]
+    spec = {"models": [str(model)], "datasets": ["mixed"], "eval": {"window": 64, "max_tokens": 1152}}
+    trials, session = (
+        make_plan(SweepSpec.from_dict(spec | {"methods": methods})).trials("cuda"),
+        Session("cuda"),
+    )
+    rows = {
+        trial.method.method: session.run(trial, MixedData("test"), MixedData("validation"))
+        for trial in trials
+    }
+    assert [row.error for row in rows.values()] == [None] * 3
+    assert len(rows["gguf"].kl_by_kind) == 9 and rows["gguf"].kl_divergence < rows["imatrix"].kl_divergence
