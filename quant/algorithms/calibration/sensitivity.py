@@ -65,7 +65,7 @@ def _tokens(windows: Batches) -> int:
 def _sample(batches: Batches) -> Batches:
     """A sum for each row needs far fewer tokens than a Hessian. The windows are drawn, since kinds take turns."""
     windows = _windows(batches)
-    count = max(len(windows) // _SAMPLED, -(-_FEWEST_TOKENS * len(windows) // _tokens(windows)))
+    count = max(len(windows) // _SAMPLED, -(-_FEWEST_TOKENS * len(windows) // max(1, _tokens(windows))))
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0), device="cpu")
     return [windows[place] for place in sorted(order[:count].tolist())]
 

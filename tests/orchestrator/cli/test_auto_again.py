@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from benchmarks.llama_cpp import read_back, score
 from orchestrator.store import read_manifests
 from quant.config.hardware import llama_cpp_program
-from quant.export import gguf as writer
 from quant.models.files import RECEIPT
+from quant.models.gguf import writer
 from tests.llama_cpp import load_model, sample_text, tiny_gguf_model
 from tests.orchestrator.cli.test_auto import scored_windows
 from tests.orchestrator.command import quantsweep
@@ -44,7 +44,7 @@ def folder(tmp_path, monkeypatch):
 
 def auto(out="out", *flags):
     flags = ["--max-size-mb", LIMIT / 1e6, "--effort", "low", "--in-process", "--out", out, *flags]
-    return quantsweep("auto", "./model", "--data", "notes.txt", *flags)
+    return quantsweep("auto", "./model", "--data", "notes.txt", "--only-data", *flags)
 
 
 def contents(folder):
