@@ -25,14 +25,14 @@ def torchao(**columns):
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_stored_settings_keep_their_id_and_only_16_bit_trials_get_a_new_one(name):
+def test_stored_settings_keep_their_id_and_only_16_bit_and_calibrated_trials_get_a_new_one(name):
     released = RELEASED[name]
     old = Trial.model_validate_json(released["settings"])
     assert old.trial_id == released["trial_id"]
     new = make_trial(
         old.model, old.dataset, "t" * 16, old.method, device=old.device, calibration_fingerprint="c" * 16
     )
-    assert (new.trial_id != released["trial_id"]) == (name in IN_16_BITS)
+    assert (new.trial_id != released["trial_id"]) == (name in IN_16_BITS or new.method.needs_hessians)
     assert new.trial_key("X") == released["trial_key"]
     assert Trial.model_validate_json(new.model_dump_json()).trial_id == new.trial_id
 

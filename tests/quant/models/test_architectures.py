@@ -49,7 +49,7 @@ def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family)
 def test_with_shared_keys_and_changes_in_place_hessians_equal_those_of_whole_passes(family):
     model, batches = random_model(family), [{"input_ids": ids[None]} for ids in IDS]
     layers = find_layers(model)
-    found = {layer: hessian for group, hessian in hessians(model, layers, batches) for layer in group}
+    found = {layer: hessian for group, hessian, _ in hessians(model, layers, batches) for layer in group}
     seen = {layer: [] for layer in layers}
     for layer, inputs in seen.items():
         keep = lambda _, args, inputs=inputs: inputs.append(args[0].flatten(0, -2).clone())  # noqa: E731
