@@ -1,6 +1,8 @@
 """Runs an export under the runtime that loads it, and compares its predictions with those in its receipt."""
 
+import contextlib
 import gc
+import io
 import os
 import re
 import subprocess
@@ -43,7 +45,8 @@ def run_export(folder: Path, receipt: Receipt, trust_remote_code: bool = False) 
         if receipt.format == "gguf":
             tokens, found = _under_llama_cpp(folder / receipt.weights[0], expected)
         else:
-            tokens, found = _under_transformers(folder, receipt.format, expected, trust_remote_code)
+            with contextlib.redirect_stderr(io.StringIO()):  # compressed-tensors' bars and false warnings
+                tokens, found = _under_transformers(folder, receipt.format, expected, trust_remote_code)
         if not has_same_tokens(expected, tokens):
             return Run(f"{runtime} splits a text into other tokens than the scored model did.", failed=True)
         distance = gap(expected, found)

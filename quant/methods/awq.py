@@ -30,6 +30,10 @@ class Awq(Woq):
         served = self.config.served_scales or not self.config.column_scales
         self.config = self.config.model_copy(update={"weighted": True, "served_scales": served})
 
+    @property
+    def fits_like(self) -> str:
+        return "awq" if self.config.column_scales else "woq"
+
     def scale_candidates(self, weight: Tensor, cost: Tensor) -> list[Tensor]:
         return [cost.sqrt() ** (-step / _POWERS) for step in range(_POWERS)]
 

@@ -222,12 +222,16 @@ class CodebookMethod(Method):
         return sorted(map(int, allowed.split("+")) if allowed else self.supported_bits)
 
     @property
+    def fits_like(self) -> str:
+        """The method whose fit of a single matrix this one's equals. The two then share their tables of harms."""
+        return self.config.method
+
+    @property
     def _identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
-        settings = self.config.model_dump(
-            exclude={"target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
-        )
-        return [settings, method_info(self.config.method).version, self.seed, self.scale_dtype]
+        choosing = {"method", "target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
+        settings = self.config.model_dump(exclude=choosing)
+        return [self.fits_like, settings, method_info(self.fits_like).version, self.seed, self.scale_dtype]
 
     def _bytes(self, layer: Layer, bits: int) -> int:
         row = self.formats(layer, bits)[0].row_bytes(layer.columns)

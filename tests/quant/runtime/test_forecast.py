@@ -111,3 +111,10 @@ def test_a_skeleton_tells_the_rows_size_without_weights(trial_of, session, metho
     trial, data, calibration = trial_of(**method)
     export, row = Skeleton(trial.model, "cpu").compressed(trial.method), session.run(trial, data, calibration)
     assert (export.file_bytes / 1e6, export.runs_on) == (row.file_size_mb, row.runs_on)
+
+
+def test_awq_takes_its_forecast_from_the_tables_of_weighted_woq(trial_of, session, monkeypatch):
+    woq, _, text = trial_of(method="woq", weighted=True, served_scales=True, **GPTQ, **MIXED)
+    expected = session.forecast(woq, text)
+    monkeypatch.setattr("quant.methods.woq.narrowed_range", None)
+    assert session.forecast(trial_of(method="awq", **GPTQ, **MIXED)[0], text) == expected
