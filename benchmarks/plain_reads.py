@@ -26,6 +26,7 @@ from orchestrator.run import RunOptions, execute
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests, read_rows
 
+CHECKOUT = Path(__file__).parents[1]  # where a driver finds `benchmarks`, which is not installed
 READS_OF_EACH = 10
 FAULTS = ("failed", "doubled", "lost")
 
@@ -57,9 +58,8 @@ def read_beside_drivers(folder: Path, prefix: str, reads: int) -> Counter[str]:
             (folder / "next").replace(folder / "where")
             for first in range(len(drivers), 2):
                 code = f"from benchmarks.plain_reads import *; drive(Path({str(folder)!r}), {first})"
-                drivers.append(
-                    stack.enter_context(subprocess.Popen([sys.executable, "-c", code], stderr=log))
-                )
+                driver = subprocess.Popen([sys.executable, "-c", code], stderr=log, cwd=CHECKOUT)
+                drivers.append(stack.enter_context(driver))
                 stack.callback((folder / "where").unlink, missing_ok=True)
             while len(set(read_rows(results, ["run_id"])["run_id"].to_pylist())) < 2:
                 if any(driver.poll() is not None for driver in drivers):
