@@ -13,7 +13,7 @@ from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import DAMPING
 from quant.config.hardware import library_versions
 from quant.config.trial import Trial, digest
-from quant.data import Data
+from quant.data import ChatData, Data, MixedData
 from quant.data.identity import fingerprint_for
 from quant.errors import InputError
 from quant.methods.contract import Method, method_class
@@ -59,16 +59,19 @@ def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Cali
     inputs = xxhash.xxh3_128()
     for x in tree_leaves(batches):
         inputs.update(f"{list(x.shape)}".encode() + x.numpy().tobytes())
+    unscored = int(isinstance(data, ChatData | MixedData))
     content = [
         trial.model.fingerprint,
         trial.dtype,
         trial.layers.changed(),
         inputs.hexdigest(),
         trial.held_out,
+        unscored,
     ]
     # Sums come out a little differently on other hardware or threads, and rounding magnifies that.
     machine = [loaded.device_name, torch.get_num_threads(), library_versions()]
-    return Calibration(batches, digest([content, machine]), loaded.on_device, holds_out=trial.held_out)
+    key = digest([content, machine])
+    return Calibration(batches, key, loaded.on_device, holds_out=trial.held_out, unscored=unscored)
 
 
 def quantize_trial(

@@ -21,19 +21,20 @@ _MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activat
 
 
 def sensitivities(
-    model: nn.Module, layers: Sequence[Layer], batches: Batches, seed: int
+    model: nn.Module, layers: Sequence[Layer], batches: Batches, seed: int, unscored: int = 0
 ) -> Iterator[tuple[list[Layer], Tensor]]:
     """For each output of each layer, the Fisher information: KL ≈ ½ Σ Fisher · mean squared change.
 
     It is the squared gradient of the loss, on tokens drawn from the model's own predictions. It has two rows,
     for the windows' first tokens and for the later ones, each as if all `summed_tokens` were of its sort.
+    The loss leaves out so many `unscored` predictions at each window's start.
     """
     stream = Stream(model, layers, batches)
     head, windows = stream.model.get_output_embeddings(), _sample(batches)
     watched = [
         head if getattr(head, "stored", None) is weight else weight for weight in stream.weights.values()
     ]
-    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored=1), strict=True))
+    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored), strict=True))
     tokens = _tokens(windows)
     for layer in layers:
         if layer.kind == "embedding":  # each row counts as often as it is looked up
@@ -81,10 +82,7 @@ def _windows(batches: Batches) -> Batches:
 def _fisher(
     stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed: int, unscored: int = 0
 ) -> list[Tensor]:
-    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0.
-
-    The loss leaves out so many `unscored` predictions. That from one token alone is fragile, and serves nobody.
-    """
+    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0."""
     totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
     starts: list[Tensor] = []
 

@@ -36,6 +36,8 @@ class Calibration:
     """The layers, among those whose statistics have been given out, that the data never or hardly reaches."""
     holds_out: bool = True
     """Without it, all windows go into the Hessians, and every product is torch's own. That makes old rows again."""
+    unscored: int = 0
+    """The predictions at a window's start that no score counts, as a prompt's first, and that so weigh nothing."""
 
     @cached_property
     def _divided(self) -> tuple[Batches, Batches]:
@@ -98,7 +100,7 @@ class Calibration:
 
         def gather() -> Entries:
             with self.accurate_to("bfloat16"):
-                found = list(sensitivities(original.copy(), layers, self.batches, seed))
+                found = list(sensitivities(original.copy(), layers, self.batches, seed, self.unscored))
             yield from found
 
         size = sum(4 * layer.rows for layer in layers)
