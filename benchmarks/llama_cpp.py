@@ -29,8 +29,8 @@ from quant.config import CalibrationConfig, DatasetConfig
 from quant.config.hardware import cache_dir
 from quant.data import load_calibration, load_data
 from quant.data.corpus import TextData, evenly_spaced
-from quant.models.gguf.description import describe
-from quant.models.gguf.writer import write_gguf
+from quant.targets.gguf.description import describe
+from quant.targets.gguf.writer import write_gguf
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 16

@@ -160,8 +160,8 @@ def load_model(folder):
 
 def export_unquantized(folder, path, model=None, description=None):
     """Writes the folder's model, or the given one, as a float32 file."""
-    from quant.models.gguf.description import describe
-    from quant.models.gguf.writer import write_gguf
+    from quant.targets.gguf.description import describe
+    from quant.targets.gguf.writer import write_gguf
 
     model = model or load_model(folder)
     description = description or describe(model, folder, "F32")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from orchestrator.auto.candidates import Entry
-from orchestrator.auto.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
 from orchestrator.auto.proposal import Proposal
 from orchestrator.methods import BASE
 from orchestrator.query.paired import kl_ratio
@@ -18,6 +17,7 @@ from quant.config import MethodConfig
 from quant.config.measurement import KindKl
 from quant.data.mixed import OWN
 from quant.data.prompts import UNSEEN
+from quant.targets.gguf.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
 
 LEFT_COLUMNS = 2
 Table = tuple[list[str], list[list[str]]]

@@ -10,7 +10,6 @@ from typing import Self
 
 from orchestrator.auto.evidence import LEFT_COLUMNS, Evidence
 from orchestrator.auto.goal import Goal
-from orchestrator.auto.llama_bench import time_file
 from orchestrator.auto.proposal import Proposal
 from orchestrator.cli.common import print_table, say
 from orchestrator.cli.export import export_row
@@ -26,6 +25,7 @@ from quant.export.folder import check_empty, check_writable, staged
 from quant.export.receipt import CARD, Checksum, Receipt, layers_digest, read_receipt, write_receipt
 from quant.export.replacing import make_way
 from quant.export.source import source_digest
+from quant.targets.gguf.llama_bench import time_file
 
 _OTHER = {
     "model": "of other weights, configuration or tokenizer",

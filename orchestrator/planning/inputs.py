@@ -7,7 +7,7 @@ from pathlib import Path
 from quant.config import EvalConfig, MethodConfig
 from quant.config.catalog import method_info
 from quant.config.hardware import llama_cpp_program
-from quant.models.foreign.source import checkpoint_fingerprint
+from quant.models.foreign import checkpoint_fingerprint
 from quant.models.inputs import CHECKPOINT, TASKS, tasks_fingerprint
 
 

@@ -69,7 +69,7 @@ _GGUF = MethodInfo(
     fit_cost=lambda config: 3,
     random=True,
     export_format="gguf",
-    check="quant.models.gguf.description:check_exportable",
+    check="quant.targets.gguf.description:check_exportable",
 )
 _PEER = replace(
     _GGUF, settings=frozenset({"type", "pure"}), required={"type": "such as Q4_K_M"}, random=False

@@ -1,6 +1,6 @@
 """Saves a quantized model in one of three formats, and loads the packed format."""
 
-from quant.export.load import load_quantized
 from quant.export.save import save_quantized
+from quant.targets.packed.reader import load_quantized
 
 __all__ = ["load_quantized", "save_quantized"]

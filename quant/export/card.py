@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quant.config.trial import Trial
-from quant.export.compressed import judged
-from quant.models.gguf.description import description_of
 from quant.models.memory import held_bytes
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
+from quant.targets.compressed.writer import judged
+from quant.targets.gguf.description import description_of
 
 Row = Mapping[str, Any]
 

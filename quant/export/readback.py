@@ -7,7 +7,6 @@ from safetensors import SafetensorError, safe_open
 
 from quant.errors import FaultyExportError, InputError
 from quant.export.card import CardFacts
-from quant.export.manifest import MANIFEST
 from quant.export.receipt import (
     CARD,
     Checksum,
@@ -17,7 +16,8 @@ from quant.export.receipt import (
     write_receipt,
 )
 from quant.models import files
-from quant.models.gguf.description import padded
+from quant.targets.gguf.description import padded
+from quant.targets.packed.manifest import MANIFEST
 
 # A row counts one safetensors file. A large model is split over several, each with a header of its own.
 _SAFETENSORS_SLACK = 1e-3

@@ -11,11 +11,7 @@ from safetensors import SafetensorError
 
 from quant.errors import InputError, suggest
 from quant.export.card import Provenance, card
-from quant.export.compressed import write_compressed
 from quant.export.folder import staged
-from quant.export.gguf import write_model
-from quant.export.hf import write_hf
-from quant.export.packed import write_packed
 from quant.export.readback import seal
 from quant.export.receipt import Format as Format
 from quant.export.receipt import Receipt
@@ -23,6 +19,10 @@ from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
+from quant.targets.compressed.writer import write_compressed
+from quant.targets.gguf.export import write_model
+from quant.targets.packed.writer import write_packed
+from quant.targets.plain.writer import write_hf
 
 _WRITERS: dict[str, Callable[[Any, Path], None]] = {
     "packed": write_packed,

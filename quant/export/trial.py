@@ -15,15 +15,12 @@ from quant.config.trial import Trial
 from quant.data import Data
 from quant.errors import InputError
 from quant.export.card import Provenance, Row
-from quant.export.compressed import HOLDS, refusal
 from quant.export.folder import staged
-from quant.export.packed import WEIGHTS_ONLY
 from quant.export.predictions import predict, tolerance
 from quant.export.readback import seal
 from quant.export.receipt import Predictions, Receipt, layers_digest
 from quant.export.save import write
 from quant.export.source import source_digest
-from quant.models.gguf.description import description_of
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
 from quant.runtime.loaded_model import LoadedModel
@@ -31,6 +28,9 @@ from quant.runtime.pipeline import Quantized
 from quant.runtime.quantizer import export_dtype, layers_of, quantize_trial
 from quant.runtime.session import Session
 from quant.runtime.weight_cache import load_weights
+from quant.targets.compressed.writer import HOLDS, refusal
+from quant.targets.gguf.description import description_of
+from quant.targets.packed.writer import WEIGHTS_ONLY
 
 _CACHE_BYTES = 1 << 30
 _MOST_FLOAT32_WEIGHTS = 10**9

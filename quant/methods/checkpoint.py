@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from quant.config import LayerSelection
 from quant.config.measurement import Measurement
-from quant.config.schemes import ServedModel
 from quant.errors import InputError
 from quant.extras import require_extra
 from quant.methods.contract import Job, Method
-from quant.models.foreign.base import Encoding, ForeignCheckpoint, another_model
-from quant.models.foreign.gguf_file import read_gguf
-from quant.models.foreign.lineage import difference
-from quant.models.foreign.source import checkpoint_files, is_gguf
+from quant.models.foreign import checkpoint_files, is_gguf
 from quant.models.layers import Layer, find_layers
 from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
+from quant.targets.compressed.schemes import ServedModel
+from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
+from quant.targets.gguf.reader import read_gguf
+from quant.targets.lineage import difference
 
 
 class _DecodedWeight(DenseWeight):
@@ -64,7 +64,7 @@ class Checkpoint(Method):
             self._checkpoint: ForeignCheckpoint = read_gguf(self._files, self._model)
             return
         require_extra("compressed-tensors", f"reading {self._path}")
-        from quant.models.foreign.compressed import check_config
+        from quant.targets.compressed.reader import check_config
 
         check_config(self._path, self._model)
 
@@ -72,7 +72,7 @@ class Checkpoint(Method):
         if not self._path.is_absolute():
             raise InputError(f"the checkpoint's path must be absolute, and {self._path} is not")
         if not is_gguf(self._files):
-            from quant.models.foreign.compressed import read_compressed
+            from quant.targets.compressed.reader import read_compressed
 
             self._checkpoint = read_compressed(self._files, self._model, self.compute_dtype)
         if cause := difference(self._model, self._checkpoint):

@@ -17,7 +17,6 @@ from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
 from quant.config.catalog import method_info
-from quant.config.schemes import fused_name
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
@@ -27,6 +26,7 @@ from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.packing import decode_scale, encode_scale
 from quant.stored import DenseWeight, StoredWeight
+from quant.targets.compressed.schemes import fused_name
 
 _SAMPLE_ROWS, _HARM_ROWS = 128, 64
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.fitting.scale_search import search_fp4_scales
-from quant.config.schemes import fused_name
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
 from quant.formats.floats import Fp4Format, Mxfp4Format, Nvfp4Format
@@ -15,6 +14,7 @@ from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.models.layers import Layer
 from quant.stored import StoredWeight
+from quant.targets.compressed.schemes import fused_name
 
 
 class _Fp4(CodebookMethod):

@@ -17,10 +17,10 @@ from quant.formats.base import Format
 from quant.formats.gguf import GGUF_FORMATS
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
-from quant.models.gguf.description import description_of, padded
 from quant.models.layers import Layer, find_layers
 from quant.models.original import Original
 from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
+from quant.targets.gguf.description import description_of, padded
 
 HALF = "F16"
 _MOST_WASTE = 0.02

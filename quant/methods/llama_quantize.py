@@ -18,10 +18,10 @@ from quant.formats.base import Format, Parameters
 from quant.formats.gguf import GGUF_FORMATS
 from quant.methods.contract import Job
 from quant.methods.gguf import HALF, Gguf
-from quant.models.gguf.writer import write_gguf
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.stored import StoredWeight
+from quant.targets.gguf.writer import write_gguf
 
 PROGRAM = "llama-quantize"
 

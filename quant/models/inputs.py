@@ -8,7 +8,7 @@ from quant.config.trial import Trial, digest
 from quant.data.tasks import harness_version, read_task
 from quant.errors import InputError
 from quant.models.checkpoint import file_hash
-from quant.models.foreign.source import fetch_checkpoint
+from quant.models.foreign import fetch_checkpoint
 
 CHECKPOINT, TASKS = "checkpoint", "tasks"
 """The keys of `Trial.inputs`."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.peaks import tensor_peaks
-from quant.config.schemes import fused_name
 from quant.errors import UnsupportedError
 from quant.formats.activations import WithRoundedInputs, static_scale
 from quant.methods.contract import Method
@@ -17,6 +16,7 @@ from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.progress import phase
 from quant.stored import StoredWeight
+from quant.targets.compressed.schemes import fused_name
 
 
 def check_cache(model: Any) -> None:

@@ -17,7 +17,6 @@ import transformers
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Forecast, Measurement, Progress, Validation
-from quant.config.schemes import ServedModel
 from quant.config.trial import Trial
 from quant.data import Data
 from quant.data.identity import fingerprint_for
@@ -32,12 +31,13 @@ from quant.models.streaming import is_streamed
 from quant.progress import Timeline, phase, recording
 from quant.runtime import racing
 from quant.runtime.evaluator import make_evaluator
-from quant.runtime.layouts.compressed import served_model
 from quant.runtime.loaded_model import LoadedModel, model_key
 from quant.runtime.quantizer import method_of, quantize_trial
 from quant.runtime.storage import describe_storage
 from quant.runtime.weight_cache import save_weights
 from quant.runtime.writing import write_documents
+from quant.targets.compressed.layout import served_model
+from quant.targets.compressed.schemes import ServedModel
 
 _USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 

@@ -6,17 +6,17 @@ import torch
 
 from quant.config.catalog import method_info
 from quant.config.measurement import Measurement
-from quant.config.runtimes import verdict
 from quant.config.trial import Trial
 from quant.errors import UnsupportedError
-from quant.formats.served import has_exact_scales, scheme_of
 from quant.models.checkpoint import weight_files
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.models.whole import with_towers
-from quant.runtime.layouts.compressed import CompressedLayout, served_model
-from quant.runtime.layouts.packed import PackedLayout
 from quant.runtime.pipeline import Quantized
+from quant.targets.compressed.layout import CompressedLayout, served_model
+from quant.targets.compressed.runtimes import verdict
+from quant.targets.compressed.served import has_exact_scales, scheme_of
+from quant.targets.packed.layout import PackedLayout
 
 
 def describe_export(

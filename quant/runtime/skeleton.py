@@ -7,19 +7,19 @@ import torch
 
 from quant.config import LayerSelection, MethodConfig
 from quant.config.model import ResolvedModel
-from quant.config.runtimes import verdict
 from quant.config.trial import default_dtype
 from quant.errors import UnsupportedError
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import method_class
 from quant.methods.gguf import Gguf
-from quant.models.gguf.description import description_of
 from quant.models.layers import Layer, find_layers
 from quant.models.loading import load_skeleton, stored_dtype
 from quant.models.sources import fetch_model
 from quant.models.swap import install, shallow_copy
 from quant.models.whole import with_towers
-from quant.runtime.layouts.compressed import CompressedLayout
+from quant.targets.compressed.layout import CompressedLayout
+from quant.targets.compressed.runtimes import verdict
+from quant.targets.gguf.description import description_of
 
 
 class Export(NamedTuple):

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from quant import load_quantized, quantize, save_quantized
 from quant.errors import InputError
-from quant.export.manifest import FORMAT_VERSION
 from quant.models.memory import held_bytes
 from quant.models.swap import stored_weights
+from quant.targets.packed.manifest import FORMAT_VERSION
 from tests.tiny import tiny_config
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -11,8 +11,8 @@ import torch
 from benchmarks.llama_cpp import read_back
 from quant.config.gguf_types import MIX_NAMES
 from quant.errors import InputError
-from quant.models.gguf.description import describe
-from quant.models.gguf.writer import write_gguf
+from quant.targets.gguf.description import describe
+from quant.targets.gguf.writer import write_gguf
 from tests.llama_cpp import ARCHITECTURES, load_model, perplexities, tiny_gguf_model
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0

@@ -21,10 +21,10 @@ from benchmarks.llama_cpp import read_back
 from orchestrator.planning.inputs import Inputs
 from quant import quantize, save_quantized
 from quant.errors import InputError
-from quant.models.gguf.description import describe
-from quant.models.gguf.writer import write_gguf
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.session import Session
+from quant.targets.gguf.description import describe
+from quant.targets.gguf.writer import write_gguf
 from tests.llama_cpp import export_unquantized, load_model, sample_text, tiny_gguf_model
 from tests.tiny import tiny_model, tiny_trial
 

@@ -1,1 +1,0 @@
-"""Checkpoints that were quantized elsewhere: finding them, reading them, and checking whose they are."""

@@ -1,1 +1,0 @@
-"""Which tensors each kind of export holds, so that a row can give its size before anything is written."""

@@ -1,0 +1,1 @@
+"""The compressed-tensors container, and the runtimes that load it."""

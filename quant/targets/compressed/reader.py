@@ -1,0 +1,216 @@
+"""Reads a compressed-tensors checkpoint, with that library's own decoders.
+
+transformers' loader is left out, since it misloads quantized experts and cannot run 4-bit floats in float32.
+"""
+
+import copy
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.format import infer_module_format
+from compressed_tensors.quantization import QuantizationConfig
+from compressed_tensors.utils import match_name
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from quant.errors import InputError, UnsupportedError
+from quant.models.checkpoint import config_dtype, read_config
+from quant.models.foreign import quantization_config
+from quant.targets.compressed.activations import Activations
+from quant.targets.compressed.foreign_runtimes import Served
+from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
+
+_PARTS = re.compile(r"weight_(packed|scale|zero_point|shape|g_idx|global_scale)|\w+_(scale|zero_point)")
+_ACTIVATION_PARTS = re.compile(r"(input|output|k|v|q)_(global_scale|scale|zero_point)")
+_TABLE = re.compile(r"(embed|wte|wpe)[^.]*$")
+_FLOAT_NOISE = {4: 0.11, 8: 0.03}
+_SETTINGS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "num_experts_per_tok", "hidden_act", "rms_norm_eps"),
+    *("rope_parameters", "layer_types", "sliding_window", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"),
+    *("activation_function", "hidden_activation", "attn_logit_softcapping", "final_logit_softcapping"),
+)
+
+
+def check_config(folder: Path, model: Any) -> None:
+    """The checkpoint is run with the model's settings, so its own must be the same."""
+    import transformers
+
+    try:
+        own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError, KeyError):
+        if type(model).__module__.startswith("transformers.models."):
+            raise another_model(folder, "transformers does not know its architecture") from None
+        own = type(model.config).from_pretrained(folder).get_text_config()
+    for key in _SETTINGS:
+        found, wanted = getattr(own, key, None), getattr(model.config.get_text_config(), key, None)
+        if found != wanted:
+            raise another_model(folder, f"its `{key}` is {found!r:.80}, and the model's is {wanted!r:.80}")
+
+
+def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> ForeignCheckpoint:
+    """Decodes the whole checkpoint into host memory, in this type."""
+    folder = files[0].parent
+    config, modules = _config(folder), _modules(files)
+    tensor_bytes = sum(part.nbytes for parts in modules.values() for part in parts.values())
+    activations = Activations(config.kv_cache_scheme, dtype)
+    dense: dict[str, Tensor] = {}
+    encodings: dict[str, Encoding] = {}
+    schemes: dict[str, Any] = {}
+    quantized_bytes = quantized_count = 0
+    served = Served(config_dtype(read_config(folder)), config.kv_cache_scheme)
+    served.reordered = any("weight_g_idx" in parts for parts in modules.values())
+    for name, parts in modules.items():
+        own = {key: parts.pop(key) for key in list(parts) if _ACTIVATION_PARTS.fullmatch(key)}
+        scheme = _scheme(config, name, "weight_scale" in parts)
+        activations.add(name, scheme, own)
+        if "weight_scale" in parts:
+            if scheme is None or scheme.weights is None:
+                raise InputError(
+                    f"the checkpoint {folder} quantizes {name}, but its config.json does not say how"
+                )
+            stored = {key: parts.pop(key) for key in list(parts) if key == "weight" or _PARTS.fullmatch(key)}
+            quantized_bytes += sum(part.nbytes for key, part in stored.items() if key != "weight_shape")
+            weight = _decoded(stored, scheme, config.format)
+            encodings[name], schemes[name] = _encoding(weight, stored, scheme.weights), scheme
+            parts["weight"] = weight.to(dtype)
+            quantized_count += weight.numel()
+        if "weight" in parts and parts["weight"].ndim == 2 and not _TABLE.search(name):
+            served.add(name, parts["weight"], scheme)
+        dense |= {f"{name}.{key}".lstrip("."): part for key, part in parts.items()}
+    if not encodings and config.kv_cache_scheme is None:
+        raise InputError(f"the checkpoint {folder} holds no quantized weights")
+
+    loaded, tied = _as_the_model(folder, model, dense, dtype)
+    groups = Counter(scheme.weights.group_size for scheme in schemes.values())
+    return ForeignCheckpoint(
+        loaded.__getitem__,
+        {name: found for name, value in loaded.items() if (found := _encoding_of(name, value, encodings))},
+        tied,
+        file_bytes=sum(file.stat().st_size for file in files),
+        tensor_bytes=tensor_bytes,
+        quantized_bytes=quantized_bytes,
+        quantized_count=quantized_count,
+        verdict=served.verdict,
+        group_size=groups.most_common(1)[0][0] if groups else None,
+        around=activations.around,
+        finish=activations.quantize_cache,
+        notes=activations.notes(),
+    )
+
+
+def _config(folder: Path) -> Any:
+    raw = copy.deepcopy(quantization_config(folder))
+    if raw.get("transform_config"):
+        raise UnsupportedError(f"the checkpoint {folder} rotates its weights, which cannot be simulated here")
+    if (raw.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise UnsupportedError(f"the checkpoint {folder} is stored sparse, which cannot be decoded here")
+    for group in (raw.get("config_groups") or {}).values():
+        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
+            group["weights"].pop("actorder", None)  # `weight_g_idx` holds all that it changes
+    known = {key: value for key, value in raw.items() if key in QuantizationConfig.model_fields}
+    try:
+        return QuantizationConfig.model_validate({"config_groups": {}, **known})
+    except ValueError as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"the checkpoint {folder} has an invalid `quantization_config`: {cause}") from None
+
+
+def _modules(files: list[Path]) -> dict[str, dict[str, Tensor]]:
+    """The checkpoint's tensors, by the module that holds them."""
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for file in files:
+        try:
+            for key, tensor in load_file(file).items():
+                module, _, part = key.rpartition(".")
+                modules[module][part] = tensor
+        except SafetensorError as error:
+            raise InputError(f"the checkpoint {file} is damaged or incomplete: {error}") from error
+    return modules
+
+
+def _scheme(config: Any, name: str, quantized: bool) -> Any:
+    """The scheme that names a module most exactly: by its name, then by a pattern, then by its class."""
+    if not quantized:
+        return None
+    targets = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
+    named = sorted((t for t in targets if match_name(name, t)), key=lambda t: (t.startswith("re:"), t))
+    classes = ["Embedding", "Linear"] if _TABLE.search(name) else ["Linear"]
+    return next((targets[target] for target in [*named, *classes] if target in targets), None)
+
+
+def _decoded(stored: dict[str, Tensor], scheme: Any, format: str) -> Tensor:
+    weight, scale = stored.get("weight"), stored["weight_scale"]
+    if scale.dtype in (torch.bfloat16, torch.float16):  # so that the products are not rounded
+        stored = stored | {"weight_scale": (scale := scale.float())}
+    if weight is not None and weight.element_size() > 1:  # it was saved before it was rounded
+        from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+
+        zero, outer = stored.get("weight_zero_point"), stored.get("weight_global_scale")
+        return fake_quantize(weight.float(), scale.float(), zero, scheme.weights, global_scale=outer)
+    format = scheme.format or (
+        infer_module_format(nn.Linear, scheme) if format == "mixed-precision" else format
+    )
+    decoder = BaseCompressor.get_value_from_registry(getattr(format, "value", format))
+    if (groups := stored.get("weight_g_idx")) is None:
+        return decoder.decompress(stored, scheme)["weight"]
+    # The library no longer reads groups that are not runs of columns, so it gives only the codes and zero points.
+    unit = stored | {"weight_scale": torch.ones_like(scale)}
+    symmetric = scheme.model_copy(update={"weights": scheme.weights.model_copy(update={"symmetric": True})})
+    codes = decoder.decompress({k: v for k, v in unit.items() if k != "weight_zero_point"}, symmetric)[
+        "weight"
+    ]
+    zero = (codes - decoder.decompress(unit, scheme)["weight"])[:, :: scheme.weights.group_size]
+    return (codes - zero[:, groups.long()]) * scale[:, groups.long()]
+
+
+def _encoding(weight: Tensor, stored: dict[str, Tensor], arguments: Any) -> Encoding:
+    if arguments.type != "int":
+        return Encoding(arguments.num_bits, _FLOAT_NOISE.get(arguments.num_bits, 1.0))
+    step, size = (part.float().square().mean().sqrt().item() for part in (stored["weight_scale"], weight))
+    return Encoding(arguments.num_bits, step / 12**0.5 / (size or 1))
+
+
+def _encoding_of(parameter: str, value: Tensor, encodings: dict[str, Encoding]) -> Encoding | None:
+    """Finds a parameter's encoding, though transformers may have renamed it or fused it from experts."""
+    module = parameter.removesuffix(".weight")
+    if value.ndim < 2 or "bias" in parameter.rpartition(".")[2]:
+        return None
+    found = Activations.sources(module, encodings)
+    return max((encodings[name] for name in found), key=lambda each: each.noise, default=None)
+
+
+def _as_the_model(
+    folder: Path, model: Any, dense: dict[str, Tensor], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], bool]:
+    """Has transformers give the tensors the model's names and layouts. Also says whether the head is tied."""
+    config = copy.deepcopy(model.config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    loaded, report = type(model).from_pretrained(
+        None,
+        config=config,
+        state_dict=dense,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    head, table = loaded.get_output_embeddings(), loaded.get_input_embeddings()
+    name = next(f"{path}.weight" for path, module in loaded.named_modules() if module is head)
+    missing = set(report["missing_keys"])
+    if (
+        tied := name in missing
+        and model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    ):
+        head.weight = table.weight
+        missing.remove(name)
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, found, wanted = mismatched[0]
+        raise another_model(folder, f"its {name} is {list(found)}, and the model's is {list(wanted)}")
+    if missing:
+        raise another_model(folder, f"it has no {min(missing)}")
+    return {name: value.detach() for name, value in loaded.named_parameters(remove_duplicate=False)}, tied

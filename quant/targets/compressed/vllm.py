@@ -1,0 +1,149 @@
+"""What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from quant.errors import UnsupportedError
+from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel, fused_name
+
+_DEGREES = (1, 2, 4, 8)
+_REMOVED = frozenset(
+    f"{name}ForCausalLM"
+    for name in "Bamba Dbrx Dots1 FalconMamba Fuyu Jamba Mamba MiniMax Mpt Persimmon Phi4Multimodal".split()  # noqa: SIM905
+)
+# vLLM has code of its own for these. Most others run through transformers' code if it has none.
+_NATIVE = ("BloomForCausalLM", "Mamba2ForCausalLM", "WhisperForConditionalGeneration")
+# Tensor parallelism splits the inputs of these layers, and the outputs of the others.
+_ROW_PARALLEL = ("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
+_FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
+_NEWEST = 999
+
+
+class _Gpus(NamedTuple):
+    """A range of compute capabilities, and any option that the server must be started with."""
+
+    oldest: int = 75
+    newest: int = _NEWEST
+    option: str | None = None
+
+
+def conditions(model: ServedModel) -> str:
+    """The GPUs and tensor-parallel degrees with which vLLM computes what was scored, such as `SM80+, TP 1/2`.
+
+    Raises `UnsupportedError` with the cause if there are none.
+    """
+    generic = model.pluggable_attention and not model.encoder_decoder
+    if model.architecture in _REMOVED or not (generic or model.architecture in _NATIVE):
+        raise UnsupportedError(f"it does not serve {model.architecture}")
+    first: dict[str, ServedLayer] = {}
+    for layer in model.layers:
+        if (other := first.setdefault(fused_name(layer.name), layer)).scheme != layer.scheme:
+            raise UnsupportedError(f"it fuses {other.name} with {layer.name}, which is stored otherwise")
+    kinds = {(layer.scheme, layer.expert) for layer in model.layers}
+    needs = [_Gpus(80 if model.dtype == "bfloat16" else 75), *([_cache(model)] if model.kv_cache else [])]
+    for scheme, expert in sorted(kinds, key=repr):
+        if scheme is not None:
+            needs += [_linear(scheme, model), *([_experts(scheme)] if expert else [])]
+    oldest, newest = max(need.oldest for need in needs), min(need.newest for need in needs)
+    if oldest > newest:
+        raise UnsupportedError("no one generation of GPUs has kernels for all of its parts")
+    misfits = {degree: _misfit(model, degree) for degree in _DEGREES}
+    if misfits[1]:
+        raise UnsupportedError(misfits[1])
+    gpus = f"SM{oldest}" + ("+" if newest == _NEWEST else f" to SM{newest}" * (newest > oldest))
+    degrees = "/".join(str(degree) for degree, misfit in misfits.items() if not misfit)
+    return ", ".join([gpus, f"TP {degrees}", *{need.option for need in needs if need.option}])
+
+
+def remarks(model: ServedModel) -> list[str]:
+    """Sentences on where vLLM's arithmetic is known to differ from what was scored."""
+    if any(
+        one.scheme and (one.scheme.number, one.scheme.activations) == ("int", "fp8") for one in model.layers
+    ):
+        return ["vLLM rounds the groups' scales to FP8 as it loads this scheme, which was not scored."]
+    return []
+
+
+def _linear(scheme: Scheme, model: ServedModel) -> _Gpus:
+    if scheme.number == "fp8":
+        return _Gpus(89 if scheme.activations else 75)
+    if scheme.number != "int":
+        if scheme.activations:
+            return _Gpus(100)
+        # From SM100 on, MXFP4's activations are quantized whatever the checkpoint says.
+        return _Gpus(80, 90) if scheme.number == "mxfp4" else _Gpus()
+    if scheme.container == "int-quantized":
+        return _Gpus(75, 90)
+    if scheme.static:
+        raise UnsupportedError("static activations need FP8 weights, or symmetric int8 ones in whole rows")
+    if scheme.activations == "fp8":
+        if (scheme.bits, scheme.group_size, scheme.symmetric) != (4, 128, True) or model.dtype == "float16":
+            raise UnsupportedError(
+                "integer weights take FP8 activations only at 4 symmetric bits in groups of 128, in bfloat16"
+            )
+        return _Gpus(90, 90)
+    size, least = scheme.group_size, 32 if scheme.activations else 16
+    if size and (size < least or size & (size - 1)):
+        raise UnsupportedError(f"its kernels take groups of a power of two from {least} up, not {size}")
+    # The kernels that it prefers would leave the activations in 16 bits.
+    return _Gpus(option="--linear-backend humming" if scheme.activations else None)
+
+
+def _experts(scheme: Scheme) -> _Gpus:
+    if scheme.number == "fp8" and not scheme.activations:
+        raise UnsupportedError("FP8 experts need FP8 activations")
+    if scheme.static and scheme.number != "nvfp4":
+        raise UnsupportedError("experts with a scale for each row need dynamic activations")
+    if scheme.activations == "int8" and scheme.container != "int-quantized":
+        raise UnsupportedError("experts take int8 activations only with symmetric int8 weights in whole rows")
+    return _Gpus()
+
+
+def _cache(model: ServedModel) -> _Gpus:
+    if model.head_size < 32:
+        raise UnsupportedError(f"an FP8 KV cache needs heads of 32 numbers or more, not {model.head_size}")
+    return _Gpus(80 if model.head_size in _FLASHINFER_HEAD_SIZES else 89)
+
+
+def _misfit(model: ServedModel, degree: int) -> str | None:
+    """Why the model cannot be split over this many GPUs, if it cannot."""
+    if model.heads % degree or (model.kv_heads % degree and degree % model.kv_heads):
+        return "its heads cannot be shared out"
+    fused: Counter[str] = Counter()
+    for layer in model.layers:
+        fused[fused_name(layer.name)] += layer.rows
+    for layer in model.layers:
+        by_columns = layer.name.rpartition(".")[2] in _ROW_PARALLEL
+        if layer.scheme is None and not by_columns:
+            continue
+        steps, rows = _multiples(layer, by_columns), layer.rows
+        if layer.scheme and layer.scheme.activations == "fp8" and not layer.expert:
+            rows = fused[fused_name(layer.name)]  # that kernel's tiles run across the fused layers
+        for what, size, step, split in zip(
+            ("outputs", "inputs"),
+            (rows, layer.columns),
+            steps,
+            (not by_columns, by_columns),
+            strict=True,
+        ):
+            if size % (step := step * (degree if split else 1)):
+                return f"the {size} {what} of {layer.name} are no multiple of {step}"
+    return None
+
+
+def _multiples(layer: ServedLayer, by_columns: bool) -> tuple[int, int]:
+    """What the rows and the columns of one GPU's part of a layer must be multiples of."""
+    if (scheme := layer.scheme) is None:
+        return 1, 1
+    rows, columns = 1, scheme.group_size or 1
+    if scheme.container != "pack-quantized":
+        return rows, columns
+    if scheme.activations == "fp8":
+        return (256, 256) if layer.expert else (128, 128)
+    word = 32 // scheme.bits if 32 % scheme.bits == 0 else 32  # the codes that fill whole 32-bit words
+    rows, columns = rows if scheme.symmetric else word, max(columns, word)
+    if layer.expert and scheme.group_size is None:  # only Marlin takes these, and it has no room to pad
+        if scheme.bits not in (4, 8) or (scheme.bits == 8 and not scheme.symmetric):
+            raise UnsupportedError("experts in whole rows must have 4 bits, or 8 symmetric ones")
+        return (128, columns) if by_columns else (rows, 128)
+    return rows, columns

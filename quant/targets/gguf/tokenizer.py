@@ -1,0 +1,234 @@
+"""Which of llama.cpp's tokenizers cuts text as a given one does.
+
+A `spec` here is the content of a tokenizer.json.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from quant.targets.gguf.architectures import refusal
+
+Spec = Mapping[str, Any]
+Pair = tuple[str, str]
+
+SPACE = "▁"
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_QWEN2 = "|".join([_WORDS, _DIGIT, _OTHERS])
+_LLAMA3 = "|".join([_WORDS, _DIGIT + "{1,3}", _OTHERS])
+# For the patterns that split the text in turn, `tokenizer.ggml.pre` by whether a word that is in the
+# vocabulary is taken whole, without merging (`ignore_merges`).
+_PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
+    (_GPT2,): {False: "gpt-2"},
+    (_DIGIT, _GPT2): {False: "smollm"},
+    (_QWEN2,): {False: "qwen2"},
+    (_LLAMA3,): {False: "dbrx", True: "llama-bpe"},
+}
+_PREPEND = {"type": "Prepend", "prepend": SPACE}
+_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+# transformers adds this when it converts a tokenizer.model, so that a leading space gets a prefix too.
+_DOUBLE_FIRST = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One of llama.cpp's tokenizers, with its settings."""
+
+    model: str  # "gpt2" is byte-level BPE, and "llama" is SentencePiece's BPE
+    pre: str = "default"
+    add_space_prefix: bool = False
+    strips_as_phi3: bool = False
+    scores: Mapping[str, float] = field(default_factory=dict, repr=False)
+    differences: tuple[str, ...] = ()
+
+
+def recognize(spec: Spec) -> Scheme:
+    """The scheme that gives this tokenizer's tokens, found from its structure and never from its name."""
+    model = spec["model"]
+    kind = model.get("type") or ("BPE" if "merges" in model else "of another kind")
+    if kind != "BPE":
+        raise refusal(f"its tokenizer is {kind}, and the export covers byte-level and SentencePiece BPE")
+    for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise refusal(f"its tokenizer sets `{key}`, which llama.cpp's cannot do")
+    if not model["merges"]:
+        raise refusal("its tokenizer has no merges, and llama.cpp needs at least one")
+    normalizers = list(_steps(spec.get("normalizer"), "normalizers"))
+    splitters = list(_steps(spec.get("pre_tokenizer"), "pretokenizers"))
+    byte_level = any(step["type"] == "ByteLevel" for step in splitters)
+    return (_byte_level if byte_level else _sentencepiece)(spec, normalizers, splitters)
+
+
+def merges(spec: Spec) -> list[Pair]:
+    """The merges, from the first to be applied to the last."""
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"])
+    return [(left, right) for left, right in pairs]
+
+
+def _steps(step: Spec | None, key: str) -> Iterator[Spec]:
+    if step and step["type"] == "Sequence":
+        for inner in step[key]:
+            yield from _steps(inner, key)
+    elif step:
+        yield step
+
+
+def _byte_level(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> Scheme:
+    for step in normalizers:
+        if step["type"] != "NFC":
+            raise refusal(f"its tokenizer normalizes text with {step['type']}, which llama.cpp does not do")
+    *before, last = splitters
+    if last["type"] != "ByteLevel":
+        raise refusal(f"its pre-tokenizer applies {last['type']} after ByteLevel, which llama.cpp cannot do")
+    if last.get("add_prefix_space"):
+        raise refusal("its byte-level tokenizer sets `add_prefix_space`, which llama.cpp's cannot do")
+    patterns = (*map(_pattern, before), *([_GPT2] if last.get("use_regex", True) else []))
+    if any(r"\p{Lu}" in pattern for pattern in patterns):
+        raise refusal(
+            "its pre-tokenizer splits words by case, as Tekken and GPT-4o's do, and llama.cpp only "
+            "approximates that: it splits text with combining marks or non-ASCII capitals differently"
+        )
+    if patterns not in _PRE_TOKENIZERS:
+        raise refusal(
+            "its pre-tokenizer is not GPT-2's, SmolLM's, Qwen2's or Llama 3's; "
+            f"it splits text at {' and then '.join(patterns) or 'nothing'}"
+        )
+    model, names = spec["model"], _PRE_TOKENIZERS[patterns]
+    if model.get("unk_token") and sum(len(token) == 1 for token in model["vocab"]) < 256:
+        raise refusal("its tokenizer turns some bytes into an unknown token, and llama.cpp would drop them")
+    whole = bool(model.get("ignore_merges"))
+    if whole not in names:
+        _check_merges_suffice(spec)
+    difference = (
+        "llama.cpp does not normalize text to NFC, as this tokenizer does, so it tokenizes text in another "
+        "form, such as a letter followed by a combining accent, differently."
+    )
+    return Scheme(
+        "gpt2",
+        pre=names.get(whole, names[False]),
+        strips_as_phi3=_strips_as_phi3(spec),
+        differences=(difference,) if normalizers else (),
+    )
+
+
+def _pattern(step: Spec) -> str:
+    """The regular expression whose matches a step isolates."""
+    if step["type"] == "Digits" and step.get("individual_digits"):
+        return _DIGIT
+    if step["type"] == "Split" and "Regex" in step["pattern"]:
+        pattern = step["pattern"]["Regex"]
+        matches_everything = pattern in (_GPT2, _QWEN2, _LLAMA3)
+        keeps_only_matches = step["behavior"] == "Removed" and step.get("invert")
+        if step["behavior"] == "Isolated" or (keeps_only_matches and matches_everything):
+            return pattern
+    raise refusal(f"its pre-tokenizer has a step that llama.cpp's lack: {step!r:.200}")
+
+
+def _sentencepiece(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> Scheme:
+    model = spec["model"]
+    if not model.get("byte_fallback") or not model["vocab"].keys() >= BYTE_TOKENS:
+        raise refusal("its tokenizer is neither byte-level nor has a token for each byte to fall back on")
+    prefix, differences = _space_prefix(spec, normalizers, splitters)
+    if prefix and normalizers and any(token.get("normalized") for token in spec.get("added_tokens", ())):
+        differences.append(
+            "transformers looks for some of this tokenizer's added tokens after it has marked the spaces, and "
+            "llama.cpp does so before, so the two can differ in the spaces next to those tokens."
+        )
+    if model.get("ignore_merges"):
+        _check_merges_suffice(spec)
+    return Scheme(
+        "llama",
+        add_space_prefix=prefix,
+        strips_as_phi3=_strips_as_phi3(spec),
+        scores=_scores(spec),
+        differences=tuple(differences),
+    )
+
+
+def _space_prefix(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> tuple[bool, list[str]]:
+    """Whether a space is put before the text, and how llama.cpp's way of doing that differs."""
+    if not splitters and normalizers in ([_PREPEND, _MARK], [_MARK, _PREPEND], [_MARK]):
+        return _PREPEND in normalizers, []
+    if [(step["type"], step.get("replacement")) for step in splitters] == [("Metaspace", SPACE)]:
+        step = splitters[0]
+        if step.get("split", True) and any(SPACE in token[1:] for token in _ordinary_tokens(spec)):
+            raise refusal("its tokenizer splits text at spaces, and llama.cpp's would merge across them")
+        where = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
+        if where == "always" and normalizers == [_MARK, _DOUBLE_FIRST]:
+            return True, []
+        if normalizers in ([], [_MARK]):
+            if where == "never":
+                return False, []
+            return True, [
+                "llama.cpp puts a space before the text and after each special token, as SentencePiece does. "
+                "transformers adds none where there is one already"
+                + (", and none after a special token." if where == "first" else ".")
+            ]
+    steps = ", ".join(step["type"] for step in normalizers + splitters) or "nothing"
+    raise refusal(f"its tokenizer prepares text with {steps}, and llama.cpp's only marks the spaces")
+
+
+def _ordinary_tokens(spec: Spec) -> list[str]:
+    added = {token["content"] for token in spec.get("added_tokens", ())}
+    return [token for token in spec["model"]["vocab"] if token not in added and token not in BYTE_TOKENS]
+
+
+def _last_pairs(spec: Spec) -> Iterator[tuple[str, int | None, int]]:
+    """Merges each token's own characters until two pieces are left, or no merge applies.
+
+    Yields the token, the rank of the merge that completes it if there is one, and the number of pieces.
+    """
+    ranks = {pair: rank for rank, pair in enumerate(merges(spec))}
+    for token in _ordinary_tokens(spec):
+        pieces = list(token)
+        while len(pieces) > 2:
+            found = [(ranks[pair], at) for at, pair in enumerate(pairwise(pieces)) if pair in ranks]
+            if not found:
+                break
+            at = min(found)[1]
+            pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+        yield token, ranks.get((pieces[0], pieces[1])) if len(pieces) == 2 else None, len(pieces)
+
+
+def _scores(spec: Spec) -> dict[str, float]:
+    """Scores under which llama.cpp merges in the tokenizer's order.
+
+    llama.cpp joins any two neighbours that spell a token, the best score first. Wherever a token forms in a
+    text, it forms from the same two pieces as it does alone, so its score is that merge's rank, negated.
+    """
+    scores = {}
+    for token, rank, pieces in _last_pairs(spec):
+        if rank is not None:
+            scores[token] = -1.0 - rank
+        elif pieces == 2:
+            raise refusal(f"no merge of its tokenizer makes the token {token!r}, but llama.cpp would use it")
+    return scores
+
+
+def _check_merges_suffice(spec: Spec) -> None:
+    """`ignore_merges` changes nothing if the merges lead to every token anyway."""
+    for token, rank, pieces in _last_pairs(spec):
+        if rank is None and pieces > 1:
+            raise refusal(
+                f"its tokenizer sets `ignore_merges`, without which llama.cpp would split {token!r}"
+            )
+
+
+def _strips_as_phi3(spec: Spec) -> bool:
+    """Whether added tokens swallow the whitespace after them, in the only pattern that llama.cpp knows."""
+    added = spec.get("added_tokens", ())
+    stripping = {token["content"] for token in added if token.get("rstrip")}
+    contents = {token["content"] for token in added}
+    as_phi3 = contents >= {"</s>", *_PHI3_UNSTRIPPED} and stripping == contents - _PHI3_UNSTRIPPED
+    for token in added:
+        for key in ("lstrip", "single_word") if as_phi3 else ("lstrip", "rstrip", "single_word"):
+            if token.get(key):
+                raise refusal(f"its token {token['content']!r} sets `{key}`, which a GGUF file cannot record")
+    return as_phi3

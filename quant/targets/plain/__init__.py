@@ -1,0 +1,1 @@
+"""A plain transformers checkpoint of the restored weights."""
