@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.folding import Site, find_sites
 from quant.algorithms.gptq import HessianFactor
-from quant.algorithms.smoothquant import smoothing_scales
 from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
+from quant.methods.steps.folding import smoothing_scales
 from quant.models.layers import Layer, find_layers
 from quant.models.original import Original
 from quant.stored import StoredWeight

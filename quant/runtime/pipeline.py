@@ -16,11 +16,11 @@ from quant.config.measurement import LayerError
 from quant.formats import kernels
 from quant.formats.packed import PackedWeight
 from quant.methods.contract import Job, Method
+from quant.methods.steps.activations import check_cache, with_activations
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.progress import advance, phase
-from quant.runtime.activations import check_cache, with_activations
 from quant.stored import SIMULATED, StoredWeight
 
 
