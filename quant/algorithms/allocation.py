@@ -35,6 +35,7 @@ def expected_harms(
     `fit` is given a format, the groups and their columns' importance. GPTQ need not be run, since it leaves about
     the errors of plain rounding, each at its column's cost. `costs` and `fisher` have a row for first tokens and one
     for later ones. Rows are drawn by their share of the harm, which in a head falls mostly on the few common tokens.
+    Only the Hessian's diagonal is read.
     """
     if not formats:
         return weight.new_empty(0)

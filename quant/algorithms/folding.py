@@ -220,10 +220,10 @@ class Folds:
         return matrix * self.rows[layer][:, None] if layer in self.rows else matrix
 
     def statistics(
-        self, layer: Layer, hessian: Tensor | None, factor: HessianFactor | None
-    ) -> tuple[Tensor | None, HessianFactor | None]:
+        self, layer: Layer, hessian: Tensor, factor: HessianFactor
+    ) -> tuple[Tensor, HessianFactor]:
         """Those of the layer's inputs once they are divided by the scales. Nothing is factored again."""
-        if hessian is None or factor is None or (scale := self.columns.get(layer)) is None:
+        if (scale := self.columns.get(layer)) is None:
             return hessian, factor
         ordered = scale[factor.order]
         carry = (factor.carry * ordered[:, None]).div_(ordered)

@@ -45,7 +45,7 @@ class MethodConfig(Frozen):
     pure: bool = False
     """Gives every tensor the `type` itself, where llama-quantize would give some of them more bits."""
     target_mb: float | None = Field(default=None, gt=0.0)
-    """A budget for the whole GGUF file, within which each tensor gets its own type."""
+    """A budget for the whole file, within which each tensor gets its own type."""
     tune: int = Field(default=0, ge=0, le=100_000)
     """The steps for which the scales are trained to match the original's output."""
     allowed_bits: str | None = None
@@ -143,11 +143,12 @@ class MethodConfig(Frozen):
         if foreign := sorted(self.changed().keys() - info.settings - {"method", "bits"}):
             accepted = ", ".join(sorted(info.settings | ({"bits"} if info.bits else set()))) or "nothing"
             raise InputError(f"{self.method} does not take {', '.join(foreign)}; it takes {accepted}")
-        if self.bits is not None and self.target_bits is not None:
-            raise InputError("give bits or target_bits, not both")
-        if info.bits and self.bits is None and self.target_bits is None:
+        sizes = [name for name in ("bits", "target_bits", "target_mb") if getattr(self, name) is not None]
+        if len(sizes) > 1:
+            raise InputError(f"give {sizes[0]} or {sizes[1]}, not both")
+        if info.bits and not sizes:
             raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
-        if "target_mb" in info.settings and (self.type is None) == (self.target_mb is None):
+        if "target_mb" in info.settings and not info.bits and (self.type is None) == (self.target_mb is None):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
         if self.damping is not None and not self.needs_hessians:
             raise InputError("damping goes with `rounding: gptq`")

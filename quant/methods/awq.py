@@ -1,18 +1,17 @@
 """`awq`: Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration"."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from quant.algorithms.calibration.reach import named
-from quant.algorithms.calibration.shared import Calibration
-from quant.algorithms.folding import Site, bounded, find_sites
-from quant.algorithms.gptq import HessianFactor, damped_diagonal
+from quant.algorithms.calibration.shared import Statistics
+from quant.algorithms.folding import Site, bounded
+from quant.algorithms.gptq import damped_diagonal
 from quant.data.corpus import evenly_spaced
 from quant.formats.levels import grouped
+from quant.methods.steps.folding import fold, sites_of
 from quant.methods.woq import Woq
-from quant.models.layers import Layer
+from quant.methods.work import Work
 from quant.models.original import Original
 
 _POWERS = 10
@@ -26,9 +25,11 @@ class Awq(Woq):
     instead, which works for any architecture, but which no server loads.
     """
 
-    def prepare(self, layers: Sequence[Layer]) -> None:
-        served = self.config.served_scales or not self.config.column_scales
-        self.config = self.config.model_copy(update={"weighted": True, "served_scales": served})
+    fits_weighted = True
+
+    @property
+    def serves_scales(self) -> bool:
+        return self.config.for_serving or not self.config.column_scales
 
     @property
     def fits_like(self) -> str:
@@ -37,25 +38,23 @@ class Awq(Woq):
     def scale_candidates(self, weight: Tensor, cost: Tensor) -> list[Tensor]:
         return [cost.sqrt() ** (-step / _POWERS) for step in range(_POWERS)]
 
-    def folded_scales(
-        self, original: Original, layers: Sequence[Layer], calibration: Calibration
-    ) -> dict[Site, Tensor]:
-        if self.config.column_scales:
-            return {}
-        sites = {site.layers[0]: site for site in find_sites(original, layers, calibration.batches)}
+    def _fold_scales(self, work: Work) -> None:
+        if self.config.column_scales or not work.calibration.batches:
+            return
+        sites = sites_of(work)
         folded = {layer for site in sites.values() for layer in site.layers}
-        if left := [layer for layer in layers if layer not in folded]:
+        if left := [layer for layer in work.layers if layer not in folded]:
             self.notes.append(f"There is nothing to fold scales into before {named(left)}, so each has none.")
-        return {
-            sites[layer]: self._search(original, sites[layer], hessian, factor)
-            for group, hessian, factor in (
-                calibration.hessians(original, layers, self.config.damping) if sites else ()
-            )
-            for layer in group
+        scales = {
+            sites[layer]: self._search(work.original, sites[layer], found)
+            for layer, found in (work.hessians(self.config.damping) if sites else ())
             if layer in sites
         }
+        fold(self, work, scales)
 
-    def _search(self, original: Original, site: Site, hessian: Tensor, factor: HessianFactor) -> Tensor:
+    transform_steps = (_fold_scales,)
+
+    def _search(self, original: Original, site: Site, found: Statistics) -> Tensor:
         """The candidate under which a sample of the site's rows loses least by plain rounding.
 
         GPTQ leaves about the errors of plain rounding, each at its column's `factor.cost`, so it need not be run.
@@ -67,8 +66,8 @@ class Awq(Woq):
         sample = torch.cat(
             [original.weight(layer)[rows] for layer, rows in zip(site.layers, picked, strict=True)]
         )
-        gptq = self.config.rounding == "gptq"
-        cost = site.pooled(factor.cost if gptq else damped_diagonal(hessian))
+        factor, gptq = found.factor, self.rounds_by_gptq
+        cost = site.pooled(factor.cost if gptq else damped_diagonal(found.upper))
         candidates = torch.stack([bounded(1 / scale) for scale in self.scale_candidates(sample, cost)])
         scales = torch.stack([site.columns(scale) for scale in candidates])[:, None]
         (format,) = self.formats(
@@ -83,5 +82,5 @@ class Awq(Woq):
         if gptq:
             errors = change.square() @ factor.expected_costs.sum(dim=0)
         else:
-            errors = factor.expected_errors(change.flatten(0, 1), hessian).sum(dim=0).view(len(scales), -1)
-        return candidates[errors.sum(dim=1).argmin()[None]][0]
+            errors = factor.expected_errors(change.flatten(0, 1), found.hessian).sum(dim=0)
+        return candidates[errors.view(len(scales), -1).sum(dim=1).argmin()[None]][0]

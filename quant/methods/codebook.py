@@ -1,34 +1,24 @@
 """What joins any format to the shared algorithms: fit each group, choose the codes, and store them."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.allocation import Option, allocate, expected_harms
-from quant.algorithms.calibration.reach import named
-from quant.algorithms.calibration.sensitivity import summed_tokens
-from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
 from quant.config.catalog import method_info
 from quant.data.corpus import evenly_spaced
-from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
 from quant.formats.levels import Levels, grouped
 from quant.methods.contract import Job, Method
 from quant.models.layers import Layer
-from quant.models.original import Original
 from quant.packing import decode_scale, encode_scale
 from quant.stored import DenseWeight, StoredWeight
-from quant.targets.compressed.schemes import fused_name
 
-_SAMPLE_ROWS, _HARM_ROWS = 128, 64
+_SAMPLE_ROWS = 128
 _SCALE_POWERS = (0.0, 0.125, 0.25, 0.375, 0.5)
 _SCALE_RANGE = 64.0
 
@@ -53,7 +43,7 @@ class _Choice(NamedTuple):
 class CodebookMethod(Method):
     """A subclass supplies `formats`, and gets weighted fitting, GPTQ rounding, column scales and mixed widths."""
 
-    settings = (
+    settings: ClassVar[Sequence[str]] = (
         "clip",
         "group_size",
         "weighted",
@@ -65,6 +55,19 @@ class CodebookMethod(Method):
         "tune",
     )
 
+    @property
+    def fits_weighted(self) -> bool:
+        """Whether `weighted` applies. A method that implies one of these three settings overrides its property."""
+        return self.config.weighted
+
+    @property
+    def rounds_by_gptq(self) -> bool:
+        return self.config.rounding == "gptq"
+
+    @property
+    def serves_scales(self) -> bool:
+        return self.config.for_serving
+
     @abstractmethod
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         """The layer's format at this width, or several of one size, among which calibration data chooses."""
@@ -75,7 +78,11 @@ class CodebookMethod(Method):
         """The parameters for [rows, groups, size] in each of the formats."""
         if importance is None:
             return [format.covering(groups.amin(dim=-1), groups.amax(dim=-1)) for format in formats]
-        return [least_squares(format, groups, importance) for format in formats]
+        return [self.weighted_fit(format, groups, importance) for format in formats]
+
+    def weighted_fit(self, format: Format, groups: Tensor, importance: Tensor) -> Parameters:
+        """The parameters with the least error, when each column's counts by its importance."""
+        return least_squares(format, groups, importance)
 
     def round(self, format: Format, groups: Tensor, parameters: Parameters) -> Tensor:
         """The codes, where they are not chosen by GPTQ rounding."""
@@ -87,123 +94,18 @@ class CodebookMethod(Method):
         ratio = ((size + 1e-3 * size.mean() + 1e-30) / cost).sqrt()
         return [ratio**power for power in _SCALE_POWERS]
 
-    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
-        """Under `target_bits`, weighs each layer's output error at one width by the sensitivity of its rows.
-
-        That harm falls with the square of the number of steps between the levels. A layer whose harm the data
-        cannot tell starts from a safe width, and gets only such further bits as the others have no use for.
-        """
-        if (target := self.config.target_bits) is None or self.widths:
-            return
-        if table := next((layer for layer in layers if layer.kind == "embedding"), None):
-            raise UnsupportedError(f"target_bits cannot weigh the embedding {table.name}")
-        fisher = calibration.sensitivities(original, layers, self.seed)
-        allowed, widths = self.config.allowed_bits, self._allowed_widths
-        tried = min(widths, key=lambda bits: abs(bits - round(target)))
-
-        def weigh() -> dict[Layer, Tensor]:
-            found = {}
-            for group, hessian, factor in calibration.hessians(original, layers, self.config.damping):
-                for layer in group:
-                    weight = original.weight(layer)
-                    sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
-                    stored = self.quantize(Job(layer, sample, tried, hessian, factor))
-                    # A row's error goes with its size, which is known for the rows outside the sample too.
-                    error = factor.expected_errors(stored.restore() - sample, hessian).sum(dim=1)
-                    relative = error / sample.square().sum().clamp(min=1e-30)
-                    found[layer] = (relative @ fisher[layer] @ weight.square().sum(dim=1))[None]
-            return found
-
-        options = {
-            layer: [Option(8 * self._bytes(layer, b), harm * (2**b - 1) ** -2) for b in widths]
-            for layer, (harm,) in calibration.derived(
-                ["widths", tried, self._identity], layers, weigh
-            ).items()
-        }
-        count = sum(layer.rows * layer.columns for layer in layers)
-        if (least := sum(each[0].size for each in options.values()) / count) > target:
-            raise UnsupportedError(
-                f"target_bits is {target}, but {widths[0]}-bit codes take {least:.3f} here"
-            )
-        unknown = [layer for layer in layers if layer in calibration.unreached or not fisher[layer].any()]
-        # Layers that must have one width are weighed together, under the first of them.
-        leaders: dict[str, Layer] = {}
-        names = {
-            layer: fused_name(layer.path, layer.kind == "experts") if allowed else layer.name
-            for layer in options
-        }
-        for layer, name in names.items():
-            if (leader := leaders.setdefault(name, layer)) is not layer:
-                pairs = zip(options[leader], options.pop(layer), strict=True)
-                options[leader] = [Option(a.size + b.size, a.harm + b.harm) for a, b in pairs]
-        unweighed = set(options) - {leaders[names[layer]] for layer in set(layers) - set(unknown)}
-        unknown = [layer for layer in unknown if leaders[names[layer]] in unweighed]
-        first = dict.fromkeys(layers, 0)
-        if unknown:
-            most = max(index for index, bits in enumerate(widths) if index == 0 or bits <= math.ceil(target))
-            safe = _safe_option(options, unweighed, target * count, most)
-            for layer in unweighed:
-                first[layer], options[layer] = safe, [Option(size, 0.0) for size, _ in options[layer][safe:]]
-            self.notes.append(
-                f"Calibration could not weigh {named(unknown)}, so each keeps at least {widths[safe]} bits."
-            )
-        chosen = allocate(options, target * count)
-        self.widths = {
-            layer.name: widths[first[leaders[name]] + chosen[leaders[name]]] for layer, name in names.items()
-        }
-
-    def forecast(
-        self, original: Original, layers: Sequence[Layer], calibration: Calibration
-    ) -> tuple[dict[Layer, StoredWeight], float] | None:
-        """Folded scales and `sequential` are left out of the estimate, since they change all formats about alike."""
-        if self.config.rounding != "gptq" or self.config.column_scales or self.config.activations != "none":
-            return None
-        self.survey(layers, original.weight)
-        self.allocate(original, layers, calibration)
-        harms, weights, total = self.harms(original, layers, calibration), {}, 0.0
-        for layer in layers:
-            format = self.chosen_format(layer)
-            weights[layer] = self.blank(layer, format)
-            total += harms[layer][format] if format else 0.0
-        return weights, total / 2 / summed_tokens(calibration.batches)
-
     def possible_formats(self, layer: Layer) -> list[Format]:
-        """The formats that `allocate` chooses among."""
-        widths = [self.config.bits] if self.config.bits else self._allowed_widths
+        """The formats that the trial's steps choose among."""
+        widths = [self.config.bits] if self.config.bits else self.allowed_widths
         return [self.formats(layer, bits)[0] for bits in widths]
 
     def chosen_format(self, layer: Layer) -> Format | None:
-        """The one that `allocate` chose, or None if the layer is kept in float16."""
+        """The one that they chose, or None if the layer is kept in float16."""
         return self.formats(layer, self.widths.get(layer.name) or self.config.bits or 0)[0]
 
     def completed(self, job: Job) -> Job:
         """The job with the statistics under which its errors are weighed."""
         return job
-
-    def harms(
-        self, original: Original, layers: Sequence[Layer], calibration: Calibration
-    ) -> dict[Layer, dict[Format, float]]:
-        """What each of a layer's possible formats is expected to add to the loss. Trials on a node share the table."""
-        formats = {layer: self.possible_formats(layer) for layer in layers}
-
-        def weigh() -> dict[Layer, Tensor]:
-            fisher, found = calibration.sensitivities(original, layers, self.seed), {}
-            for group, hessian, factor in calibration.hessians(original, layers, self.config.damping):
-                for layer in group:
-                    job = self.completed(Job(layer, original.weight(layer), 0, hessian, factor))
-                    assert job.hessian is not None and job.factor is not None
-                    cost = job.factor.expected_costs
-                    found[layer] = expected_harms(
-                        formats[layer], partial(fit, job), job.weight, job.hessian, cost, fisher[layer]
-                    )
-            return found
-
-        def fit(job: Job, format: Format, groups: Tensor, importance: Tensor) -> Parameters:
-            weighed = importance if self.config.weighted else None
-            return self.fit(replace(job, bits=format.bits), groups, weighed, [format])[0]
-
-        table = calibration.derived(["harms", self._identity], layers, weigh)
-        return {layer: dict(zip(formats[layer], table[layer], strict=True)) for layer in layers}
 
     def blank(self, layer: Layer, format: Format | None) -> StoredWeight:
         """A weight of the layer's shape in this format. Its rows are all one row, so it takes next to no memory."""
@@ -217,7 +119,7 @@ class CodebookMethod(Method):
         return format.stored(layer.columns, {name: p.expand(layer.rows, *p.shape[1:]) for name, p in parts})
 
     @property
-    def _allowed_widths(self) -> list[int]:
+    def allowed_widths(self) -> list[int]:
         allowed = self.config.allowed_bits
         return sorted(map(int, allowed.split("+")) if allowed else self.supported_bits)
 
@@ -227,21 +129,20 @@ class CodebookMethod(Method):
         return self.config.method
 
     @property
-    def _identity(self) -> list[object]:
+    def harm_identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
         choosing = {"method", "target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
         settings = self.config.model_dump(exclude=choosing)
+        settings.update(
+            weighted=self.fits_weighted, rounding=self.rounds_by_gptq, served_scales=self.serves_scales
+        )
         return [self.fits_like, settings, method_info(self.fits_like).version, self.seed, self.scale_dtype]
-
-    def _bytes(self, layer: Layer, bits: int) -> int:
-        row = self.formats(layer, bits)[0].row_bytes(layer.columns)
-        return layer.rows * row + 2 * layer.columns * self.config.column_scales
 
     def quantize(self, job: Job) -> StoredWeight:
         job = self.completed(job)
         weight, formats = clipped(job.weight, self.config.clip), self.formats(job.layer, job.bits)
         factor = None
-        if job.hessian is not None and self.config.rounding == "gptq":
+        if job.hessian is not None and self.rounds_by_gptq:
             factor = job.factor or HessianFactor.of(job.hessian)
         format, column_scale = choice = self._choose(job, weight, formats, factor)
         (parameters,), codes = self._code(job, weight, [choice], factor)
@@ -308,7 +209,7 @@ class CodebookMethod(Method):
             scale, formats = together[0].column_scale, [choice.format for choice in together]
             groups = grouped(weight if scale is None else weight / scale, size)
             importance = None
-            if self.config.weighted and job.hessian is not None:
+            if self.fits_weighted and job.hessian is not None:
                 cost = damped_diagonal(job.hessian) * (1.0 if scale is None else scale.square())
                 importance = grouped((cost / cost.mean())[None], size, fill=0.0)
             for format, parameters in zip(formats, self.fit(job, groups, importance, formats), strict=True):
@@ -323,18 +224,6 @@ class CodebookMethod(Method):
         by_row = [scale.expand(rows, -1) for scale in scales if scale is not None]
         stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
         return fitted, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
-
-
-def _safe_option(
-    options: Mapping[Layer, Sequence[Option]], unknown: set[Layer], budget: float, most: int
-) -> int:
-    """The widest option that all layers could have at once, or up to `most` while the others can still have that."""
-
-    def fits(theirs: int, others: int) -> bool:
-        return sum(each[theirs if key in unknown else others].size for key, each in options.items()) <= budget
-
-    even = max(index for index in range(most + 1) if index == 0 or fits(index, index))
-    return max(index for index in range(even, most + 1) if index == even or fits(index, even))
 
 
 def _storable(scale: Tensor) -> Tensor:

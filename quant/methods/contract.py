@@ -9,14 +9,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.calibration.shared import Calibration
-from quant.algorithms.folding import Site, find_sites
 from quant.algorithms.gptq import HessianFactor
 from quant.config import Kernel, LayerSelection, MethodConfig
 from quant.config.catalog import ALL_BITS, method_info
-from quant.methods.steps.folding import smoothing_scales
+from quant.methods.work import Step
 from quant.models.layers import Layer, find_layers
-from quant.models.original import Original
 from quant.stored import StoredWeight
 
 
@@ -37,7 +34,7 @@ class Job:
 class Method(ABC):
     """One is made for each trial. `prepare` is called once, then `quantize` for each layer.
 
-    The four class attributes describe a plug-in. Built-in methods are described in `quant.config.catalog`,
+    The first four class attributes describe a plug-in. Built-in methods are described in `quant.config.catalog`,
     which a plan reads without importing torch.
     """
 
@@ -47,6 +44,10 @@ class Method(ABC):
     """The fields of `MethodConfig` that it reads, besides `bits` and `options`."""
     calibrated: ClassVar[bool] = False
     """Whether `Job.hessian` is needed."""
+    transform_steps: ClassVar[Sequence[Step]] = ()
+    allocate_steps: ClassVar[Sequence[Step]] = ()
+    refine_steps: ClassVar[Sequence[Step]] = ()
+    """Its own steps, which `quant.runtime.pipeline` puts among those that all methods share."""
 
     def __init__(
         self,
@@ -64,9 +65,9 @@ class Method(ABC):
         self.group_size = config.group_size
         """The `group_size` column. `prepare` may choose one."""
         self.widths: dict[str, int] = {}
-        """The `Job.bits` of each layer by name, where `allocate` has chosen them."""
+        """The `Job.bits` of each layer by name, where `target_bits` has chosen them."""
         self.types: dict[str, str] = {}
-        """The GGUF type of each layer by name, where a row is made again and they are not to be chosen anew."""
+        """The `format_name` of each layer by name, for a method with types. A row that is made again gives them."""
         self.notes: list[str] = []
         """Whole sentences for the row, where it did something other than what was asked."""
         self.shared_seconds = 0.0
@@ -92,32 +93,8 @@ class Method(ABC):
     def prepare(self, layers: Sequence[Layer]) -> None:  # noqa: B027
         """Looks over all the layers first. Raises `UnsupportedError`, naming those that it cannot do."""
 
-    def folded_scales(
-        self, original: Original, layers: Sequence[Layer], calibration: Calibration
-    ) -> dict[Site, Tensor]:
-        """For a calibrated trial, the scales that move from the inputs of some layers into their columns."""
-        if not self.config.smoothquant:
-            return {}
-        if not (sites := find_sites(original, layers, calibration.batches)):
-            self.notes.append(
-                "This model has nothing to fold SmoothQuant's scales into, so it was not smoothed."
-            )
-        return smoothing_scales(original, sites, calibration.batches, self.config.smoothquant)
-
     def survey(self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor]) -> None:  # noqa: B027
-        """Looks over all the weights, with any scales folded in, before the first is quantized."""
-
-    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:  # noqa: B027
-        """For a calibrated trial, decides what depends on all the layers together, such as their widths."""
-
-    def forecast(
-        self, original: Original, layers: Sequence[Layer], calibration: Calibration
-    ) -> tuple[dict[Layer, StoredWeight], float] | None:
-        """Without quantizing: blank weights in the formats that it will choose, and an estimate of the KL.
-
-        It is called after `prepare`. A search quantizes every trial whose method returns None.
-        """
-        return None
+        """Looks over all the weights, after any transforms, before the first is quantized."""
 
     def fitted_weights(
         self, layers: Sequence[Layer], weight_of: Callable[[Layer], Tensor], siblings: Sequence["Method"] = ()

@@ -32,12 +32,8 @@ class _Fp4(CodebookMethod):
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         return [self.format]
 
-    def fit(
-        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
-    ) -> list[Parameters]:
-        if importance is None:
-            return super().fit(job, groups, importance, formats)
-        return [search_fp4_scales(format, groups, importance, self.format.tried_ratios) for format in formats]
+    def weighted_fit(self, format: Format, groups: Tensor, importance: Tensor) -> Parameters:
+        return search_fp4_scales(format, groups, importance, self.format.tried_ratios)
 
 
 class Mxfp4(_Fp4):

@@ -4,22 +4,24 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
+from quant.config import LayerSelection
 from quant.config.hardware import llama_cpp_program
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
 from quant.formats.gguf import GGUF_FORMATS
 from quant.methods.contract import Job
-from quant.methods.gguf import HALF, Gguf
+from quant.methods.gguf import Gguf
+from quant.methods.whole_file import HALF
+from quant.methods.work import Step, Work
 from quant.models.layers import Layer
-from quant.models.original import Original
 from quant.stored import StoredWeight
 from quant.targets.gguf.writer import write_gguf
 
@@ -29,29 +31,21 @@ PROGRAM = "llama-quantize"
 class Imatrix(Gguf):
     """llama.cpp's types, scales that are fitted under an importance matrix as it weighs them, and nearest rounding."""
 
-    def prepare(self, layers: Sequence[Layer]) -> None:
-        super().prepare(layers)
-        self.config = self.config.model_copy(update={"rounding": "nearest"})
+    rounds_by_gptq = False
+    allocate_steps: ClassVar[Sequence[Step]] = ()
 
-    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
-        head = original.model.get_output_embeddings()  # type: ignore[operator]
+    def select(self, model: Any, selection: LayerSelection) -> list[Layer]:
+        layers, head = super().select(model, selection), model.get_output_embeddings()
         # llama-imatrix leaves out the embeddings and the head.
         self._weighed = {
-            layer
-            for layer in layers
-            if not layer.looked_up and original.model.get_submodule(layer.path) is not head
+            layer for layer in layers if not layer.looked_up and model.get_submodule(layer.path) is not head
         }
-
-    def forecast(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
-        """It has none, so a search always measures it."""
-
-    def completed(self, job: Job) -> Job:
-        return job
+        return layers
 
     def fit(
         self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
     ) -> list[Parameters]:
-        squares = groups.square().view(len(groups), -1, GGUF_FORMATS[self._types[job.layer]].block)
+        squares = groups.square().view(len(groups), -1, GGUF_FORMATS[self.types[job.layer.name]].block)
         weights = squares.add_(2 * squares.mean(dim=-1, keepdim=True)).sqrt_().view_as(groups)
         if job.layer in self._weighed and job.hessian is not None:
             weights *= job.hessian.diagonal().view(groups.shape[1:])
@@ -71,12 +65,10 @@ class LlamaQuantize(Imatrix):
         self._program = program
         super().prepare(layers)
 
-    def allocate(self, original: Original, layers: Sequence[Layer], calibration: Calibration) -> None:
-        super().allocate(original, layers, calibration)
+    def _quantize_file(self, work: Work) -> None:
         importances = {
-            self._tensors[layer].name: hessian.diagonal().cpu().clone().numpy()
-            for group, hessian, _ in calibration.hessians(original, layers)
-            for layer in group
+            self._tensors[layer].name: found.upper.diagonal().cpu().clone().numpy()
+            for layer, found in work.hessians()
             if layer in self._weighed
         }
         with tempfile.TemporaryDirectory(prefix="quantsweep-") as folder:
@@ -88,12 +80,16 @@ class LlamaQuantize(Imatrix):
                 description,
                 {},
                 description.float_type,
-                lambda t: original.model.get_parameter(t.parameter),
+                lambda t: work.original.model.get_parameter(t.parameter),
             )
             options = ["--pure"] * self.config.pure + ["--imatrix", str(matrix)] * bool(importances)
             self._run(*options, source, made, self.config.type, torch.get_num_threads())
             found = {tensor.name: tensor for tensor in gguf.GGUFReader(made).tensors}
-            self._blocks = {layer: self._taken(layer, found[self._tensors[layer].name]) for layer in layers}
+            self._blocks = {
+                layer: self._taken(layer, found[self._tensors[layer].name]) for layer in work.layers
+            }
+
+    allocate_steps = (_quantize_file,)
 
     def _run(self, *arguments: object) -> None:
         command = [self._program, *map(str, arguments)]
@@ -107,11 +103,11 @@ class LlamaQuantize(Imatrix):
         """Notes the type that the program chose, and gives the rows' bytes in the order of transformers."""
         if (name := made.tensor_type.name) not in (*GGUF_FORMATS, HALF):
             raise UnsupportedError(f"{PROGRAM} stored {made.name} as {name}, which cannot be scored here")
-        self._types[layer], order = name, self._tensors[layer].row_order()
+        self.types[layer.name], order = name, self._tensors[layer].row_order()
         return torch.from_numpy(np.array(made.data if order is None else made.data[order.argsort()]))
 
     def quantize(self, job: Job) -> StoredWeight:
-        blocks, name = self._blocks.pop(job.layer), self._types[job.layer]
+        blocks, name = self._blocks.pop(job.layer), self.types[job.layer.name]
         if name == HALF:
             return super().quantize(job)
         return GGUF_FORMATS[name].stored(job.layer.columns, {"blocks": blocks.to(self.device)})

@@ -9,7 +9,6 @@ from quant.algorithms.fitting.ranges import narrowed_range
 from quant.formats.base import Format, Parameters
 from quant.formats.uniform import UniformFormat
 from quant.methods.codebook import CodebookMethod
-from quant.methods.contract import Job
 from quant.models.layers import Layer
 
 
@@ -17,18 +16,14 @@ class Woq(CodebookMethod):
     """The levels cover each row or group. With `weighted`, the range is narrowed where that pays."""
 
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
-        scale_dtype = self.scale_dtype if self.config.for_serving else None
+        scale_dtype = self.scale_dtype if self.serves_scales else None
         return [UniformFormat(bits, self.group_size, not self.config.symmetric, scale_dtype=scale_dtype)]
 
-    def fit(
-        self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
-    ) -> list[Parameters]:
-        if importance is None:
-            return super().fit(job, groups, importance, formats)
-        return [narrowed_range(format, groups, importance) for format in formats]
+    def weighted_fit(self, format: Format, groups: Tensor, importance: Tensor) -> Parameters:
+        return narrowed_range(format, groups, importance)
 
     def round(self, format: Format, groups: Tensor, parameters: Parameters) -> Tensor:
-        if format.has_offset or self.config.weighted or self.config.for_serving:
+        if format.has_offset or self.fits_weighted or self.serves_scales:
             return format.nearest(groups, parameters)
         # The largest weight lies exactly between two levels, so the order of these operations is fixed.
         largest, half = groups.abs().amax(dim=-1, keepdim=True), 2 ** (format.bits - 1)

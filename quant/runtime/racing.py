@@ -19,7 +19,7 @@ from quant.metrics import language
 from quant.metrics.layout import content_key
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
-from quant.runtime.pipeline import Quantized
+from quant.runtime.pipeline import Quantized, forecast_layers
 from quant.runtime.quantizer import calibration_of, export_dtype, keep, layers_of, method_of, quantize_trial
 from quant.runtime.shipping import describe_export
 from quant.runtime.tokens import RaceWindows, model_inputs, token_source
@@ -70,11 +70,10 @@ def forecast(loaded: LoadedModel, trial: Trial, calibration: Data | None) -> For
     method.export_dtype = export_dtype(loaded)
     try:
         layers = method.select(loaded.original.model, trial.layers)
-        method.prepare(layers)
-        found = method.forecast(loaded.original, layers, data)
+        found = forecast_layers(loaded.original, layers, method, data)
     except UnsupportedError:
         return None  # its row will say so
-    return found and Forecast(*_shipped(loaded, trial, Quantized(method, found[0], {})), found[1])
+    return found and Forecast(*_shipped(loaded, trial, found[0]), found[1])
 
 
 def _shipped(loaded: LoadedModel, trial: Trial, quantized: Quantized) -> tuple[float, list[str]]:

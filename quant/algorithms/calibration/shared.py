@@ -1,6 +1,6 @@
 """Calibration data, and the statistics that all trials on it share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +21,20 @@ from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
 from quant.progress import in_phase
+
+
+@dataclass
+class Statistics:
+    """What calibration found of the input that some layers share."""
+
+    upper: Tensor
+    """A square that equals the Hessian only on and above its diagonal."""
+    factor: HessianFactor
+
+    @cached_property
+    def hessian(self) -> Tensor:
+        """The whole Hessian, which takes a copy."""
+        return statistics.mirrored(self.upper.clone())
 
 
 @dataclass(frozen=True)
@@ -49,8 +63,8 @@ class Calibration:
 
     def hessians(
         self, original: Original, layers: Sequence[Layer], damping: float | None = None
-    ) -> Iterator[tuple[list[Layer], Tensor, HessianFactor]]:
-        """The layers that share an input, its Hessian in the unquantized model, and the Hessian's factor.
+    ) -> Iterator[tuple[Layer, Statistics]]:
+        """Each layer as it runs, with the statistics of its input in the unquantized model.
 
         An unreached layer gets the identity, under which all columns count alike and GPTQ is plain rounding.
         """
@@ -70,16 +84,14 @@ class Calibration:
         size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
         for group, packed in self._shared("shrunk", layers, original.device, gather, size):
             if len(packed):
-                hessian, factor = _unpacked(packed)
-                yield (
-                    group,
-                    hessian,
-                    factor if damping is None else factor_for(hessian, factor.held_out, damping),
-                )
+                found = _unpacked(packed)
+                if damping is not None:
+                    found.factor = factor_for(found.hessian, found.factor.held_out, damping)
             else:
                 self.unreached.update(group)
                 identity = torch.eye(group[0].columns, device=original.device)
-                yield group, identity, HessianFactor.of(identity)
+                found = Statistics(identity, HessianFactor.of(identity))
+            yield from ((layer, found) for layer in group)
 
     def in_sequence(
         self,
@@ -119,15 +131,20 @@ class Calibration:
         return found
 
     def derived(
-        self, about: object, layers: Sequence[Layer], work_out: Callable[[], Mapping[Layer, Tensor]]
+        self,
+        about: object,
+        original: Original,
+        layers: Sequence[Layer],
+        damping: float | None,
+        work_out: Callable[[Layer, Statistics], Tensor],
     ) -> dict[Layer, list[float]]:
-        """A few numbers for each layer that follow from these statistics, and that are shared as they are.
+        """A few numbers for each layer that follow from its statistics, and that are shared as they are.
 
         `about` is JSON data that names everything else that they depend on.
         """
 
         def gather() -> Entries:
-            found = work_out()
+            found = {layer: work_out(layer, each) for layer, each in self.hessians(original, layers, damping)}
             yield [], torch.cat([found[layer] for layer in layers]).cpu()
             yield [], torch.tensor([len(found[layer]) for layer in layers], device="cpu")
             yield [layer for layer in layers if layer in self.unreached], torch.empty(0, device="cpu")
@@ -177,8 +194,8 @@ def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
     return packed
 
 
-def _unpacked(packed: Tensor) -> tuple[Tensor, HessianFactor]:
+def _unpacked(packed: Tensor) -> Statistics:
     square, rest = packed[: packed.shape[1]], packed[packed.shape[1] :]
     order = square.diagonal().argsort(descending=True, stable=True)
     held_out = (rest[3:], rest[1:3]) if len(rest) > 1 else ()
-    return statistics.mirrored(square.clone()), HessianFactor(order, square, rest[0], *held_out)
+    return Statistics(square, HessianFactor(order, square, rest[0], *held_out))

@@ -1,1 +1,1 @@
-"""The steps that methods share. Each is a function of the method and its `Work`; `quant.runtime.pipeline` orders them."""
+"""The steps that methods share. `quant.runtime.pipeline` puts them in order."""

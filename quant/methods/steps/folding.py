@@ -1,25 +1,64 @@
-"""Xiao et al., "SmoothQuant": the columns whose inputs are largest hand some of their size to the weights."""
+"""The steps that move scales from the inputs of some layers into their columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.stream import Batches
-from quant.algorithms.folding import Site, bounded
+from quant.algorithms.folding import Folds, Site, bounded, evening_scale, find_sites
 from quant.algorithms.peaks import input_peaks
-from quant.models.original import Original
+from quant.methods.contract import Method
+from quant.methods.work import Work
+from quant.models.layers import Layer
 
 
-def smoothing_scales(
-    original: Original, sites: Sequence[Site], batches: Batches, strength: float
-) -> dict[Site, Tensor]:
-    """For each channel, (its largest input)^strength / (its largest weight)^(1 − strength)."""
-    peaks = input_peaks(original.copy(), [site.layers[0] for site in sites], batches) if sites else {}
-    scales = {}
-    for site in sites:
+def sites_of(work: Work) -> dict[Layer, Site]:
+    """The places where scales can be folded, each under its first layer."""
+    return {site.layers[0]: site for site in find_sites(work.original, work.layers, work.calibration.batches)}
+
+
+def fold(method: Method, work: Work, scales: Mapping[Site, Tensor]) -> None:
+    """Adds the scales to the work's transforms."""
+    folds = Folds.of(work.original, scales, method.export_dtype)
+    work.transforms.append(folds)
+    work.adjustments |= folds.parameters
+
+
+def smooth(method: Method, work: Work) -> None:
+    """Xiao et al., "SmoothQuant": the columns whose inputs are largest hand some of their size to the weights.
+
+    A channel's scale is (its largest input)^strength / (its largest weight)^(1 − strength).
+    """
+    if not (strength := method.config.smoothquant):
+        return
+    if not (sites := sites_of(work)):
+        method.notes.append(
+            "This model has nothing to fold SmoothQuant's scales into, so it was not smoothed."
+        )
+        return
+    original, scales = work.original, {}
+    peaks = input_peaks(original.copy(), list(sites), work.calibration.batches)
+    for first, site in sites.items():
         weights = torch.stack([original.weight(layer).abs().amax(dim=0) for layer in site.layers]).amax(dim=0)
-        inputs, weights = (site.pooled(each) for each in (peaks[site.layers[0]], weights))
+        inputs, weights = (site.pooled(each) for each in (peaks[first], weights))
         inputs, weights = (each + 1e-5 * each.mean() + 1e-30 for each in (inputs, weights))
         scales[site] = bounded(inputs**strength / weights ** (1 - strength))
-    return scales
+    fold(method, work, scales)
+
+
+def even_inputs(method: Method, work: Work) -> None:
+    """Under `fold_scales`, gives each site its `evening_scale`."""
+    if not method.config.fold_scales:
+        return
+    if not (sites := sites_of(work)):
+        method.notes.append("This model has nothing to fold scales into.")
+        return
+    method.notes.append(
+        "Its weights hold folded scales, so a LoRA adapter of the original does not fit this file."
+    )
+    scales = {
+        site: evening_scale(site, [*map(work.original.weight, site.layers)], found.upper, found.factor)
+        for layer, found in work.hessians(method.config.damping)
+        if (site := sites.get(layer))
+    }
+    fold(method, work, scales)
