@@ -21,7 +21,7 @@ from tabulate import tabulate
 
 from benchmarks.counter import Costs, Counter
 from benchmarks.random_llama import SHAPES, TARGETS, RandomLlama, bare_pass, build
-from quant.algorithms.calibration import disk_cache
+from quant.config import disk
 from quant.config.measurement import Measurement
 from quant.runtime import loaded_model
 from quant.runtime.session import Session
@@ -53,7 +53,7 @@ class CountedWorker:
         trial = self.case.trial(settings)
         with (
             mock.patch.object(loaded_model, "load_weights", lambda *_: (self.host_model, torch.bfloat16)),
-            mock.patch.object(disk_cache, "_SPARE_BYTES", 10**18),  # there are no values to write
+            mock.patch.object(disk, "_SPARE_BYTES", 10**18),  # there are no values to write
             self.counter.counting(),
         ):
             row = self.session.run(*trial)

@@ -1,13 +1,11 @@
 """A PEFT adapter's base, and one folder that shows the two as a single model. It imports no torch."""
 
-import contextlib
 import json
 import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from quant.config import ModelConfig
+from quant.config import ModelConfig, disk
 from quant.config.hardware import writable_cache
 from quant.config.trial import digest
 from quant.errors import InputError
@@ -111,14 +109,15 @@ def _stopping_at_own_end(adapter: Path, base: Path) -> dict[str, Any] | None:
 def _folder_of(links: dict[str, Path], texts: dict[str, str]) -> Path:
     folder = writable_cache("adapters") / digest([{name: str(path) for name, path in links.items()}, texts])
     if not folder.is_dir():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch) / "draft"
-            for name in (*links, *texts):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                if name in links:
-                    (draft / name).symlink_to(links[name].absolute())
-                else:
-                    (draft / name).write_text(texts[name], encoding="utf-8")
-            with contextlib.suppress(OSError):  # another worker has made it meanwhile
-                draft.rename(folder)
+        try:
+            with disk.drafted(folder) as draft:
+                for name in (*links, *texts):
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    if name in links:
+                        (draft / name).symlink_to(links[name].absolute())
+                    else:
+                        (draft / name).write_text(texts[name], encoding="utf-8")
+        except OSError:
+            if not folder.is_dir():  # else another worker has made it meanwhile
+                raise
     return folder

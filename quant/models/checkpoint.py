@@ -1,6 +1,5 @@
 """Inspects a model's folder without loading the model. It imports no torch."""
 
-import contextlib
 import hashlib
 import math
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from quant.config import DTYPE_BITS, Dtype
+from quant.config import DTYPE_BITS, Dtype, disk
 from quant.config.hardware import cache_dir
 from quant.config.model import ModelShape
 from quant.config.trial import digest
@@ -46,17 +45,14 @@ def file_hash(path: Path) -> str:
     stat = path.stat()
     identity = [str(path.resolve()), stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
     cache_file = cache_dir() / "hashes" / digest(identity)
-    with contextlib.suppress(OSError):
-        if len(known := cache_file.read_text()) == 64:
-            return known
+    if known := disk.recall(cache_file):
+        return known.decode()
     # A file written just now could be written again within the same tick of the file system's clock.
     settled = time.time() - stat.st_ctime > _SETTLED_S
     with path.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if settled:
-        with contextlib.suppress(OSError):
-            cache_file.parent.mkdir(parents=True, exist_ok=True)
-            cache_file.write_text(found)
+        disk.keep(cache_file, found.encode())
     return found
 
 

@@ -16,9 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-
-from quant.config.hardware import cache_dir, writable_cache
+from quant.config import disk
+from quant.config.hardware import cache_dir
 from quant.config.trial import digest
 from quant.errors import InputError
 from quant.models.files import ADAPTER_CONFIG, CONFIG, has_all_weights, is_side_file, shards, weights_entry
@@ -107,14 +106,13 @@ def _latest_commit(repo: str, revision: str) -> str:
 
 def _fetch(repo: str, commit: str, weights: bool) -> Path:
     folder = snapshot_folder(repo, commit)
-    lock = writable_cache("locks") / f"{digest([repo, commit])}.lock"
     if (names := None if is_offline() else _listing(repo, commit, folder)) is None:
         if not folder.is_dir():
             raise InputError(f"{repo} is not in the local cache at {commit}, and HF_HUB_OFFLINE is set")
         return folder
     _download(repo, folder, filter(is_side_file, names))
     if weights and (entry := weights_entry(folder, names)):
-        with FileLock(lock):
+        with disk.locked(cache_dir() / "locks" / digest([repo, commit])):
             _download(repo, folder, [entry])
             _download(repo, folder, (path.relative_to(folder).as_posix() for path in shards(folder / entry)))
     return folder
@@ -126,8 +124,8 @@ def _listing(repo: str, commit: str, folder: Path) -> list[str] | None:
     from huggingface_hub import list_repo_files
 
     kept = cache_dir() / "listings" / f"{digest([repo, commit])}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(kept.read_text())
+    if known := disk.recall(kept):
+        return json.loads(known)
     try:
         names = _patiently(repo, lambda: list_repo_files(repo, revision=commit))
     except _UnavailableError as error:
@@ -135,9 +133,7 @@ def _listing(repo: str, commit: str, folder: Path) -> list[str] | None:
             raise
         _warn(f"{error}. Its cached files are used, which may not be all that it has")
         return None
-    with contextlib.suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(names))
+    disk.keep(kept, json.dumps(names).encode())
     return names
 
 

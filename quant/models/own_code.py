@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quant.config import disk
 from quant.config.hardware import cache_dir
 from quant.config.model import ResolvedModel
 from quant.config.trial import digest
@@ -66,9 +67,7 @@ def remember_trust(model: ResolvedModel) -> None:
     """Records that this user's spec trusts the model's code. Without the record, an export only asks again."""
     if model.trust_remote_code:
         with contextlib.suppress(InputError, OSError):
-            record = own_code(model).record
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.write_text(f"{model.path}\n")
+            disk.keep(own_code(model).record, os.fsencode(f"{model.path}\n"))
 
 
 def _references(value: Any, mapped: bool = False) -> Iterator[str]:

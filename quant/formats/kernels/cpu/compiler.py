@@ -1,23 +1,20 @@
 """Turns a kernel into machine code with llvmlite, numba's LLVM, and keeps it on disk for later processes."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
-import os
 import threading
-import uuid
 from collections.abc import Callable
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from quant.config import disk
 from quant.config.hardware import cache_dir
 from quant.formats.kernels.cpu.rows import ENTRY
 
 _loading = threading.Lock()
-_CHECKSUM_BYTES = 32
 
 
 @functools.cache
@@ -81,15 +78,6 @@ def _cached(name: str, make: Callable[[], bytes]) -> bytes:
 
     A damaged file is made again, since running it would crash. If the cache is unusable, every process compiles.
     """
-    with contextlib.suppress(OSError):
-        saved = (cache_dir() / "kernels" / name).read_bytes()
-        if hashlib.sha256(saved[_CHECKSUM_BYTES:]).digest() == saved[:_CHECKSUM_BYTES]:
-            return saved[_CHECKSUM_BYTES:]
-    code = make()
-    with contextlib.suppress(OSError):
-        folder = cache_dir() / "kernels"
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{uuid.uuid4().hex}"
-        partial.write_bytes(hashlib.sha256(code).digest() + code)
-        os.replace(partial, folder / name)
+    if (code := disk.recall(path := cache_dir() / "kernels" / name)) is None:
+        disk.keep(path, code := make())
     return code

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from quant.algorithms.calibration import disk_cache
+from quant.config import disk
 
 LAYERS = [SimpleNamespace(name=f"layer{n}") for n in range(4)]
 VALUES = [torch.arange(64.0).view(8, 8), torch.empty(0), torch.ones(8, 8), torch.full((8, 8), 3.0)]
@@ -28,7 +29,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_changes_no_value_even_halfway(tmp_path, monkeypatch, damage, room):
     monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
-    monkeypatch.setattr(disk_cache, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(disk, "_SPARE_BYTES", 0)
     made = []
 
     def make():
@@ -43,7 +44,7 @@ def test_damage_changes_no_value_even_halfway(tmp_path, monkeypatch, damage, roo
     begun = [next(first)]
     name, spoil = DAMAGE[damage]
     spoil(tmp_path / "statistics" / "key" / name)
-    monkeypatch.setattr(disk_cache, "_SPARE_BYTES", 0 if room else 10**18)
+    monkeypatch.setattr(disk, "_SPARE_BYTES", 0 if room else 10**18)
     assert list(second) == EXPECTED
     assert begun + list(first) == EXPECTED
     assert len(made) == (2 if room else 3)
