@@ -1,21 +1,16 @@
 """The weights of calibrated trials on the node's disk, so that an export holds exactly what was scored."""
 
-import contextlib
 import dataclasses
 import json
 import os
-import shutil
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from quant.config import disk
 from quant.config.hardware import cache_dir
 from quant.config.measurement import LayerError
 from quant.config.trial import digest
@@ -23,13 +18,13 @@ from quant.errors import InputError
 from quant.formats.activations import WithRoundedInputs
 from quant.formats.base import CodedWeight, Format
 from quant.formats.gguf import GGUF_FORMATS, GgufFormat
+from quant.models.cached_tensors import keep_tensors, recall_tensors
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.runtime.pipeline import Quantized
 from quant.stored import DenseWeight, StoredWeight
 
 _BUDGET_GB, _DEFAULT_GB = "QUANTSWEEP_WEIGHTS_GB", 50
-_SPARE_BYTES = 2 * 10**9  # left free on the disk
 
 
 def _path(trial_id: str, errors: Sequence[LayerError]) -> Path:
@@ -53,13 +48,6 @@ def make_room(size: float) -> None:
         os.environ.setdefault(_BUDGET_GB, str(size / 1e9))
 
 
-def _checksum(tensors: Mapping[str, Tensor], description: str) -> str:
-    total = zlib.crc32(description.encode())
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, total)
-    return str(total)
-
-
 def save_weights(trial_id: str, quantized: Quantized) -> None:
     """Keeps them if they fit the budget, in place of those that were used longest ago. A full disk is no error."""
     weights = quantized.weights
@@ -67,38 +55,24 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
     kinds = {layer.name: describe_weight(stored) for layer, stored in weights.items()}
     if size > _budget_bytes() or None in kinds.values():
         return
-    draft = path.with_name(f".{os.getpid()}.part")
-    with contextlib.suppress(OSError, SafetensorError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        kept = size
-        for file in sorted(path.parent.iterdir(), key=lambda file: -file.stat().st_mtime):
-            if (kept := kept + file.stat().st_size) > _budget_bytes():
-                file.unlink(missing_ok=True)
-        if shutil.disk_usage(path.parent).free >= size + _SPARE_BYTES:
-            tensors = {
-                f"{layer.name}:{name}": part.cpu().contiguous()
-                for layer, stored in weights.items()
-                for name, part in stored.named_buffers()
-            }
-            tensors |= {f":{name}": part.to("cpu", copy=True) for name, part in quantized.adjustments.items()}
-            description = json.dumps(kinds)
-            save_file(tensors, draft, {"weights": description, "checksum": _checksum(tensors, description)})
-            draft.replace(path)
-    with contextlib.suppress(OSError):
-        draft.unlink()
+    if disk.make_room(path.parent, size, _budget_bytes() - size):
+        tensors = {
+            f"{layer.name}:{name}": part.cpu().contiguous()
+            for layer, stored in weights.items()
+            for name, part in stored.named_buffers()
+        }
+        tensors |= {f":{name}": part.to("cpu", copy=True) for name, part in quantized.adjustments.items()}
+        keep_tensors(path, tensors, json.dumps(kinds))
 
 
 def load_weights(
     trial_id: str, errors: Sequence[LayerError], find_layers: Callable[[], Sequence[Layer]]
 ) -> tuple[dict[Layer, StoredWeight], dict[str, Tensor]] | None:
     """The weights and adjustments of the row with these errors, in host memory. None if they are gone or damaged."""
-    path = _path(trial_id, errors)
+    if (found := recall_tensors(path := _path(trial_id, errors))) is None:
+        return None
     try:
-        with safe_open(path, "pt") as file:
-            tensors, about = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-        if about["checksum"] != _checksum(tensors, about["weights"]):
-            return None
-        kinds, layers = json.loads(about["weights"]), find_layers()
+        tensors, kinds, layers = found[0], json.loads(found[1]), find_layers()
         parts: dict[str, dict[str, Tensor]] = {"": {}} | {layer.name: {} for layer in layers}
         for key, tensor in tensors.items():
             layer, _, name = key.rpartition(":")
@@ -108,7 +82,7 @@ def load_weights(
             layer: rebuild_weight(kinds[layer.name], layer.columns, parts[layer.name]) for layer in layers
         }
         return weights, parts[""]
-    except (OSError, SafetensorError, KeyError, TypeError):
+    except (OSError, KeyError, TypeError):
         return None
 
 
