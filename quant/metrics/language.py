@@ -43,7 +43,9 @@ class Batching:
         free, dtype = original.free_bytes(model), next(model.parameters()).dtype
         tokens, logits = cls.tokens, cls.logits
         if original.device.type != "cpu":
-            tokens = _power_of_two(free / 2 / original.footprint.token_bytes(dtype, window), _MOST_TOKENS)
+            tokens = _power_of_two(
+                free / 2 / original.footprint.token_bytes(dtype.itemsize, window), _MOST_TOKENS
+            )
             logits = _power_of_two(free / 2 / _LOGIT_BYTES, _MOST_LOGITS)
         if not is_streamed(model):
             return cls(tokens, logits)

@@ -15,9 +15,6 @@ from quant.models.streaming import find_blocks, is_streamed, stream
 from quant.models.swap import adjust, install, place, shallow_copy, stored_weights
 from quant.stored import DenseWeight, StoredWeight
 
-_MOST_STORED_BYTES = 9 / 8  # of one quantized weight
-# The least that must be free beside a model to run it: that many tokens' activations, and as much for logits.
-_LEAST_TOKENS = 2048
 _AMPLE_BYTES = 12e9  # for the largest batches that a GPU gains from
 
 
@@ -36,13 +33,11 @@ class Original:
         device_bytes: float = math.inf,
     ) -> None:
         self.held_dtype, self.dtype, self.device = held_dtype, dtype, device
-        self.footprint = sizes = Footprint.of(model)
-        weights, widened = sizes.outside + sizes.blocks, dtype.itemsize * (dtype != held_dtype)
-        self._working_bytes = max(sizes.quantizing_bytes, self._running_bytes(dtype))
-        copy_bytes = weights * widened + sizes.blocks * _MOST_STORED_BYTES
-        self.resident = weights * held_dtype.itemsize + copy_bytes + self._working_bytes <= device_bytes
+        self.footprint = sizes = Footprint.of(model, list(find_blocks(model)))
+        self.resident = sizes.stays(held_dtype.itemsize, dtype.itemsize, device_bytes)
+        weights, working = sizes.outside + sizes.blocks, sizes.working_bytes(dtype.itemsize)
         left = device_bytes - (weights if self.resident else sizes.outside) * held_dtype.itemsize
-        wanted = copy_bytes + max(self._working_bytes, _AMPLE_BYTES)
+        wanted = sizes.copy_bytes(held_dtype.itemsize, dtype.itemsize) + max(working, _AMPLE_BYTES)
         self.trial_bytes = min(left, wanted) if self.resident and device.type != "cpu" else left
         """What a trial may use of the device, beside the weights that are held here."""
         self.spare_bytes = left - self.trial_bytes if left < math.inf else 0
@@ -64,7 +59,7 @@ class Original:
         if self.resident:
             return math.inf
         block = self.footprint.largest_block * self.dtype.itemsize
-        return self.trial_bytes - self._working_bytes - 2 * block
+        return self.trial_bytes - self.footprint.working_bytes(self.dtype.itemsize) - 2 * block
 
     def weight(self, layer: Layer) -> Tensor:
         """A layer's matrix in float32 on the device."""
@@ -88,7 +83,7 @@ class Original:
         adjust(model, {} if weights is None else self._adjustments)
         install(model, self._narrow_layers(dtype) if weights is None else weights)
         placed = partial(place, device=self.device, dtype=dtype, source=self.held_dtype)
-        fits = self._free_bytes(model, dtype, streamed=False) >= self._running_bytes(dtype)
+        fits = self._free_bytes(model, dtype, streamed=False) >= self.footprint.running_bytes(dtype.itemsize)
         if fits and (self.resident or weights is not None):
             return placed(model)
         stream(model, placed)
@@ -120,7 +115,3 @@ class Original:
             plain = sum(weight.numel() for block in find_blocks(model) for weight in block.parameters())
             used += plain * (cast if self.resident else dtype.itemsize)
         return self.trial_bytes - used
-
-    def _running_bytes(self, dtype: torch.dtype) -> int:
-        restored = self.footprint.largest_matrix * dtype.itemsize
-        return restored + 2 * _LEAST_TOKENS * self.footprint.token_bytes(dtype, 2048)

@@ -24,6 +24,7 @@ from quant.data.mixed import Amount
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
 from quant.metrics.tasks import load_tasks, score_tasks
+from quant.models.footprint import USABLE_SHARE
 from quant.models.inputs import with_local_inputs
 from quant.models.loading import load_notes, load_skeleton, silence_libraries
 from quant.models.sources import fetch_model
@@ -38,8 +39,6 @@ from quant.runtime.weight_cache import save_weights
 from quant.runtime.writing import write_documents
 from quant.targets.compressed.layout import served_model
 from quant.targets.compressed.schemes import ServedModel
-
-_USABLE = 0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
 
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())
@@ -71,7 +70,7 @@ class Session:
         if self.device.type == "cuda":
             self._start_cuda()
             free, total = torch.cuda.mem_get_info()
-            usable = _USABLE * min(free, total * device_share)
+            usable = USABLE_SHARE * min(free, total * device_share)
         self._device_bytes = device_bytes or usable
         self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
         self._loaded: LoadedModel | None = None
