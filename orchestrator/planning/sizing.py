@@ -11,10 +11,10 @@ from orchestrator.text import gigabytes
 from quant.config import DTYPE_BITS
 from quant.config.trial import Trial
 from quant.errors import DeviceError
+from quant.models.footprint import USABLE_SHARE, Footprint
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 2.5e9}  # an idle worker, with torch loaded
 _USABLE = 0.85
-_USABLE_OF_GPU = 0.92
 _SMALLEST_CACHE = 256_000_000
 _WHOLE_TEXT_TOKENS = 300_000
 
@@ -87,13 +87,12 @@ def scored_tokens(trial: Trial) -> int:
 
 
 def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
-    """Whether the model and an 8-bit copy of it outgrow a worker's share of its GPU, where that is known.
-
-    The worker decides for itself. It also counts its working memory, and so may stream a little sooner.
-    """
-    if trial.device != "cuda" or gpu_bytes is None:
+    """The worker's own rule, on the sizes that config.json gives and its share of a GPU, where that is known."""
+    if trial.device != "cuda" or gpu_bytes is None or not (parameters := trial.model.parameters):
         return False
-    return weight_bytes(trial) + (trial.model.parameters or 0) > _USABLE_OF_GPU * gpu_bytes
+    held = int(mapped_bytes(trial) or weight_bytes(trial)) // parameters
+    footprint = Footprint.estimated(parameters, trial.model.shape)
+    return not footprint.stays(held, DTYPE_BITS[trial.dtype] // 8, USABLE_SHARE * gpu_bytes)
 
 
 def mapped_bytes(trial: Trial) -> float:
