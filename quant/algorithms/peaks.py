@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.calibration.stream import Batches, Stream
+from quant.algorithms.calibration.stream import Batches, Stream, forward
 from quant.models.kv_cache import SCALES, intercept
 from quant.models.layers import Layer
-from quant.models.streaming import Lockstep, device_of, find_blocks
+from quant.models.streaming import Lockstep, find_blocks
 from quant.progress import advance
 from quant.stored import StoredWeight
 
@@ -24,9 +24,7 @@ def input_peaks(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> 
     def see(layer: Layer, x: Tensor) -> None:
         peaks[layer] = torch.maximum(peaks[layer], x.flatten(0, -2).abs().amax(dim=0))
 
-    for passes, members in stream.blocks():
-        with stream.watching(members, see):
-            passes.advance()
+    stream.watch(see)
     return peaks
 
 
@@ -39,7 +37,6 @@ def tensor_peaks(
     never reaches is left out.
     """
     peaks: dict[Hashable, Tensor] = {}
-    device, dtype = device_of(model), next(model.parameters()).dtype
 
     def see(name: str, x: Tensor) -> None:
         if x.numel():
@@ -51,10 +48,6 @@ def tensor_peaks(
             see(f"{path}.{name}", states)
         return keys, values
 
-    def run(batch: Mapping[str, Tensor]) -> None:
-        given = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
-        model(**given, use_cache=False)
-
     blocks, head = list(find_blocks(model)), getattr(model, "get_output_embeddings", lambda: None)()
     with contextlib.ExitStack() as hooks:
         for stored, name in inputs.items():
@@ -64,7 +57,7 @@ def tensor_peaks(
         for path, attention in attentions.items():
             hooks.enter_context(intercept(attention, partial(see_states, path)))
         stops = [*blocks, *([] if head is None else [head])]
-        passes = hooks.enter_context(Lockstep(stops, [partial(run, batch) for batch in batches]))
+        passes = hooks.enter_context(Lockstep(stops, [partial(forward, model, batch) for batch in batches]))
         done = 0
         while passes.advance() and passes.waiting[0].module is not head:
             advance(min(done := done + 1, len(stops)), len(stops))

@@ -61,6 +61,9 @@ class FloatFormat(Format):
     def constrained(self, scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         return self.rounded({"scale": scale})["scale"], offset
 
+    def decode(self, tensors: dict[str, Tensor], columns: int) -> tuple[Tensor, Parameters]:
+        return unpack(tensors["codes"], self.bits, columns), {"scale": self.scales(tensors["scale"])}
+
     def stored(self, columns: int, tensors: dict[str, Tensor], **options: Any) -> "FloatWeight":
         return FloatWeight(self, columns, tensors)
 
@@ -96,9 +99,6 @@ class Fp8Format(FloatFormat):
         scale = parameters["scale"].to(getattr(torch, self.scale_dtype)).view(torch.int16)
         return {"codes": codes - (codes & 127 == 127).to(torch.uint8), "scale": scale}
 
-    def decode(self, tensors: dict[str, Tensor], columns: int) -> tuple[Tensor, Parameters]:
-        return tensors["codes"], {"scale": self.scales(tensors["scale"])}
-
     def scales(self, stored: Tensor) -> Tensor:
         return stored.view(getattr(torch, self.scale_dtype)).float()
 
@@ -116,9 +116,6 @@ class Fp4Format(FloatFormat):
 
     def codebook(self) -> Sequence[float]:
         return (*_E2M1, *(-value for value in _E2M1))
-
-    def decode(self, tensors: dict[str, Tensor], columns: int) -> tuple[Tensor, Parameters]:
-        return unpack(tensors["codes"], 4, columns), {"scale": self.scales(tensors["scale"])}
 
     def numbers(self, stored: Tensor) -> Tensor:
         """One lookup gives both numbers of a byte, as the two halves of a 64-bit word."""

@@ -17,9 +17,7 @@ from quant.metrics.kinds import kl_by_kind
 from quant.metrics.layout import Windows
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
-from quant.runtime.tokens import Batch, TokenSource, token_batches, token_source
-
-__all__ = ["Evaluator", "SpeechEvaluator", "TextEvaluator", "make_evaluator", "token_batches"]
+from quant.runtime.tokens import Batch, TokenSource, token_source
 
 
 class Evaluator(ABC):

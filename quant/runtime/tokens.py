@@ -34,10 +34,11 @@ _UNSCORED = 1 / 8
 class TokenSource(ABC):
     """Cheap to make: its tokens live in the worker's cache."""
 
-    def __init__(self, trial: Trial, loaded: LoadedModel, fingerprint: str, label: str) -> None:
+    def __init__(self, trial: Trial, loaded: LoadedModel, data: Any, label: str) -> None:
         assert trial.eval.window
         self.trial, self.loaded, self.label, self.window = trial, loaded, label, trial.eval.window
-        self._key = (trial.model.fingerprint, fingerprint, self.window, trial.eval.bos)
+        self.data = data
+        self._key = (trial.model.fingerprint, data.fingerprint, self.window, trial.eval.bos)
 
     def _cached(self, key: tuple[Any, ...], make: Callable[[], Any], size: Callable[[Any], int]) -> Any:
         return self.loaded.cache.get((*key, *self._key), make, size)
@@ -78,9 +79,7 @@ class TokenSource(ABC):
 class TextTokens(TokenSource):
     """A text, cut into whole windows."""
 
-    def __init__(self, trial: Trial, loaded: LoadedModel, data: TextData, label: str) -> None:
-        super().__init__(trial, loaded, data.fingerprint, label)
-        self.data = data
+    data: TextData
 
     def _cut(self, max_tokens: int | None) -> Tensor:
         settings = (self.window, self.trial.eval.bos, max_tokens, self.label)
@@ -124,9 +123,7 @@ class TextTokens(TokenSource):
 class ChatTokens(TokenSource):
     """Conversations, each of which is a window of its own."""
 
-    def __init__(self, trial: Trial, loaded: LoadedModel, data: ChatData, label: str) -> None:
-        super().__init__(trial, loaded, data.fingerprint, label)
-        self.data = data
+    data: ChatData
 
     def _encoded(self, max_tokens: int | None) -> list[Conversation]:
         settings = self.trial.eval
@@ -195,9 +192,11 @@ class ChatTokens(TokenSource):
 class MixedTokens(TokenSource):
     """Documents that the model has written, each a window of its own, and as many tokens of the user's own data."""
 
+    data: MixedData
+
     def __init__(self, trial: Trial, loaded: LoadedModel, data: MixedData, label: str) -> None:
-        super().__init__(trial, loaded, data.fingerprint, label)
-        self.data, self._tested = data, data.tested(trial.eval.max_tokens, self.window)
+        super().__init__(trial, loaded, data, label)
+        self._tested = data.tested(trial.eval.max_tokens, self.window)
         half = trial.eval.model_copy(
             update={"max_tokens": max(1, self._tested.tokens // self.window) * self.window}
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.calibration.stream import Batches, Stream
+from quant.algorithms.calibration.stream import Batches, Stream, forward
 from quant.models.head import float32_logits
 from quant.models.layers import Layer
 from quant.models.sampling import drawn
@@ -104,7 +104,7 @@ def _fisher(
         for done, window in enumerate(windows):
             advance(done, len(windows))
             with torch.enable_grad():
-                logits = stream.forward(window).logits[0, unscored:].float()
+                logits = forward(stream.model, window).logits[0, unscored:].float()
                 chances = torch.rand(len(logits), generator=generator, device=logits.device)
                 loss = nn.functional.cross_entropy(logits, drawn(logits.detach(), chances), reduction="sum")
                 if loss.requires_grad:

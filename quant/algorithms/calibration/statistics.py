@@ -279,7 +279,5 @@ def input_powers(model: nn.Module, layers: Sequence[Layer], batches: Batches) ->
     def add(layer: Layer, x: Tensor) -> None:
         powers[layer] += nn.functional.normalize(x.flatten(0, -2).float(), dim=1).square().sum(dim=0)
 
-    for passes, members in stream.blocks():
-        with stream.watching(members, add):
-            passes.advance()
+    stream.watch(add)
     return powers

@@ -17,6 +17,13 @@ Batches = Sequence[Mapping[str, Tensor]]
 See = Callable[[Layer, Tensor], None]
 
 
+def forward(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
+    """Runs a batch on the model's device and in its type."""
+    device, dtype = device_of(model), next(model.parameters()).dtype
+    inputs = {key: x.to(device, dtype if x.is_floating_point() else None) for key, x in batch.items()}
+    return model(**inputs, use_cache=False)
+
+
 class Stream:
     """A copy of a model whose layers can be watched and replaced."""
 
@@ -29,12 +36,6 @@ class Stream:
         }
         self._dtype = next(model.parameters()).dtype
         install(self.model, self.weights)
-
-    def forward(self, batch: Mapping[str, Tensor]) -> Any:
-        inputs = {
-            key: x.to(self.device, self._dtype if x.is_floating_point() else None) for key, x in batch.items()
-        }
-        return self.model(**inputs, use_cache=False)
 
     def blocks(self) -> Iterator[tuple[Lockstep, list[Layer]]]:
         """Stops all batches in front of each block that has layers, and gives those layers.
@@ -54,7 +55,7 @@ class Stream:
         # The passes stop at the head too, so that no logits are made only to be thrown away.
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         stops, count = {*blocks, *members, *([] if head is None else [head])}, len(members)
-        with Lockstep(stops, [partial(self.forward, batch) for batch in self.batches]) as passes:
+        with Lockstep(stops, [partial(forward, self.model, batch) for batch in self.batches]) as passes:
             passes.advance()
             while members and passes.waiting:
                 advance(count - len(members), count)
@@ -62,6 +63,12 @@ class Stream:
                     yield passes, members.pop(block)
                 else:
                     passes.advance()
+
+    def watch(self, see: See) -> None:
+        """Runs all the batches, and shows `see` every layer's input."""
+        for passes, members in self.blocks():
+            with self.watching(members, see):
+                passes.advance()
 
     def replace(self, layer: Layer, matrix: Tensor) -> None:
         """From now on the layer multiplies by this matrix."""
