@@ -37,27 +37,14 @@ def race_windows(
     return token_source(trial, loaded, validation, "the validation text").race_windows(reserved, length)
 
 
-def race(
-    loaded: LoadedModel,
-    trial: Trial,
-    windows: RaceWindows,
-    calibration: Data | None,
-    siblings: Sequence[Trial],
-) -> list[float]:
-    """The KL divergence on each of some race windows."""
-    if not len(windows):
-        return []
-    return _scored(loaded, trial, windows, calibration, siblings)[0]
-
-
 def validate(loaded: LoadedModel, trial: Trial, windows: RaceWindows, calibration: Data | None) -> Validation:
-    """The same, with what the trial's row will say of its export."""
+    """`score_windows`, with what the trial's row will say of its export."""
     if len(windows) < 2:
         raise InputError(
             "calibration leaves fewer than two windows of the validation text, and a search never picks on "
             "the test text; lower calibration.windows or eval.window, or give more text"
         )
-    scores, quantized = _scored(loaded, trial, windows, calibration, ())
+    scores, quantized = score_windows(loaded, trial, windows, calibration, ())
     return Validation(*_shipped(loaded, trial, quantized), scores)
 
 
@@ -83,13 +70,14 @@ def _shipped(loaded: LoadedModel, trial: Trial, quantized: Quantized) -> tuple[f
     return row.file_size_mb, row.runs_on
 
 
-def _scored(
+def score_windows(
     loaded: LoadedModel,
     trial: Trial,
     windows: RaceWindows,
     calibration: Data | None,
     siblings: Sequence[Trial],
 ) -> tuple[list[float], Quantized]:
+    """The KL divergence on each of some race windows, and the weights that were scored."""
     scored = windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows))
     reference = loaded.reference(("race", loaded.key, content_key(scored)), scored)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)

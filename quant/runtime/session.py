@@ -234,8 +234,9 @@ class Session:
         They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
         """
         with self._call(trial) as loaded:
-            windows = racing.race_windows(loaded, trial, validation, reserved)[start:stop]
-            return racing.race(loaded, trial, windows, calibration, siblings)
+            if not len(windows := racing.race_windows(loaded, trial, validation, reserved)[start:stop]):
+                return []
+            return racing.score_windows(loaded, trial, windows, calibration, siblings)[0]
 
     def forecast(self, trial: Trial, calibration: Data | None = None) -> Forecast | None:
         """What can be told of a trial without quantizing it. None if its method cannot tell."""

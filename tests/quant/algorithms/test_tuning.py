@@ -1,6 +1,6 @@
 import pytest
 
-from quant.algorithms import tuning
+from quant.methods.steps import tuning
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial
 
