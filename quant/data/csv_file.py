@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quant.data.columns import is_prose, match
-from quant.data.tables import MAX_TEXT_BYTES, Columns, LineFile, Records, equal_parts
+from quant.data.tables import MAX_TEXT_BYTES, Columns, LineFile, Records
 from quant.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -101,10 +101,7 @@ class CsvFile(LineFile):
     def records(self, columns: Columns = None) -> Records:
         return self._parsed(islice(self.lines(), self._header_lines, None))
 
-    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        return (self._from(*part) for part in equal_parts(self.file_bytes, count))
-
-    def _from(self, start: int, stop: int) -> Records:
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
         # A line may lie within a quoted cell, so this starts at the first one from which rows can be read.
         skip = 0 if start else self._header_lines
         for more in range(1000 if start else 0):

@@ -11,7 +11,7 @@ from quant.config import DataSource
 from quant.data.columns import TextColumn, choose_columns
 from quant.data.corpus import ChooseClips, Clip
 from quant.data.revisions import pinned_builder
-from quant.data.tables import Columns, Records, Table, equal_parts
+from quant.data.tables import Columns, Records, Table
 from quant.errors import InputError, suggest
 
 # A smaller dataset is downloaded whole, because that is the form in which the library finds it offline.
@@ -25,16 +25,10 @@ class Split(Table):
     def __init__(self, source: str, dataset: Any) -> None:
         import datasets
 
-        self.source = source
+        self.source, self.extent = source, len(dataset)
         self._rows = dataset.with_format("arrow")  # leaves audio undecoded, which would need torchcodec
         kinds = dataset.features.items()
         self.audio = next((name for name, kind in kinds if isinstance(kind, datasets.Audio)), None)
-
-    def records(self, columns: Columns = None) -> Records:
-        return self._from(0, len(self._rows), columns)
-
-    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        return (self._from(*ends, columns) for ends in equal_parts(len(self._rows), count))
 
     def _from(self, start: int, stop: int, columns: Columns) -> Records:
         names = [name for name in self._rows.column_names if name != self.audio]

@@ -28,14 +28,20 @@ class Table(ABC):
     source: object
     file_bytes = 0
     """The size of a file that is not compressed, which is known without reading it."""
+    extent: int
+    """Its length in the unit by which it can be entered: bytes, rows or groups of rows."""
 
-    @abstractmethod
     def records(self, columns: Columns = None) -> Records:
         """All records, in order."""
+        return self._from(0, self.extent, columns)
 
-    @abstractmethod
     def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
         """The records from each of `count` places on, spread as evenly as the format allows."""
+        return (self._from(*ends, columns) for ends in equal_parts(self.extent, count))
+
+    @abstractmethod
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
+        """The records between two places of its extent."""
 
 
 class LineFile(Table):
@@ -43,7 +49,7 @@ class LineFile(Table):
 
     def __init__(self, path: Path) -> None:
         self.path = self.source = path
-        self.file_bytes = path.stat().st_size
+        self.file_bytes = self.extent = path.stat().st_size
 
     def open(self) -> TextIO:
         return self.path.open(encoding="utf-8-sig", errors="surrogateescape")
@@ -86,10 +92,7 @@ class TextFile(LineFile):
                 yield place, {"text": self.checked(block, place)}
                 line += block.count("\n")
 
-    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        return (self._from(*part) for part in equal_parts(self.file_bytes, count))
-
-    def _from(self, start: int, stop: int) -> Records:
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
         place, left = f"after byte {start}", stop - start
         with self.open() as file:
             file.buffer.seek(start)
@@ -113,14 +116,8 @@ def blocks(file: TextIO | io.StringIO, size: int) -> Iterator[str]:
 class JsonLines(LineFile):
     """One object on each line."""
 
-    def records(self, columns: Columns = None) -> Records:
-        return self._objects(self.lines())
-
-    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        return (self._objects(self.lines(*part)) for part in equal_parts(self.file_bytes, count))
-
-    def _objects(self, lines: Iterator[tuple[str, str]]) -> Records:
-        for place, line in lines:
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
+        for place, line in self.lines(start, stop):
             if line.strip():
                 try:
                     record = json.loads(line)
@@ -139,15 +136,9 @@ class RecordList(Table):
     """Records that are in memory."""
 
     def __init__(self, source: object, rows: Sequence[Any]) -> None:
-        self.source, self._rows = source, rows
+        self.source, self._rows, self.extent = source, rows, len(rows)
 
-    def records(self, columns: Columns = None) -> Records:
-        return self._from(0, len(self._rows))
-
-    def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        return (self._from(*ends) for ends in equal_parts(len(self._rows), count))
-
-    def _from(self, start: int, stop: int) -> Records:
+    def _from(self, start: int, stop: int, columns: Columns) -> Records:
         for index in range(start, stop):
             yield (place := f"item {index + 1}"), _as_record(self._rows[index], self.source, place)
 
@@ -180,6 +171,7 @@ class ParquetFile(Table):
         self.source = path
         with self._readable():
             self._file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        self.extent = self._file.num_row_groups
 
     @contextlib.contextmanager
     def _readable(self) -> Iterator[None]:
@@ -190,12 +182,9 @@ class ParquetFile(Table):
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise InputError(f"{self.source} is not a readable Parquet file: {error}") from None
 
-    def records(self, columns: Columns = None) -> Records:
-        return self._from(0, self._file.num_row_groups, columns)
-
     def stretches(self, count: int, columns: Columns) -> Iterator[Records]:
-        entries = max(1, min(count, self._file.num_row_groups))
-        groups = equal_parts(self._file.num_row_groups, entries)
+        entries = max(1, min(count, self.extent))
+        groups = equal_parts(self.extent, entries)
         for (start, stop), (first, last) in zip(groups, equal_parts(count, entries), strict=True):
             yield from [self._from(start, stop, columns)] * (last - first)
 
