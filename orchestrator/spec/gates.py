@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field, ValidationError, ValidationInfo
 
-from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
-from orchestrator.spec.selector import FIELDS, check_selector
+from orchestrator.spec.problems import Problem, problems_in, refuse, unknown_key
+from orchestrator.spec.selector import FIELDS, check_exclusion
 from quant.config import Frozen
 
 
@@ -42,20 +42,15 @@ def check_gate(entry: Any, info: ValidationInfo) -> dict[str, Any]:
     selector, limits = split_gate(entry)
     if not problems and all(limit is None for limit in limits.values()):
         problems.append(((), entry, f"needs a limit: {', '.join(Limits.model_fields)}"))
-    labels = {
-        key: [source.name for source in info.data[f"{key}s"]]
-        for key in ("model", "dataset")
-        if f"{key}s" in info.data
-    }
     checked: dict[str, Any] = {}
     for check in (
-        lambda: check_selector(selector, labels) if selector else {},
+        lambda: check_exclusion(selector, info) if selector else {},
         lambda: Limits.model_validate(limits).changed(),
     ):
         try:
             checked |= check()
         except ValidationError as error:
-            problems += [(found["loc"], found["input"], explain(found)) for found in error.errors()]
+            problems += problems_in(error)
     if problems:
         refuse(problems)
     return checked

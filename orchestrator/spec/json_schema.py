@@ -1,10 +1,6 @@
 """The JSON Schema of a spec, for editors. It is made from the settings' own types, bounds and docstrings."""
 
-import ast
-import inspect
-import textwrap
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any
 
 from pydantic import BaseModel
@@ -155,7 +151,10 @@ def _selector(settings: Mapping[str, Schema], methods: list[str]) -> dict[str, S
 def _fields(kind: type[BaseModel], **given: Schema) -> dict[str, Schema]:
     """The schema of each field with its description. It follows from the field's type, unless it is given."""
     typed = kind.model_json_schema()["properties"]
-    described = _docstrings(kind) | _DESCRIPTIONS
+    docstrings = {key: field.description for key, field in kind.model_fields.items()}
+    described = {
+        key: text.replace("None", "`none`") for key, text in docstrings.items() if text
+    } | _DESCRIPTIONS
     return {
         key: (given.get(key) or _as_typed(typed[key]))
         | ({"description": described[key]} if key in described else {})
@@ -165,7 +164,7 @@ def _fields(kind: type[BaseModel], **given: Schema) -> dict[str, Schema]:
 
 def _as_typed(schema: Schema) -> Schema:
     """Widens a field's schema to the ways in which a spec may write its value."""
-    schema = {key: value for key, value in schema.items() if key != "title"}
+    schema = {key: value for key, value in schema.items() if key not in ("title", "description")}
     if "anyOf" in schema:
         return _any_of(*map(_as_typed, schema["anyOf"]))
     if schema.get("type") == "null":
@@ -173,18 +172,6 @@ def _as_typed(schema: Schema) -> Schema:
     if schema.pop("format", None) == "duration":
         return _any_of(schema, {"type": "string", "pattern": DURATION})
     return schema | _TEXT if schema.get("type") == "string" and "enum" not in schema else schema
-
-
-def _docstrings(kind: type[BaseModel]) -> dict[str, str]:
-    """The strings under the fields. Pydantic can collect them too, but then does so at every import."""
-    found = {}
-    for cls in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
-        assert isinstance(definition, ast.ClassDef)
-        for field, below in pairwise(definition.body):
-            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                found[ast.unparse(field.target)] = ast.literal_eval(below.value).replace("None", "`none`")
-    return found
 
 
 def _mapping(properties: Mapping[str, Schema]) -> Schema:

@@ -18,7 +18,7 @@ def locate_checkpoint(given: str | os.PathLike[str], folder: Path) -> str:
     """Returns an absolute path, or a Hub id as it is: `owner/repository`, perhaps with `/file.gguf` after it."""
     if not (text := os.fspath(given).strip()):
         raise InputError("must not be empty")
-    local = _absolute(text, folder)
+    local = absolute(text, folder)
     if os.path.exists(local):
         return local
     shaped_like_an_id = text.count("/") >= 2 if text.lower().endswith(".gguf") else text.count("/") == 1
@@ -34,10 +34,11 @@ def locate_task(given: Any, folder: Path) -> str:
         raise InputError("each of `tasks` is a task's name, or the path of its YAML file")
     if "/" not in text and not text.lower().endswith((".yaml", ".yml")):
         return str(text)
-    if not os.path.isfile(local := _absolute(text, folder)):
+    if not os.path.isfile(local := absolute(text, folder)):
         raise InputError(f"`tasks` names {text}, but there is no file {local}")
     return local
 
 
-def _absolute(text: str, folder: Path) -> str:
+def absolute(text: str, folder: Path) -> str:
+    """A path as a spec in this folder means it."""
     return os.path.abspath(folder / os.path.expanduser(text))

@@ -42,11 +42,18 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
     return f"unknown key; {suggest(key, known)}"
 
 
-def explain(error: ErrorDetails) -> str:
-    """What is wrong with one value."""
+def problems_in(error: ValidationError, known: Iterable[str] = ()) -> list[Problem]:
+    """The problems of a section that was validated on its own. `known` holds its keys."""
+    return [(details["loc"], details["input"], explain(details, known)) for details in error.errors()]
+
+
+def explain(error: ErrorDetails, known: Iterable[str] = ()) -> str:
+    """What is wrong with one value. `known` holds the keys of its section."""
     kind, context, value = error["type"], error.get("ctx", {}), error["input"]
     if kind in _SHAPES:
         return _SHAPES[kind]
+    if kind == "extra_forbidden":
+        return unknown_key(error["loc"][-1], known)
     if kind == "literal_error":
         return f"not a valid choice; {suggest(value, re.findall(r'[a-z0-9_]{3,}', context['expected']))}"
     if kind in _BOUNDS:
@@ -70,10 +77,7 @@ def describe(
     for details in error.errors(include_url=False):
         place, value = details["loc"], details["input"]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in place)[1:]
-        if details["type"] == "extra_forbidden":
-            text = unknown_key(place[-1], keys[str(place[0]) if len(place) > 1 else ""])
-        else:
-            text = explain(details)
+        text = explain(details, keys.get(str(place[0]) if len(place) > 1 else "", ()))
         if not isinstance(value, dict | list | tuple) and value is not None:
             field += f" = {_short.repr(str(value) if isinstance(value, str) else value)}"
         line = document.line_of(place)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError, ValidationInfo
 
 from orchestrator.spec.grid import any_case, as_list
 from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
@@ -82,6 +82,12 @@ def split_fields(text: str, first: str = "") -> dict[str, list[str]]:
             key, _, value = value.partition("=")
         fields.setdefault(key.strip(), []).append(value.strip())
     return fields
+
+
+def check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
+    """Checks a selector against the labels of the spec that it is in."""
+    known = [key for key in ("model", "dataset") if f"{key}s" in info.data]
+    return check_selector(entry, {key: [source.name for source in info.data[f"{key}s"]] for key in known})
 
 
 def check_selector(entry: Any, labels: Labels) -> dict[str, list[Any]]:

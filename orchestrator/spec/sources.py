@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, ValidationInfo
 
-from orchestrator.spec.problems import Problem, explain, refuse, unknown_key
+from orchestrator.spec.paths import absolute, spec_folder
+from orchestrator.spec.problems import Problem, problems_in, refuse
 from quant.config import CalibrationConfig, DatasetConfig, ModelConfig
-from quant.errors import suggest
+from quant.errors import InputError, suggest
 
 MAX_LABEL = 200
 _DATA_SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -49,7 +50,7 @@ def _matching_folders(given: Any, info: ValidationInfo) -> list[tuple[Path, str]
         return None
     pattern = Path(os.path.expanduser(os.fspath(given).strip()))
     start = next((n for n, part in enumerate(pattern.parts) if glob.has_magic(part)), None)
-    folder = (info.context or {}).get("folder") or Path.cwd()
+    folder = spec_folder(info)
     if start is None or os.path.exists(folder / pattern):
         return None
     root = folder.joinpath(*pattern.parts[:start])
@@ -78,7 +79,9 @@ def check_calibration(entry: Any, info: ValidationInfo) -> CalibrationConfig:
 
 
 def distinct_labels(sources: Sequence[Labelled]) -> tuple[Labelled, ...]:
-    """Expands globs, drops repeated entries, and refuses different ones under one label."""
+    """Expands globs, drops repeated entries, and refuses different ones under one label, or none at all."""
+    if not sources:
+        raise InputError("must not be empty")
     first: dict[str, Labelled] = {}
     text = "another entry has this label; give one of them its own `name`"
     clashes: list[Problem] = [
@@ -122,8 +125,7 @@ def _check(kind: type[Source], entry: Any, presets: Collection[str], info: Valid
     if "path" not in fields and isinstance(fields.get("name"), str) and fields["name"] in presets:
         fields["path"] = fields["name"]
     if isinstance(path := fields.get("path"), str | os.PathLike):
-        folder = (info.context or {}).get("folder") or Path.cwd()
-        fields["path"], problem = _locate(path, folder, presets)
+        fields["path"], problem = _locate(path, spec_folder(info), presets)
         problems += [(("path",), str(path), problem)] if problem else []
     if "name" in kind.model_fields:
         fields.setdefault("name", _label(str(fields.get("path"))))
@@ -134,10 +136,7 @@ def _check(kind: type[Source], entry: Any, presets: Collection[str], info: Valid
     try:
         source = kind.model_validate(fields)
     except ValidationError as error:
-        for details in error.errors(include_url=False):
-            extra = details["type"] == "extra_forbidden"
-            text = unknown_key(details["loc"][-1], kind.model_fields) if extra else explain(details)
-            problems.append((details["loc"], details["input"], text))
+        problems += problems_in(error, kind.model_fields)
     if problems:
         refuse(problems)
     return source
@@ -150,7 +149,7 @@ def _locate(given: str | os.PathLike[str], folder: Path, presets: Collection[str
         return text.lower(), None
     if not text:
         return text, "must not be empty"
-    local = os.path.abspath(folder / os.path.expanduser(text))
+    local = absolute(text, folder)
     if os.path.exists(local):
         return local, None
     if "\\" in text:

@@ -23,7 +23,7 @@ from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, g
 from orchestrator.spec.paths import locate_task, spec_folder
 from orchestrator.spec.problems import describe
 from orchestrator.spec.sections import Resources, Search, Tolerances
-from orchestrator.spec.selector import Selector, check_selector
+from orchestrator.spec.selector import Selector, check_exclusion
 from orchestrator.spec.sources import (
     MAX_LABEL,
     check_calibration,
@@ -55,11 +55,6 @@ _SECTIONS: dict[str, type[Frozen]] = {
 _LISTS = ("models", "datasets", "methods", "exclude", "gates")
 
 
-def _check_exclusion(entry: Any, info: ValidationInfo) -> dict[str, list[Any]]:
-    known = [key for key in ("model", "dataset") if f"{key}s" in info.data]
-    return check_selector(entry, {key: [source.name for source in info.data[f"{key}s"]] for key in known})
-
-
 def read_named(path: Path) -> Document:
     """Reads a spec file without checking it. A sweep that has no name takes the file's."""
     document = read_document(path)
@@ -82,7 +77,7 @@ class SweepSpec(Frozen):
     eval: EvalConfig = EvalConfig()
     calibration: Annotated[CalibrationConfig, BeforeValidator(check_calibration)] | None = None
     methods: tuple[Annotated[dict[str, list[Any]], BeforeValidator(check_grid)], ...]
-    exclude: tuple[Annotated[dict[str, list[Any]], BeforeValidator(_check_exclusion)], ...] = ()
+    exclude: tuple[Annotated[dict[str, list[Any]], BeforeValidator(check_exclusion)], ...] = ()
     layers: LayerSelection = LayerSelection()
     seed: int = Field(default=0, ge=0, le=2**32 - 1)
     tolerances: Tolerances = Tolerances()
@@ -128,13 +123,6 @@ class SweepSpec(Frozen):
             count = f"{trials:,}" if trials < 10**18 else "more than 10^18"
             raise InputError(f"the lists multiply to {count} trials; a sweep holds at most {MAX_TRIALS:,}")
         return data
-
-    @field_validator("models", "datasets")
-    @classmethod
-    def _not_empty(cls, sources: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not sources:
-            raise InputError("must not be empty")
-        return sources
 
     @field_validator("eval", "resources", mode="before")
     @classmethod

@@ -14,7 +14,7 @@ DTYPE_BITS: dict[str, int] = {"float32": 32, "bfloat16": 16, "float16": 16}
 class Frozen(BaseModel):
     """Immutable settings that refuse unknown keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def changed(self) -> dict[str, Any]:
         """The fields that are off their defaults. Hashing only these keeps ids stable as fields are added."""
