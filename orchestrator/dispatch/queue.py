@@ -1,4 +1,4 @@
-"""Decides which task a free worker gets, without ever looking through all the queued tasks."""
+"""Decides which task a free worker gets, without ever looking through all the unclaimed tasks."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -17,7 +17,6 @@ class _ModelQueue:
 
     tasks: deque[Task] = field(default_factory=deque)
     cost: float = 0.0
-    siblings: Counter[Hashable] = field(default_factory=Counter)
 
 
 class TaskQueue:
@@ -27,14 +26,17 @@ class TaskQueue:
         self._queues: dict[Hashable, _ModelQueue] = {}
         self._claims: dict[WorkerInfo, deque[Task]] = {}
         self._holds: dict[WorkerInfo, Hashable] = {}
-        self._holders: Counter[Hashable] = Counter()
         self.barred: dict[Hashable, set[str]] = defaultdict(set)
         """These nodes cannot get the model."""
-        self._size = 0
-        self.cost = 0.0
 
     def __len__(self) -> int:
-        return self._size
+        return sum(len(queue.tasks) for queue in self._queues.values()) + sum(map(len, self._claims.values()))
+
+    @property
+    def cost(self) -> float:
+        """The cost of all the tasks, claimed or not."""
+        claimed = sum(task.cost for claims in self._claims.values() for task in claims)
+        return claimed + sum(queue.cost for queue in self._queues.values())
 
     def add(self, tasks: Iterable[Task], urgent: bool = False) -> None:
         """Queues tasks with the longest first and siblings together. Urgent tasks go before all others."""
@@ -49,15 +51,12 @@ class TaskQueue:
             return (-task.cost, -1, 0) if task.fit_key is None else (-longest[key], place[key], -task.cost)
 
         for task in sorted(tasks, key=order, reverse=urgent):
-            self._size += 1
-            self.cost += task.cost
             if task.follows in self._holds:
                 self._claims.setdefault(task.follows, deque()).append(task)
                 continue
             queue = self._queues.setdefault(task.model, _ModelQueue())
             (queue.tasks.appendleft if urgent else queue.tasks.append)(task)
             queue.cost += task.cost
-            queue.siblings[task.fit_key] += 1
 
     def take(self, worker: WorkerInfo, workers: int) -> tuple[Task, list[Task]] | None:
         """Returns a task for the worker, and the siblings to fit with it. `workers` is how many share the queue."""
@@ -65,7 +64,7 @@ class TaskQueue:
         if claims := self._claims.get(worker):
             task = claims.popleft()
         elif (model := self._best_model(worker)) is not None:
-            self._hold(worker, model)
+            self._holds[worker] = model
             task, *siblings = self._take_siblings(model, workers)
             self._claims[worker] = deque(siblings)
         elif claims := self._richest_claims(worker):
@@ -74,19 +73,13 @@ class TaskQueue:
             self._claims[worker] = deque(siblings)
         else:
             return None
-        self._hold(worker, task.model)
-        self._size -= 1
-        self.cost -= task.cost
+        self._holds[worker] = task.model
         return task, siblings
 
     def forget(self, worker: WorkerInfo) -> None:
         """Gives what a worker had claimed back to the others."""
-        if worker in self._holds:
-            self._holders[self._holds.pop(worker)] -= 1
-        claims = self._claims.pop(worker, ())
-        self._size -= len(claims)
-        self.cost -= sum(task.cost for task in claims)
-        self.add(claims, urgent=True)
+        self._holds.pop(worker, None)
+        self.add(self._claims.pop(worker, ()), urgent=True)
 
     def bar(self, model: Hashable, node: str) -> None:
         """Keeps a model's tasks from a node that cannot get the model."""
@@ -96,23 +89,15 @@ class TaskQueue:
 
     def drain(self, model: Hashable) -> list[Task]:
         """Removes and returns the unclaimed tasks of a model."""
-        queue = self._queues.pop(model, _ModelQueue())
-        self._size -= len(queue.tasks)
-        self.cost -= queue.cost
-        return list(queue.tasks)
-
-    def _hold(self, worker: WorkerInfo, model: Hashable) -> None:
-        if worker in self._holds:
-            self._holders[self._holds[worker]] -= 1
-        self._holds[worker] = model
-        self._holders[model] += 1
+        return list(self._queues.pop(model, _ModelQueue()).tasks)
 
     def _best_model(self, worker: WorkerInfo) -> Hashable | None:
         held = self._holds.get(worker)
         if held in self._queues and worker.node not in self.barred[held]:
             return held
         allowed = [model for model in self._queues if worker.node not in self.barred[model]]
-        return max(allowed, key=lambda m: self._queues[m].cost / (self._holders[m] + 1), default=None)
+        holders = Counter(self._holds.values())
+        return max(allowed, key=lambda m: self._queues[m].cost / (holders[m] + 1), default=None)
 
     def _take_siblings(self, model: Hashable, workers: int) -> list[Task]:
         queue = self._queues[model]
@@ -121,13 +106,12 @@ class TaskQueue:
             # The workers that this model can expect, less those that have their share already.
             expected = round(workers * queue.cost / (sum(other.cost for other in self._queues.values()) or 1))
             served = sum(1 for claims in self._claims.values() if claims and claims[0].model == model)
-            sharing = max(1, max(expected, self._holders[model]) - served)
-            size = min(MAX_SIBLINGS, math.ceil(len(queue.tasks) / sharing), queue.siblings[fit_key])
+            sharing = max(1, max(expected, Counter(self._holds.values())[model]) - served)
+            size = min(MAX_SIBLINGS, math.ceil(len(queue.tasks) / sharing))
         taken = [queue.tasks.popleft()]
         while len(taken) < size and queue.tasks and queue.tasks[0].fit_key == fit_key:
             taken.append(queue.tasks.popleft())
         queue.cost -= sum(task.cost for task in taken)
-        queue.siblings[fit_key] -= len(taken)
         if not queue.tasks:
             del self._queues[model]
         return taken

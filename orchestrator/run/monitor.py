@@ -105,7 +105,7 @@ class Monitor:
         if self._expected and runner.workers:
             pace = self._spent / self._expected
             rests = [max(0.0, attempt.task.cost * pace - (now - attempt.started)) for attempt in attempts]
-            queued = (max(0.0, runner.queue.cost) + runner.expected_cost) * pace
+            queued = (runner.queue.cost + runner.expected_cost) * pace
             left = _time_left(queued, rests, len(runner.workers))
         counts = self.recorder.counts
         return RunProgress(self.recorder.planned, counts.total(), counts["failed"], left, running)
