@@ -12,12 +12,12 @@ from orchestrator.cluster import joined
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.options import RunOptions
 from orchestrator.planning import disk, sizing
-from orchestrator.planning.machine import Node, local_node, this_machine
+from orchestrator.planning.machine import Node, local_node
 from orchestrator.planning.plan import Plan
 from orchestrator.tasks import Hardware, WorkerSetup
 from orchestrator.text import count
 from quant.config.catalog import method_info
-from quant.config.hardware import library_versions
+from quant.config.hardware import cpu_name, library_versions
 from quant.config.trial import Trial
 from quant.errors import DeviceError, InputError
 
@@ -30,7 +30,7 @@ class Cluster:
     def __init__(
         self, plan: Plan, options: RunOptions, stack: ExitStack, warn: Callable[[str], None]
     ) -> None:
-        self._options, self._stack, self._warn = options, stack, warn
+        self.plan, self.options, self._stack, self._warn = plan, options, stack, warn
         self._limit = 1 if options.in_process else options.workers or sys.maxsize
         resources = plan.spec.resources
         self.address = (
@@ -46,9 +46,8 @@ class Cluster:
         self.local = not (self.address or connected)
         if self.address and not connected:
             stack.enter_context(joined.joined_ray(self.address, _modules(plan, options)))
-        self._models = plan.models
         self._nodes = (
-            [local_node(resources.device != "cpu", self._models)] if self.local else joined.alive_nodes()
+            [local_node(resources.device != "cpu", plan.models)] if self.local else joined.alive_nodes()
         )
         self.device = sizing.choose_device(resources, self._nodes, options.wait and not self.local)
         self.trials = plan.trials(self.device)
@@ -66,7 +65,7 @@ class Cluster:
             warn(f"the devices differ ({', '.join(names)}), and each kind gets tables of its own{advice}")
 
     def _fit_to_this_machine(self) -> None:
-        node, request, workers = self._nodes[0], self.request, self._options.workers
+        node, request, workers = self._nodes[0], self.request, self.options.workers
         if self.device == "cuda" and not node.gpus:
             raise DeviceError(
                 f"the spec asks for a GPU, and nvidia-smi shows none on {node.name}; "
@@ -82,9 +81,9 @@ class Cluster:
             node.accelerators = {request.accelerator_type}  # checked once Ray has named the GPUs
 
     def _survey(self) -> None:
-        if not self.usable(self._nodes) and not self._options.wait:
+        if not self.usable(self._nodes) and not self.options.wait:
             raise DeviceError(f"{self.unmet(self._nodes)}; with --wait, the run waits for such a node")
-        for warning in joined.probe(self.usable(self._nodes), self.device == "cuda", self._models):
+        for warning in joined.probe(self.usable(self._nodes), self.device == "cuda", self.plan.models):
             self._warn(warning)
 
     def usable(self, nodes: Sequence[Node]) -> list[Node]:
@@ -110,9 +109,7 @@ class Cluster:
 
     def fallback_hardware(self) -> Hardware:
         """Returns the hardware to record in the row of a trial that no worker took."""
-        unknown = Hardware(
-            this_machine(False).cpu_name if self.device == "cpu" else "cuda", **library_versions()
-        )
+        unknown = Hardware(cpu_name() if self.device == "cpu" else "cuda", **library_versions())
         return min(self.hardware, key=repr, default=unknown)
 
     @property
@@ -131,7 +128,7 @@ class Cluster:
         warnings = sizing.check_fit(self.request, workers, self._nodes, trials)
         for warning in warnings + disk.check_disk(self.usable(self._nodes), trials):
             self._warn(warning)
-        if not self.local or self._options.in_process:
+        if not self.local or self.options.in_process:
             return
         node = self._nodes[0]
         # Ray starts an idle process for each of its CPUs, so it is told of one for each worker.
@@ -156,18 +153,18 @@ class Cluster:
         """Returns a worker's settings. Tokens are sent this way because Ray writes runtime environments to its logs."""
         return WorkerSetup(
             self.device,
-            self._options.session,
-            threads=None if self._options.in_process else self.request.threads(node),
+            self.options.session,
+            threads=None if self.options.in_process else self.request.threads(node),
             cache_bytes=sizing.cache_bytes(node, self.workers_on(node), self.trials),
             device_share=self.request.gpus if self.device == "cuda" else 1.0,
-            environment={"HOME": str(Path.home())} if self.local and not self._options.in_process else {},
+            environment={"HOME": str(Path.home())} if self.local and not self.options.in_process else {},
             defaults={name: os.environ[name] for name in _FORWARDED if name in os.environ},
         )
 
     def __str__(self) -> str:
         names = ", ".join(self.device_names)
         device = ("CUDA" if self.device == "cuda" else "the CPU") + (f" ({names})" if names else "")
-        if self._options.in_process:
+        if self.options.in_process:
             return f"{device}, in this process"
         workers = min(sum(map(self.workers_on, self._nodes)), self._limit)
         place = "this machine" if self.local else count(len(self.usable(self._nodes)), "node")

@@ -9,7 +9,6 @@ from typing import Protocol
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.queue import TaskQueue
-from orchestrator.planning.plan import Plan
 from orchestrator.tasks import Outcome, Task, WorkerInfo
 from quant.config.measurement import Progress
 
@@ -45,8 +44,8 @@ class Observer(Protocol):
 class Runner(ABC):
     """Runs tasks until none are left."""
 
-    def __init__(self, plan: Plan, cluster: Cluster, interrupts: Interrupts, observer: Observer) -> None:
-        self._plan, self._cluster, self._interrupts, self._observer = plan, cluster, interrupts, observer
+    def __init__(self, cluster: Cluster, interrupts: Interrupts, observer: Observer) -> None:
+        self._cluster, self._interrupts, self._observer = cluster, interrupts, observer
         self.queue = TaskQueue()
         self.running: dict[WorkerInfo, Attempt] = {}
         self.expected = 0

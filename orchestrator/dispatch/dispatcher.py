@@ -13,8 +13,6 @@ from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runn
 from orchestrator.dispatch.causes import death_cause, last_words
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
-from orchestrator.options import RunOptions
-from orchestrator.planning.plan import Plan
 from orchestrator.tasks import Hardware, Outcome, Task
 from orchestrator.text import count, describe_progress, duration
 from quant.config.hardware import library_versions
@@ -26,13 +24,11 @@ _CHECK_SECONDS = 900.0  # a check imports a model's code and tokenizes, however 
 class Dispatcher(Runner):
     """Hands the next task to whichever worker is free. Each task is one Ray task on one actor."""
 
-    def __init__(
-        self, plan: Plan, cluster: Cluster, interrupts: Interrupts, observer: Observer, options: RunOptions
-    ) -> None:
-        super().__init__(plan, cluster, interrupts, observer)
-        self._resources = plan.spec.resources
+    def __init__(self, cluster: Cluster, interrupts: Interrupts, observer: Observer) -> None:
+        super().__init__(cluster, interrupts, observer)
+        self._resources, options = cluster.plan.spec.resources, cluster.options
         self._pool = Pool(cluster, options.workers, options.wait, self._resources.wait_timeout, observer.note)
-        self._corpus = functools.cache(lambda dataset: ray.put(plan.corpora[dataset]))
+        self._corpus = functools.cache(lambda dataset: ray.put(cluster.plan.corpora[dataset]))
         self._unreachable: dict[Any, Outcome] = {}
         self._versions = library_versions()
 

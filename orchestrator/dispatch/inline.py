@@ -29,7 +29,7 @@ class InlineRunner(Runner):
         while attempt := self._next(info, 1):
             task = attempt.task
             self._observer.tick(self)
-            corpus = self._plan.corpora[task.trial.dataset.name]
+            corpus = self._cluster.plan.corpora[task.trial.dataset.name]
             with self._watching(self._worker, attempt):
                 outcome = self._worker.perform(
                     task.call, task.trial, self._arguments(attempt), corpus, capture

@@ -4,10 +4,10 @@ It is a plain class. The dispatcher makes it a Ray actor, and `--in-process` cal
 """
 
 import contextlib
-import importlib
 import io
 import logging
 import os
+import pkgutil
 import socket
 import sys
 import time
@@ -54,10 +54,8 @@ class Worker:
         if setup.threads:
             os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(setup.threads)))
         with _reporting(capture=True) as outcome:
-            module, _, name = setup.session.partition(":")
             share = {"device_share": setup.device_share} if setup.device_share < 1 else {}
-            open_session = getattr(importlib.import_module(module), name)
-            self._session = open_session(setup.device, setup.cache_bytes, **share)
+            self._session = pkgutil.resolve_name(setup.session)(setup.device, setup.cache_bytes, **share)
             torch = sys.modules.get("torch")
             if torch and setup.threads:
                 torch.set_num_threads(setup.threads)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from orchestrator.planning.machine import Node, Storage
+from orchestrator.planning.machine import Machine, Node
 from orchestrator.text import gigabytes, shorten
 from quant.config.trial import Trial
 from quant.errors import DeviceError
@@ -24,38 +24,38 @@ def statistics_bytes(trial: Trial) -> int:
 
 def check_disk(nodes: Sequence[Node], trials: Sequence[Trial]) -> list[str]:
     """Refuses weights that no node has room to download, and returns warnings."""
-    known = [(node.name, node.machine.storage) for node in nodes if node.machine and node.machine.storage]
-    full = [found for name, storage in known if (found := _download_problem(name, storage, trials))]
+    known = [(node.name, node.machine) for node in nodes if node.machine]
+    full = [found for name, machine in known if (found := _download_problem(name, machine, trials))]
     if full and len(full) == len(nodes):
         raise DeviceError(full[0])
-    tight = [found for name, storage in known if (found := _statistics_problem(name, storage, trials))]
+    tight = [found for name, machine in known if (found := _statistics_problem(name, machine, trials))]
     return shorten(full, _NODES_NAMED, _MORE) + shorten(tight, _NODES_NAMED, _MORE)
 
 
-def _downloads(storage: Storage, trials: Sequence[Trial]) -> dict[str, int]:
+def _downloads(machine: Machine, trials: Sequence[Trial]) -> dict[str, int]:
     """Returns the bytes to download by the model's label. Two labels of one checkpoint count once."""
     labels = {trial.model.fingerprint: trial.model.name for trial in trials}
-    return {label: size for key, label in labels.items() if (size := storage.downloads.get(key))}
+    return {label: size for key, label in labels.items() if (size := machine.downloads.get(key))}
 
 
-def _download_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> str | None:
-    downloads = _downloads(storage, trials)
-    if storage.hub is None or sum(downloads.values()) <= storage.hub.free_bytes:
+def _download_problem(node: str, machine: Machine, trials: Sequence[Trial]) -> str | None:
+    downloads = _downloads(machine, trials)
+    if machine.hub is None or sum(downloads.values()) <= machine.hub.free_bytes:
         return None
     return (
         f"{node} has yet to download {gigabytes(sum(downloads.values()))} of weights ({', '.join(downloads)}), "
-        f"and {storage.hub.path} has {gigabytes(storage.hub.free_bytes)} free; make room, or set "
+        f"and {machine.hub.path} has {gigabytes(machine.hub.free_bytes)} free; make room, or set "
         "HF_HUB_CACHE to a folder on a larger disk"
     )
 
 
-def _statistics_problem(node: str, storage: Storage, trials: Sequence[Trial]) -> str | None:
+def _statistics_problem(node: str, machine: Machine, trials: Sequence[Trial]) -> str | None:
     """Checks only the largest statistics, because a node works through one model after another."""
-    disk, largest = storage.statistics, max(trials, key=statistics_bytes)
+    disk, largest = machine.statistics, max(trials, key=statistics_bytes)
     if disk is None:
         return None
-    shared = storage.hub is not None and storage.hub.volume == disk.volume
-    downloads = sum(_downloads(storage, trials).values()) if shared else 0
+    shared = machine.hub is not None and machine.hub.volume == disk.volume
+    downloads = sum(_downloads(machine, trials).values()) if shared else 0
     room = max(0, disk.free_bytes - downloads)
     if statistics_bytes(largest) <= room:
         return None

@@ -40,25 +40,18 @@ class Disk:
 
 
 @dataclass(frozen=True)
-class Storage:
-    """A node's two caches, and what it has yet to download."""
-
-    hub: Disk | None
-    statistics: Disk | None
-    """What this folder already holds counts as free room, since it is either used again or removed."""
-    downloads: dict[str, int]
-    """These are the bytes still to download, by the model's fingerprint."""
-
-
-@dataclass(frozen=True)
 class Machine:
-    """The hardware and libraries of one node."""
+    """The hardware and libraries of one node, its two caches, and what it has yet to download."""
 
     host: str
     cpu_name: str
     versions: dict[str, str]
     gpus: tuple[Gpu, ...]
-    storage: Storage | None = None
+    hub: Disk | None = None
+    statistics: Disk | None = None
+    """What this folder already holds counts as free room, since it is either used again or removed."""
+    downloads: dict[str, int] = field(default_factory=dict)
+    """These are the bytes still to download, by the model's fingerprint."""
 
     def hardware(self, device: str) -> set[Hardware]:
         """Returns the hardware that rows measured here would record, as far as that is known beforehand."""
@@ -80,21 +73,14 @@ class Node:
 
 
 def this_machine(with_gpus: bool = True, models: Collection[ResolvedModel] = ()) -> Machine:
-    """Looks at the machine that this runs on and, given models, at its room for them."""
+    """Looks at the machine that this runs on, and at its room for these models."""
     gpus = visible_gpus() if with_gpus else ()
-    return Machine(socket.gethostname(), cpu_name(), library_versions(), gpus, _storage(models))
-
-
-def _storage(models: Collection[ResolvedModel]) -> Storage | None:
-    if not models:
-        return None
     downloads = {model.fingerprint: bytes_to_download(model) for model in models}
     statistics, held = cache_dir() / "statistics", 0
     with contextlib.suppress(OSError):  # a worker may be removing some
         held = sum(path.stat().st_size for path in statistics.glob("*/*"))
-    return Storage(
-        _disk(hub_cache()) if any(downloads.values()) else None, _disk(statistics, held), downloads
-    )
+    disks = _disk(hub_cache()) if any(downloads.values()) else None, _disk(statistics, held)
+    return Machine(socket.gethostname(), cpu_name(), library_versions(), gpus, *disks, downloads)
 
 
 def _disk(folder: Path, reclaimable: int = 0) -> Disk | None:

@@ -8,9 +8,8 @@ from dataclasses import replace
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import Runner
 from orchestrator.dispatch.interrupts import Interrupts
-from orchestrator.options import RunOptions
 from orchestrator.planning.estimate import Estimator
-from orchestrator.planning.plan import Plan, raise_together
+from orchestrator.planning.plan import raise_together
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
 from orchestrator.run.monitor import Monitor
 from orchestrator.run.recorder import Recorder
@@ -28,17 +27,11 @@ class Coordinator:
     """Collects tasks, and starts workers only if there are any."""
 
     def __init__(
-        self,
-        plan: Plan,
-        cluster: Cluster,
-        recorder: Recorder,
-        monitor: Monitor,
-        interrupts: Interrupts,
-        options: RunOptions,
+        self, cluster: Cluster, recorder: Recorder, monitor: Monitor, interrupts: Interrupts
     ) -> None:
-        self.plan, self.cluster, self.recorder, self.monitor = plan, cluster, recorder, monitor
-        self._interrupts, self._options = interrupts, options
-        self.estimator = Estimator(options.results, recorder.open_trials, cluster.device_names)
+        self.plan, self.cluster, self.recorder, self.monitor = cluster.plan, cluster, recorder, monitor
+        self._interrupts, self._options = interrupts, cluster.options
+        self.estimator = Estimator(self._options.results, recorder.open_trials, cluster.device_names)
         self._waiting: list[Task] = []
         self._runner: Runner | None = None
         self._later = (0, 0.0)
@@ -108,14 +101,14 @@ class Coordinator:
         runner.resend_corpora()
 
     def _make_runner(self) -> Runner:
-        shared = (self.plan, self.cluster, self._interrupts, self.monitor)
+        shared = (self.cluster, self._interrupts, self.monitor)
         if self._options.in_process:
             from orchestrator.dispatch.inline import InlineRunner
 
             return InlineRunner(*shared)
         from orchestrator.dispatch.dispatcher import Dispatcher
 
-        return Dispatcher(*shared, self._options)
+        return Dispatcher(*shared)
 
     def _checks(self, trials: list[Trial]) -> list[Task]:
         kinds: dict[tuple[str, str], dict[Hashable, Trial]] = defaultdict(dict)

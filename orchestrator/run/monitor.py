@@ -19,7 +19,7 @@ class Monitor:
     """The observer of a run's tasks."""
 
     def __init__(self, log: RunLog, display: Display) -> None:
-        self._log, self._display = log, display
+        self.log, self._display = log, display
         self.recorder: Recorder | None = None
         self.notes: list[str] = []
         self.worker_seconds = 0.0
@@ -33,20 +33,20 @@ class Monitor:
 
     def say(self, text: str) -> None:
         """Sends a message to the user and to the log."""
-        self._log.note(text)
+        self.log.note(text)
         self._display.say(redact(text))
 
     def note(self, text: str) -> None:
         """Gives a warning, unless it has been given already."""
         if (text := redact(text)) not in self.notes:
             self.notes.append(text)
-            self._log.note(text)
+            self.log.note(text)
             self._display.say(f"warning: {text}", "yellow")
 
     def attempted(self, task: Task, outcome: Outcome, again: bool) -> None:
         """Logs an attempt, and learns from it how long tasks take."""
         verdict = _verdict(task, outcome) + ("; it runs again" if again else "")
-        self._log.attempt(task, outcome, verdict)
+        self.log.attempt(task, outcome, verdict)
         self.worker_seconds += outcome.seconds or 0.0
         if again:
             self._display.say(f"{describe(task.trial)}: {verdict}", "yellow")
@@ -61,7 +61,7 @@ class Monitor:
         """Writes what has come in since the last call, starting with the rows."""
         assert self.recorder is not None
         self.recorder.flush()
-        self._log.flush()
+        self.log.flush()
         now = time.monotonic()
         # Without Ray, the next tick comes only when the task that is about to start has run for a while.
         began = bool(runner.running) and not self._busy
@@ -80,7 +80,7 @@ class Monitor:
         self._shown = now
         if now - self._beaten > _BEAT_SECONDS:
             workers = len(runner.workers)
-            self._log.beat(
+            self.log.beat(
                 Heartbeat(seconds_left=progress.seconds_left, workers=workers, running=progress.running)
             )
             self._beaten = now

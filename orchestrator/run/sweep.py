@@ -83,16 +83,15 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
     manifest = Manifest(
         run_id=run_id, sweep=spec.name, kind=options.kind, started_at=now, spec=spec.model_dump(mode="json")
     )
-    log = RunLog(options.results, run_id)
     with Interrupts() as interrupts, Display() as display:
         display.waiting("reading models and data")
         plan = make_plan(spec, options.only)
         for model in plan.models:
             remember_trust(model)
-        monitor = Monitor(log, display)
+        monitor = Monitor(RunLog(options.results, run_id), display)
         try:
             with contextlib.ExitStack() as stack:
-                _run(plan, options, manifest, log, monitor, interrupts, stack)
+                _run(plan, options, manifest, monitor, interrupts, stack)
             manifest.state = "done"
         except BaseException as error:
             # While Ray starts, it turns SIGTERM into SystemExit.
@@ -100,10 +99,10 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
             if manifest.state == "error":
                 manifest.environment["error"] = redact(str(error))
                 with contextlib.suppress(StoreError):  # the first error is the one to tell
-                    _finish(manifest, options, log, monitor, interrupts)
+                    _finish(manifest, options, monitor, interrupts)
                 raise
         display.waiting("writing reports")
-        _finish(manifest, options, log, monitor, interrupts)
+        _finish(manifest, options, monitor, interrupts)
         if manifest.state == "interrupted":
             kept = f"{len(manifest.rows):,} of {count(manifest.planned, 'row')} are stored"
             display.say(
@@ -117,7 +116,6 @@ def _run(
     plan: Plan,
     options: RunOptions,
     manifest: Manifest,
-    log: RunLog,
     monitor: Monitor,
     interrupts: Interrupts,
     stack: contextlib.ExitStack,
@@ -134,14 +132,14 @@ def _run(
         recorder = monitor.recorder = Recorder(options.results, manifest, writer, trials, reusable)
         recorder.reuse(trials, cluster.hardware)
         recorder.flush()
-        log.beat(Heartbeat())
+        monitor.log.beat(Heartbeat())
         write_manifest(options.results, manifest)
     interrupts.check()
     monitor.say(
         f"{manifest.sweep}: {count(len(trials), 'trial')}, {recorder.reused:,} stored; run {manifest.run_id}"
     )
 
-    coordinator = Coordinator(plan, cluster, recorder, monitor, interrupts, options)
+    coordinator = Coordinator(cluster, recorder, monitor, interrupts)
     direct = recorder.open_trials
     if plan.spec.search and options.trial_keys is None:
         search = Picker if plan.spec.search.has_goal else Searcher
@@ -152,9 +150,7 @@ def _run(
     coordinator.run(stack)
 
 
-def _finish(
-    manifest: Manifest, options: RunOptions, log: RunLog, monitor: Monitor, interrupts: Interrupts
-) -> None:
+def _finish(manifest: Manifest, options: RunOptions, monitor: Monitor, interrupts: Interrupts) -> None:
     if monitor.recorder is None:
         return  # refused before it began
     with interrupts.held():
@@ -163,10 +159,10 @@ def _finish(
             manifest.finished_at = datetime.now(UTC)
             manifest.environment |= {"warnings": monitor.notes, "worker_seconds": monitor.worker_seconds}
             write_manifest(options.results, manifest)
-            log.flush()
+            monitor.log.flush()
         finally:
-            log.end()
-        log.compact()
+            monitor.log.end()
+        monitor.log.compact()
     if manifest.rows:
         from orchestrator.report import write_reports
 
