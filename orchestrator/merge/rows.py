@@ -3,14 +3,12 @@
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from orchestrator.importer.rows import free_name
 from orchestrator.merge.outcome import Merged
 from orchestrator.store.place import Lock, Place
-from orchestrator.store.reader import Row, read_rows
-from orchestrator.store.schema import FORMAT_KEY, SCHEMA, as_parquet
+from orchestrator.store.reader import Row, among, read_file, read_rows
+from orchestrator.store.schema import SCHEMA, as_parquet
 from orchestrator.store.writer import new_file_name
 
 _IDENTITY = ("run_id", "trial_key", "trial_id", "created_at")
@@ -25,7 +23,7 @@ def merge_rows(source: Place, results: Place, merged: Merged, lock: Lock) -> Non
     for path in (source / "trials").files(".parquet"):
         try:
             content = path.read()  # once, since a running sweep may replace the file
-            table = _parse(content)
+            table = read_file(path, pa.BufferReader(content), SCHEMA, None)
         except (OSError, ValueError, pa.ArrowException) as error:
             cause = str(error).partition("\n")[0][:160]
             merged.unreconciled.append(
@@ -61,14 +59,6 @@ def _identity(row: Row) -> tuple[object, ...]:
     return tuple(row[name] for name in _IDENTITY)
 
 
-def _parse(content: bytes) -> pa.Table:
-    table = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read()
-    if FORMAT_KEY.encode() not in (table.schema.metadata or {}) and "trial_key" not in table.column_names:
-        raise ValueError("it holds no quantsweep rows")
-    found = dict(zip(table.column_names, table.columns, strict=True))
-    return pa.table([found.get(name, pa.nulls(len(table))) for name in SCHEMA.names], schema=SCHEMA)
-
-
 def _named(row: Row, tables: dict[str, str], merged: Merged) -> Row:
     """Gives an imported table another name if a different table has its own, as `import` does."""
     old = row["imported_from"]
@@ -83,9 +73,9 @@ def _named(row: Row, tables: dict[str, str], merged: Merged) -> Row:
 
 
 def _compare(path: Place, rows: list[Row], results: Place, merged: Merged) -> None:
-    runs = pa.array({row["run_id"] for row in rows}, pa.string())
+    runs = {row["run_id"] for row in rows}
     # As text, NaN equals NaN.
-    stored = set(map(repr, read_rows(results, filter=pc.field("run_id").isin(runs)).to_pylist()))
+    stored = set(map(repr, read_rows(results, filter=among("run_id", runs)).to_pylist()))
     differing = [row for row in rows if repr(row) not in stored]
     merged.known_rows += len(rows) - len(differing)
     if differing:

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from orchestrator.store import read_rows
 from orchestrator.store.location import Location
 from orchestrator.store.logits import ROUNDED_LOGITS
-from orchestrator.store.order import in_order
-from orchestrator.store.reader import Row
+from orchestrator.store.order import newest_per_key
+from orchestrator.store.reader import Row, among
 from orchestrator.tasks import Hardware
 from quant.config.trial import Trial
 from quant.models.inputs import holds_template
@@ -50,24 +50,22 @@ class ReuseIndex:
         since: datetime | None = None,
         runs: Collection[str] | None = None,
     ) -> None:
-        ids = pa.array({trial.trial_id for trial in trials}, pa.string())
-        labels = pa.array({trial.model.name for trial in trials}, pa.string())
-        ours = pc.field("trial_id").isin(ids) | pc.field("model").isin(labels)
+        ids, labels = {trial.trial_id for trial in trials}, {trial.model.name for trial in trials}
+        ours = among("trial_id", ids) | among("model", labels)
         wanted = ours & pc.field("imported_from").is_null() & (pc.field("status") != "failed")
         # A plug-in may have computed in 16 bits without its id showing it.
         wanted &= ~ROUNDED_LOGITS
         if since is not None:
             wanted &= pc.field("created_at") >= pa.scalar(since, pa.timestamp("us", tz="UTC"))
         if runs is not None:
-            wanted &= pc.field("run_id").isin(pa.array(runs, pa.string()))
+            wanted &= among("run_id", runs)
         self._with_template = {trial.trial_id for trial in trials if holds_template(trial)}
         alike = [*HARDWARE_COLUMNS, *["settings"] * bool(self._with_template)]
-        table = in_order(read_rows(results, _COLUMNS + alike, wanted))
+        table = read_rows(results, _COLUMNS + alike, wanted)
         # A year of nightly runs repeats each of these many times, and only the last one counts.
         table = table.append_column("copy", table["reused_from"].is_valid())
+        table = newest_per_key(table, ["trial_id", "trial_key", "status", "copy", *alike])
         table = table.append_column("rank", pa.arange(0, table.num_rows))
-        kinds = table.group_by(["trial_id", "trial_key", "status", "copy", *alike])
-        table = table.take(kinds.aggregate([("rank", "max")])["rank_max"].combine_chunks().sort())
 
         self._sources: dict[tuple[str, str | None], dict[Hardware, Row]] = defaultdict(dict)
         self._newest: dict[str, Row] = {}
@@ -116,7 +114,7 @@ class ReuseIndex:
 def read_whole(results: Location, rows: Sequence[Row]) -> list[Row | None]:
     """Reads every column of the rows with these `run_id`, `trial_key` and `trial_id`. A missing row gives None."""
     names = ("run_id", "trial_key", "trial_id")
-    run_ids, keys, _ = (pa.array({row[name] for row in rows}, pa.string()) for name in names)
-    table = read_rows(results, filter=pc.field("run_id").isin(run_ids) & pc.field("trial_key").isin(keys))
+    run_ids, keys, _ = ({row[name] for row in rows} for name in names)
+    table = read_rows(results, filter=among("run_id", run_ids) & among("trial_key", keys))
     found = {tuple(row[name] for name in names): row for row in table.sort_by("created_at").to_pylist()}
     return [found.get(tuple(row[name] for name in names)) for row in rows]

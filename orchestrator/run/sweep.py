@@ -9,9 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.cluster.joined import refuse_job_folder
 from orchestrator.dispatch.interrupts import Interrupts
@@ -31,6 +28,7 @@ from orchestrator.store import RunWriter, StoreError, load_results, read_rows, w
 from orchestrator.store.location import locate
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.order import new_run_id
+from orchestrator.store.reader import among
 from orchestrator.store.run_log import Heartbeat, RunLog
 from orchestrator.text import count
 from quant.config.hardware import library_versions
@@ -172,9 +170,7 @@ def _finish(manifest: Manifest, options: RunOptions, monitor: Monitor, interrupt
 def _with_keys(trials: list[Trial], options: RunOptions) -> list[Trial]:
     """Selects trials by their keys. A key includes a device's name, which is read from the rows with that key."""
     keys = set(options.trial_keys or ())
-    rows = read_rows(
-        options.results, ["device_name"], pc.field("trial_key").isin(pa.array(keys, pa.string()))
-    )
+    rows = read_rows(options.results, ["device_name"], among("trial_key", keys))
     names = set(rows["device_name"].to_pylist())
     return [trial for trial in trials if any(trial.trial_key(name) in keys for name in names)]
 

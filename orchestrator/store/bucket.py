@@ -62,9 +62,6 @@ class Bucket(Place):
     def exists(self) -> bool:
         return bool(self._list_parts())
 
-    def is_link(self) -> bool:
-        return False
-
     def changed_since(self, moment: datetime) -> bool:
         start = moment.replace(microsecond=0)  # S3 keeps whole seconds
         return any(part.modified >= start for part in (self._listed or self._list_parts()).values())

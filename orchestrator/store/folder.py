@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -11,7 +10,7 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from orchestrator.store.files import StoreError, is_listed, replace_file, writing
-from orchestrator.store.place import Compacted, Lock, Place
+from orchestrator.store.place import Lock, Place
 
 
 class Folder(Place):
@@ -47,9 +46,6 @@ class Folder(Place):
     def changed_since(self, moment: datetime) -> bool:
         return self.location.stat().st_mtime >= moment.timestamp()
 
-    def parts(self) -> list["Folder"]:
-        return [self] if self.exists() else []
-
     def read(self) -> bytes:
         return self.location.read_bytes()
 
@@ -64,15 +60,6 @@ class Folder(Place):
             self.location.parent.mkdir(parents=True, exist_ok=True)
             with self.location.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(text)
-
-    def extend(self, added: Callable[[], bytes], whole: Callable[[], bytes]) -> None:
-        self.write(whole())
-
-    def seal(self) -> None:
-        """The file is whole already."""
-
-    def compact(self, ended: Iterable[str] = ()) -> Compacted:
-        return Compacted()
 
     def discard(self, name: str) -> None:
         path = self.location / name

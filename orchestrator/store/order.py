@@ -6,7 +6,7 @@ whatever either machine's clock said, and runs from merged folders still fall in
 """
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -50,11 +50,11 @@ def in_order(table: pa.Table) -> pa.Table:
     return table.take(_indices(table))
 
 
-def newest_per_key(table: pa.Table) -> pa.Table:
-    """The newest row of each `trial_key`, oldest first."""
+def newest_per_key(table: pa.Table, key: Sequence[str] = ("trial_key",)) -> pa.Table:
+    """The newest of the rows that agree in these columns, oldest first."""
     order = _indices(table)
-    ranked = pa.table({"key": table["trial_key"].take(order), "rank": pa.arange(0, table.num_rows)})
-    last = ranked.group_by("key").aggregate([("rank", "max")])["rank_max"]
+    ranked = table.select(key).take(order).append_column("rank", pa.arange(0, table.num_rows))
+    last = ranked.group_by(key).aggregate([("rank", "max")])["rank_max"]
     return table.take(order.take(last.combine_chunks().sort()))
 
 

@@ -45,6 +45,7 @@ class Place(ABC):
 
     Reading a missing or damaged file raises `OSError` or `ValueError`, so that a caller can leave that one out.
     A store that cannot be reached, listed or written raises `StoreError`, which must never pass for damage.
+    The methods about parts do what is right for a place that keeps each file whole.
     """
 
     location: Path | str
@@ -97,15 +98,15 @@ class Place(ABC):
     def exists(self) -> bool:
         """Whether there is such a file."""
 
-    @abstractmethod
-    def is_link(self) -> bool: ...
+    def is_link(self) -> bool:
+        return False
 
     @abstractmethod
     def changed_since(self, moment: datetime) -> bool: ...
 
-    @abstractmethod
     def parts(self) -> list[Self]:
         """What holds this file's content: the file itself, or in a bucket the parts that are not joined yet."""
+        return [self] if self.exists() else []
 
     @abstractmethod
     def read(self) -> bytes: ...
@@ -122,17 +123,16 @@ class Place(ABC):
     def append(self, text: str) -> None:
         """Adds lines to a `.log` or `.jsonl` file. Only this object may ever add to that file."""
 
-    @abstractmethod
     def extend(self, added: Callable[[], bytes], whole: Callable[[], bytes]) -> None:
         """Adds rows to a Parquet file, all or none, from a file of the `added` rows or one of the `whole`."""
+        self.write(whole())
 
-    @abstractmethod
-    def seal(self) -> None:
+    def seal(self) -> None:  # noqa: B027
         """Says that `extend` has added the last rows. It changes nothing that a plain Parquet reader sees."""
 
-    @abstractmethod
     def compact(self, ended: Iterable[str] = ()) -> Compacted:
         """Joins the parts of this folder's files. Nothing more may be added to those that are sealed or `ended`."""
+        return Compacted()
 
     @abstractmethod
     def discard(self, name: str) -> None:

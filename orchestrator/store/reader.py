@@ -1,6 +1,6 @@
 """Reads rows, even while other processes write and when single files are damaged."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -37,7 +37,9 @@ def read_rows(
 
     def read(path: Place) -> pa.Table:
         try:
-            return _read_file(path, empty.schema, filter)
+            # One handle serves the footer and the data, since a writer may replace the file in between.
+            with path.open() as file:
+                return read_file(path, file, empty.schema, filter)
         except (OSError, ValueError, pa.ArrowException) as error:
             if isinstance(error, MemoryError):
                 raise StoreError(f"out of memory while reading {path}") from error
@@ -47,6 +49,11 @@ def read_rows(
     place = locate(results)
     tables = place.map(read, _files_for(place, filter))
     return pa.concat_tables([table for table in tables if table.num_rows] or [empty])
+
+
+def among(column: str, values: Collection[str]) -> pc.Expression:
+    """The filter for rows that have one of these texts, which may be none."""
+    return pc.field(column).isin(pa.array(values, pa.string()))
 
 
 def _files_for(results: Place, filter: pc.Expression | None) -> list[Place]:
@@ -63,17 +70,16 @@ def _files_for(results: Place, filter: pc.Expression | None) -> list[Place]:
     return [path for path, run in zip(paths, runs, strict=True) if run in wanted]
 
 
-def _read_file(path: Place, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:
-    # One handle serves the footer and the data, since a writer may replace the file in between.
-    with path.open() as file:
-        if filter is not None:
-            fragment = _PARQUET.make_fragment(file)
-            _check(path, fragment.physical_schema)
-            return fragment.to_table(schema=SCHEMA, columns=wanted.names, filter=filter, use_threads=False)
-        # With nothing to push down, the plain reader takes half the time of a scan.
-        reader = pq.ParquetFile(file, page_checksum_verification=True)
-        _check(path, reader.schema_arrow)
-        table = reader.read(wanted.names, use_threads=False)
+def read_file(path: Place, file: pa.NativeFile, wanted: pa.Schema, filter: pc.Expression | None) -> pa.Table:
+    """The rows of one open file, with the `wanted` columns."""
+    if filter is not None:
+        fragment = _PARQUET.make_fragment(file)
+        _check(path, fragment.physical_schema)
+        return fragment.to_table(schema=SCHEMA, columns=wanted.names, filter=filter, use_threads=False)
+    # With nothing to push down, the plain reader takes half the time of a scan.
+    reader = pq.ParquetFile(file, page_checksum_verification=True)
+    _check(path, reader.schema_arrow)
+    table = reader.read(wanted.names, use_threads=False)
     if table.schema.equals(wanted):
         return table
     found = dict(zip(table.column_names, table.columns, strict=True))  # an older format lacks some
