@@ -6,39 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Only, Results, print_json, print_table
-from orchestrator.cli.spec_flags import (
-    Bits,
-    Datasets,
-    MaxTokens,
-    Methods,
-    Models,
-    OptionalSpec,
-    Window,
-    read_sweep,
-)
+from orchestrator.cli.spec_flags import takes_sweep
 from orchestrator.text import count, duration, printable
 from quant.errors import DeviceError
 
 if TYPE_CHECKING:
     from orchestrator.planning.dry_run import PlannedTrial
+    from orchestrator.spec import SweepSpec
 
 
+@takes_sweep
 def plan(
-    spec: OptionalSpec = None,
+    sweep: "SweepSpec",
     results: Results = DEFAULT_RESULTS,
     device: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="Assume this device.")] = None,
     only: Only = None,
     json: Json = False,
-    model: Models = None,
-    method: Methods = None,
-    bits: Bits = None,
-    data: Datasets = None,
-    window: Window = None,
-    max_tokens: MaxTokens = None,
 ) -> None:
     """Show what a sweep would run, what is stored, and the likely time. Starts no Ray."""
-    sweep = read_sweep(spec, model, method, bits, data, window, max_tokens)
-
     from orchestrator.planning.dry_run import dry_run
 
     found = dry_run(sweep, results, device, only)

@@ -17,20 +17,12 @@ from orchestrator.cli.common import (
     print_json,
     print_table,
 )
-from orchestrator.cli.spec_flags import (
-    Bits,
-    Datasets,
-    MaxTokens,
-    Methods,
-    Models,
-    OptionalSpec,
-    Window,
-    read_sweep,
-)
+from orchestrator.cli.spec_flags import takes_sweep
 from orchestrator.methods import BASE
 from orchestrator.text import count, describe_row, duration, json_safe, printable
 
 if TYPE_CHECKING:
+    from orchestrator.spec import SweepSpec
     from orchestrator.store.manifest import Manifest
 
 _SHOWN_PER_TABLE = 30
@@ -48,8 +40,9 @@ _FIGURES = {
 }
 
 
+@takes_sweep
 def run(
-    spec: OptionalSpec = None,
+    sweep: "SweepSpec",
     results: Results = DEFAULT_RESULTS,
     address: Address = None,
     workers: Workers = None,
@@ -60,16 +53,8 @@ def run(
     ] = False,
     wait: Wait = False,
     json: Json = False,
-    model: Models = None,
-    method: Methods = None,
-    bits: Bits = None,
-    data: Datasets = None,
-    window: Window = None,
-    max_tokens: MaxTokens = None,
 ) -> None:
     """Run the trials of a sweep that are not stored yet, and write the reports."""
-    sweep = read_sweep(spec, model, method, bits, data, window, max_tokens)
-
     from orchestrator.query.runs import rows_of
     from orchestrator.run import RunOptions, execute
     from orchestrator.store.schema import LIGHT_COLUMNS

@@ -1,7 +1,10 @@
 """The arguments by which `run` and `plan` take a sweep: a spec's file, or flags that stand for one."""
 
+import functools
+import inspect
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,70 +29,62 @@ def _flag(*names: str, **details: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Instead of a spec", **details)
 
 
-OptionalSpec = Annotated[
-    Path | None, typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON, as `init` writes one.")
-]
-Models = Annotated[
-    list[str] | None,
-    _flag("--model", metavar="MODEL", help="A Hub id, a preset or a folder. May be repeated."),
-]
-Methods = Annotated[
-    list[str] | None,
-    _flag(
-        "--method",
-        metavar="NAME,KEY=VALUE,...",
-        autocompletion=_method_names,
-        help="A method with its settings, such as gptq,bits=3,4,group_size=128. May be repeated.",
-    ),
-]
-Bits = Annotated[
-    list[str] | None, _flag("--bits", metavar="N,...", help="The widths of each method that names none.")
-]
-Datasets = Annotated[
-    list[str] | None,
-    _flag(
-        "--data",
-        "--dataset",
-        metavar="DATA",
-        help=f"A file, a Hub id or a preset to score on. May be repeated. Default: {DEFAULT_DATA}.",
-    ),
-]
-Window = Annotated[
-    int | None,
-    _flag("--window", metavar="N", help="Tokens in a window. Default: 2048, or the model's limit."),
-]
-MaxTokens = Annotated[
-    int | None, _flag("--max-tokens", metavar="N", help="Score only the first N tokens. Default: all.")
-]
-
-
 def read_sweep(
-    spec: Path | None,
-    models: list[str] | None,
-    methods: list[str] | None,
-    bits: list[str] | None,
-    datasets: list[str] | None,
-    window: int | None,
-    max_tokens: int | None,
+    spec: Annotated[
+        Path | None,
+        typer.Argument(metavar="SPEC", help="A sweep spec in YAML or JSON, as `init` writes one."),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        _flag("--model", metavar="MODEL", help="A Hub id, a preset or a folder. May be repeated."),
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        _flag(
+            "--method",
+            metavar="NAME,KEY=VALUE,...",
+            autocompletion=_method_names,
+            help="A method with its settings, such as gptq,bits=3,4,group_size=128. May be repeated.",
+        ),
+    ] = None,
+    bits: Annotated[
+        list[str] | None, _flag("--bits", metavar="N,...", help="The widths of each method that names none.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        _flag(
+            "--data",
+            "--dataset",
+            metavar="DATA",
+            help=f"A file, a Hub id or a preset to score on. May be repeated. Default: {DEFAULT_DATA}.",
+        ),
+    ] = None,
+    window: Annotated[
+        int | None,
+        _flag("--window", metavar="N", help="Tokens in a window. Default: 2048, or the model's limit."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, _flag("--max-tokens", metavar="N", help="Score only the first N tokens. Default: all.")
+    ] = None,
 ) -> "SweepSpec":
     """Returns the sweep of the file or of the flags. It refuses a mixture, so that no flag is ignored."""
     from orchestrator.spec import SweepSpec
     from orchestrator.spec.flags import spec_from_flags
 
     if spec is None:
-        if not models or not methods:
+        if not model or not method:
             raise InputError(
                 "name a spec, such as the sweep.yaml that `quantsweep init` writes, or give both --model and "
                 "--method, as in --model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
             )
-        data = datasets or [DEFAULT_DATA]
-        return spec_from_flags(models, data, methods, bits or (), window=window, max_tokens=max_tokens)
+        data = data or [DEFAULT_DATA]
+        return spec_from_flags(model, data, method, bits or (), window=window, max_tokens=max_tokens)
     if spec.suffix.lower() not in _SPEC_SUFFIXES and (os.path.isdir(spec) or not os.path.exists(spec)):
         raise InputError(
             f"cannot read the spec {spec}: there is no such file; "
             f"if it is a model, write --model {shlex.quote(str(spec))} and name a --method"
         )
-    flags = {"--model": models, "--method": methods, "--bits": bits, "--data": datasets}
+    flags = {"--model": model, "--method": method, "--bits": bits, "--data": data}
     given = [flag for flag, values in flags.items() if values]
     given += [
         flag for flag, value in [("--window", window), ("--max-tokens", max_tokens)] if value is not None
@@ -100,3 +95,16 @@ def read_sweep(
             "edit the spec, or pick some of its trials with --only"
         )
     return SweepSpec.from_file(spec)
+
+
+def takes_sweep(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the arguments of `read_sweep` in place of its first, which gets the sweep that they name."""
+    shared, (_, *own) = (inspect.signature(each).parameters.values() for each in (read_sweep, command))
+
+    @functools.wraps(command)
+    def with_sweep(**given: Any) -> None:
+        command(read_sweep(*(given.pop(each.name) for each in shared)), **given)
+
+    with_sweep.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    with_sweep.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+    return with_sweep
