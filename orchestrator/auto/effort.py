@@ -3,20 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from orchestrator.planning.estimate import (
+    QUANTIZING_TOKENS,
+    STATISTICS_PASSES,
+    WRITING_PASSES,
+    guessed_pace,
+    tuning_tokens,
+)
 from quant.errors import InputError
 
 _SHORTEST_WINDOW, _SHORTEST_BLENDED = 32, 128
 _MOST_WINDOWS = 4096
 _CHAT_WINDOW = 1024  # a conversation is cut at the window, and a short one would leave few replies to score
 _WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
-_TUNING_TOKENS = 512
-
-# Parameters × tokens of a forward pass in a second. The GPU's figure is a guess.
-_CORE_RATE, _GPU_RATE = 1.8e10, 2e13
-_STATISTICS_PASSES = 2.5  # over the calibration text
-_WRITING_PASSES = {"cpu": 1.5, "cuda": 10}  # over the text that the model writes
-_QUANTIZING_TOKENS = {"cpu": 4096, "cuda": 65536}  # a forward pass over these takes as long as quantizing
-_TUNING_PASSES = 4
 _STARTING_SECONDS = 45
 
 
@@ -90,21 +89,19 @@ class Effort:
         The forecasts take as long as quantizing the model `forecasts` times. The model writes the share
         `written` of all the text.
         """
-        quantizing = _QUANTIZING_TOKENS["cuda" if gpus else "cpu"]
+        device = "cuda" if gpus else "cpu"
+        quantizing = QUANTIZING_TOKENS[device]
+        calibration = self.calibration_windows * self.window
         validation = self.validation_windows * self.window
-        shared = _STATISTICS_PASSES * self.calibration_windows * self.window + validation + self.test_tokens
-        text = self.calibration_windows * self.window + validation + self.test_tokens
-        shared += forecasts * quantizing + written * text * _WRITING_PASSES["cuda" if gpus else "cpu"]
-        tuning = _TUNING_PASSES * self.tune * min(self.window, _TUNING_TOKENS) + validation
+        writing = written * (calibration + validation + self.test_tokens) * WRITING_PASSES[device]
+        shared = STATISTICS_PASSES * calibration + validation + self.test_tokens + forecasts * quantizing
+        tuning = tuning_tokens(self.tune, self.window) + validation
         racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
         finishing = min(raced, self.finalists) * (tuning + self.test_tokens)
-        if gpus:
-            tokens = (
-                shared + racing / min(gpus, raced + compared) + finishing / min(gpus, raced, self.finalists)
-            )
-        else:
-            tokens = shared + racing + finishing
-        return _STARTING_SECONDS + parameters * tokens / (_GPU_RATE if gpus else _CORE_RATE * cores**0.8)
+        workers = max(1, gpus)  # the workers on a CPU share its cores
+        tokens = writing + shared + racing / min(workers, raced + compared)
+        tokens += finishing / min(workers, raced, self.finalists)
+        return _STARTING_SECONDS + tokens * guessed_pace(parameters, device, cores)
 
 
 EFFORTS = {

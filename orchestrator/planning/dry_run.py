@@ -91,7 +91,9 @@ def dry_run(
         except DeviceError as error:
             refusal = str(error)
     if sizes:
-        warnings += timeout_warnings(to_run, min(sizes) * share, spec.resources.timeout, estimator.seconds)
+        warnings += timeout_warnings(
+            to_run, min(sizes) * share, spec.resources.timeout, estimator.streamed_seconds
+        )
     warnings += _unsupported(to_run)
     return DryRun(device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal)
 

@@ -140,7 +140,9 @@ class Coordinator:
                 self.monitor.say(notice)
         if gpu_sizes and not self._options.in_process:
             timeout = self.plan.spec.resources.timeout
-            for warning in timeout_warnings(trials, min(gpu_sizes) * share, timeout, self.estimator.seconds):
+            for warning in timeout_warnings(
+                trials, min(gpu_sizes) * share, timeout, self.estimator.streamed_seconds
+            ):
                 self.monitor.note(warning)
 
     def _unanswered(self, task: Task, worker: WorkerInfo) -> bool:
