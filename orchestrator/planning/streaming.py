@@ -2,15 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from orchestrator.planning.disk import statistics_bytes
-from orchestrator.planning.sizing import is_streamed, one_per_model, scored_tokens, weight_bytes
+from orchestrator.planning.sizing import is_streamed, one_per_model, weight_bytes
 from orchestrator.text import describe, duration, gigabytes
 from quant.config.trial import Trial
-from quant.models.sources import bytes_to_download
 
-# A modest node, since these only decide whether to warn. Rates are for one second.
-_OPERATIONS = {"float32": 1.5e13, "bfloat16": 1e14, "float16": 1e14}
-_READ_BYTES, _WRITE_BYTES, _DOWNLOAD_BYTES = 2e9, 5e8, 5e7
 _MARGIN = 1.5
 
 
@@ -33,15 +28,15 @@ def streaming_notices(trials: Sequence[Trial], gpu_sizes: Sequence[int], share: 
 
 
 def timeout_warnings(
-    trials: Sequence[Trial], gpu_bytes: float | None, timeout: float, known: Callable[[Trial], float | None]
+    trials: Sequence[Trial], gpu_bytes: float | None, timeout: float, cold: Callable[[Trial], float]
 ) -> list[str]:
     """A warning for each streamed model whose longest trial may come near the timeout.
 
-    `known` gives a trial's seconds from stored rows. Those may all be of quicker methods, so the guess counts too.
+    `cold` gives a trial's seconds as a worker's first.
     """
     longest: dict[str, tuple[float, Trial]] = {}
     for trial in (trial for trial in trials if is_streamed(trial, gpu_bytes)):
-        seconds = max(known(trial) or 0, _guess_seconds(trial))
+        seconds = cold(trial)
         if seconds > longest.get(trial.model.name, (0, None))[0]:
             longest[trial.model.name] = seconds, trial
     return [
@@ -50,13 +45,3 @@ def timeout_warnings(
         for seconds, trial in longest.values()
         if seconds * _MARGIN > timeout
     ]
-
-
-def _guess_seconds(trial: Trial) -> float:
-    """Guesses the trial's time as a worker's first, which also fetches the weights and computes the reference."""
-    method, weights = trial.method, weight_bytes(trial)
-    operations = 2 * (trial.model.parameters or 0) * scored_tokens(trial)
-    one_pass = operations / _OPERATIONS[trial.dtype] + weights / _READ_BYTES
-    passes = 1 + (10 if method.calibrated else 3 if method.function else 2 if method.bits else 1)
-    download = bytes_to_download(trial.model) / _DOWNLOAD_BYTES  # the driver's cache stands for the nodes'
-    return passes * one_pass + statistics_bytes(trial) / _WRITE_BYTES + download

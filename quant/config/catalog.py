@@ -42,7 +42,7 @@ class MethodInfo:
     varies_in_fit: frozenset[str] = frozenset()
     """Uncalibrated trials that differ only in these settings are siblings: one worker can fit them together."""
     fit_cost: Callable[[Any], float] = lambda config: 0
-    """From its `MethodConfig` to the time that fitting takes, in passes over 4,096 tokens. It only orders trials."""
+    """From its `MethodConfig` to the time that fitting takes, where plain rounding with its probes takes 1."""
     random: bool = False
     """Whether it draws on the seed whatever its settings."""
     export_format: str = "packed"

@@ -173,11 +173,6 @@ class MethodConfig(Frozen):
         return self.method != "base"
 
     @property
-    def cost(self) -> float:
-        """The time that quantizing takes, in passes over 4,096 tokens. It only orders trials."""
-        return method_info(self.method).fit_cost(self) + 2 * self.calibrated + self.tune / 2
-
-    @property
     def calibrated(self) -> bool:
         """Whether it needs calibration data."""
         return self.needs_hessians or self.static_inputs or self.smoothquant > 0 or self.kv_cache != "none"
