@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from quant.targets.gguf.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
+
 from orchestrator.auto.candidates import Entry
 from orchestrator.auto.proposal import Proposal
 from orchestrator.methods import BASE
@@ -17,7 +19,6 @@ from quant.config import MethodConfig
 from quant.config.measurement import KindKl
 from quant.data.mixed import OWN
 from quant.data.prompts import UNSEEN
-from quant.targets.gguf.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
 
 LEFT_COLUMNS = 2
 Table = tuple[list[str], list[list[str]]]

@@ -25,7 +25,7 @@ from quant.export.folder import check_empty, check_writable, staged
 from quant.export.receipt import CARD, Checksum, Receipt, layers_digest, read_receipt, write_receipt
 from quant.export.replacing import make_way
 from quant.export.source import source_digest
-from quant.targets.gguf.llama_bench import time_file
+from quant.targets.gguf.llama_cpp import time_file
 
 _OTHER = {
     "model": "of other weights, configuration or tokenizer",

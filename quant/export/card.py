@@ -11,7 +11,7 @@ from quant.config.trial import Trial
 from quant.models.memory import held_bytes
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
-from quant.targets.compressed.writer import judged
+from quant.targets.compressed.container import judged
 from quant.targets.gguf.description import description_of
 
 Row = Mapping[str, Any]

@@ -17,12 +17,12 @@ import transformers
 
 from quant.config.hardware import llama_cpp_program
 from quant.errors import FaultyExportError, InputError, UnsupportedError
-from quant.export.predictions import gap, has_same_tokens, log_probabilities
 from quant.export.receipt import Predictions, Receipt
 from quant.extras import require_extra
 from quant.models.checkpoint import config_parameters, read_config
 from quant.models.loading import auto_class
 from quant.targets.packed.reader import load_quantized
+from quant.targets.predictions import gap, has_same_tokens, log_probabilities
 
 _TIMEOUT = 3600
 _LOADERS = {"gguf": "llama.cpp", "packed": "load_quantized"}

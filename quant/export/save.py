@@ -19,10 +19,10 @@ from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
-from quant.targets.compressed.writer import write_compressed
-from quant.targets.gguf.export import write_model
-from quant.targets.packed.writer import write_packed
-from quant.targets.plain.writer import write_hf
+from quant.targets.compressed.container import write_compressed
+from quant.targets.gguf.container import write_model
+from quant.targets.packed.container import write_packed
+from quant.targets.plain.container import write_hf
 
 _WRITERS: dict[str, Callable[[Any, Path], None]] = {
     "packed": write_packed,

@@ -16,7 +16,6 @@ from quant.data import Data
 from quant.errors import InputError
 from quant.export.card import Provenance, Row
 from quant.export.folder import staged
-from quant.export.predictions import predict, tolerance
 from quant.export.readback import seal
 from quant.export.receipt import Predictions, Receipt, layers_digest
 from quant.export.save import write
@@ -28,9 +27,10 @@ from quant.runtime.pipeline import Quantized
 from quant.runtime.quantizer import export_dtype, layers_of, quantize_trial
 from quant.runtime.session import Session
 from quant.runtime.weight_cache import load_weights
-from quant.targets.compressed.writer import HOLDS, refusal
+from quant.targets.compressed.container import HOLDS, refusal
 from quant.targets.gguf.description import description_of
-from quant.targets.packed.writer import WEIGHTS_ONLY
+from quant.targets.packed.container import WEIGHTS_ONLY
+from quant.targets.predictions import predict, tolerance
 
 _CACHE_BYTES = 1 << 30
 _MOST_FLOAT32_WEIGHTS = 10**9

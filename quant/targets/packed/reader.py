@@ -19,8 +19,8 @@ from quant.models.modules import quantized_modules, unquantized
 from quant.models.parts import fill, without_weights
 from quant.models.swap import install
 from quant.stored import StoredWeight
+from quant.targets.packed.container import prepare_unquantized, put_together
 from quant.targets.packed.manifest import TENSORS, Manifest, read_manifest
-from quant.targets.packed.writer import prepare_unquantized, put_together
 
 
 def load_quantized(

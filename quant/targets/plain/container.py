@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
 from quant.models.parts import fill, without_weights
-from quant.targets.packed.writer import require_weights_only
+from quant.targets.packed.container import require_weights_only
 
 
 def write_hf(model: Any, folder: Path) -> None:

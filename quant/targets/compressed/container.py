@@ -8,7 +8,7 @@ from quant.errors import InputError, UnsupportedError
 from quant.targets.compressed.layout import CompressedLayout
 from quant.targets.compressed.runtimes import Verdict, verdict
 from quant.targets.compressed.schemes import Scheme
-from quant.targets.plain.writer import plain_copy
+from quant.targets.plain.container import plain_copy
 
 HOLDS = "That format holds linear layers of plain integers, FP8 or FP4"
 _FP4 = {
