@@ -1,14 +1,18 @@
 """The two methods that reports measure the others against, and how a row names its method and runtimes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from quant.targets.registry import RUNTIMES
 
 BASE = "base"
 """The row with this method is that of the unquantized model."""
 UNIFORM = "woq"
 """Bits saved are counted against this method, which rounds to evenly spaced levels."""
-Runtime = Literal["llama.cpp", "vllm", "transformers"]
-"""A row's `runs_on` names those of these that load its export."""
+if TYPE_CHECKING:
+    Runtime = str
+else:
+    Runtime = Literal[*RUNTIMES]
 
 
 def has_one_width(row: Mapping[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """The folder that `auto` fills: claiming it before the search, and writing, checking and announcing the pick."""
 
 import math
-import re
+import pkgutil
 import shlex
 import tempfile
 from dataclasses import dataclass
@@ -15,17 +15,25 @@ from orchestrator.cli.common import print_table, say
 from orchestrator.cli.export import export_row
 from orchestrator.cli.verify import Findings, examine
 from orchestrator.planning.plan import make_plan
-from orchestrator.query.runtimes import EXPORT_FORMATS, export_command, runtimes_of
+from orchestrator.query.runtimes import export_command
 from orchestrator.text import count, printable
-from quant.config.hardware import llama_cpp_program
 from quant.config.trial import digest
 from quant.errors import FaultyExportError, InputError, QuantsweepError
 from quant.export.card import append_section, read_card
 from quant.export.folder import check_empty, check_writable, staged
-from quant.export.receipt import CARD, Checksum, Receipt, layers_digest, read_receipt, write_receipt
+from quant.export.receipt import (
+    CARD,
+    Checksum,
+    Receipt,
+    export_path,
+    layers_digest,
+    read_receipt,
+    write_receipt,
+)
 from quant.export.replacing import make_way
 from quant.export.source import source_digest
-from quant.targets.gguf.llama_cpp import time_file
+from quant.targets.base import read_runs_on
+from quant.targets.registry import CONTAINERS, RUNTIMES
 
 _OTHER = {
     "model": "of other weights, configuration or tokenizer",
@@ -109,7 +117,7 @@ class Destination:
     def _write(self, evidence: Evidence, old: Receipt | None) -> tuple[Receipt, Findings]:
         """The folder's old files stay until the new ones have passed."""
         goal, pick = evidence.proposal.candidates.goal, evidence.finalists[0]
-        format, ours = EXPORT_FORMATS[goal.runtime], bool(old or read_card(self.folder))
+        format, ours = RUNTIMES[goal.runtime].container, bool(old or read_card(self.folder))
         with staged(self.folder, replacing=ours) as staging:
             export_row(self.results, pick, staging, format, self.device, self.trust_remote_code)
             receipt = read_receipt(staging)
@@ -123,8 +131,7 @@ class Destination:
                     f"the pick's export failed its check, and was discarded. {' '.join(findings.faults)} "
                     f"To look at it: {export_command(pick, goal.runtime, self.results)}"
                 )
-            if format == "gguf":
-                self._time(evidence, staging)
+            self._time(evidence, staging)
             sentences = [*evidence.sentences(), f"The search's spec has the hash {evidence.proposal.digest}."]
             append_section(staging, "Why this file", evidence.tables(), sentences)
             receipt = receipt.model_copy(
@@ -136,18 +143,22 @@ class Destination:
         return receipt, findings
 
     def _time(self, evidence: Evidence, staging: Path) -> None:
-        """Times the finalists and the usual choice, if llama-bench is there."""
-        if not (program := llama_cpp_program("llama-bench")):
+        """Times the finalists and the usual choice, if the runtime's program for that is there."""
+        runtime = RUNTIMES[evidence.proposal.candidates.goal.runtime]
+        container = CONTAINERS[runtime.container]
+        if not runtime.timer or not (program := container.find_program(runtime.timer[0])):
             return
-        say(f"Timing {count(len(evidence.timed), 'file')} with llama-bench.")
+        say(f"Timing {count(len(evidence.timed), 'file')} with {runtime.timer[0]}.")
+        time_file = pkgutil.resolve_name(runtime.timer[1])
         try:
             for row in evidence.timed:
                 with tempfile.TemporaryDirectory(dir=staging) as other:
                     where = staging if row is evidence.finalists[0] else Path(other)
                     if where != staging:
                         trust = self.trust_remote_code
-                        export_row(self.results, row, where, "gguf", self.device, trust, predicting=False)
-                    evidence.speeds[row["trial_id"]] = time_file(program, next(where.glob("*.gguf")))
+                        export_row(self.results, row, where, container.name, self.device, trust, False)
+                    path = container.load().weight_files(where)[0] if container.single_file else where
+                    evidence.speeds[row["trial_id"]] = time_file(program, path)
         except QuantsweepError as cause:
             say(f"warning: not every file was timed: {cause}")
 
@@ -175,21 +186,11 @@ def print_evidence(evidence: Evidence) -> None:
 
 def _print_file(evidence: Evidence, folder: Path, receipt: Receipt) -> None:
     pick, runtime = evidence.finalists[0], evidence.proposal.candidates.goal.runtime
-    conditions = runtimes_of(pick)[runtime]
-    path = folder / receipt.weights[0] if runtime == "llama.cpp" else folder
+    conditions, path = read_runs_on(pick["runs_on"])[runtime], export_path(folder, receipt)
     # A bare name could be taken for a Hub id, and one that starts with a dash for an option.
     name = str(path) if path.is_absolute() or path.parts[:1] == ("..",) else f"./{path}"
-    command = {
-        "llama.cpp": ["llama-server", "-m", name],
-        "vllm": ["vllm", "serve", name, *" ".join(re.findall(r"--[^,]+", conditions)).split()],
-        "transformers": [
-            "transformers",
-            "serve",
-            name,
-            *["--dtype", "bfloat16"] * ("bfloat16" in conditions),
-        ],
-    }[runtime]
-    needs = f" It needs {conditions}." if conditions else ""
+    command = RUNTIMES[runtime].serve(name, conditions)
+    needs = f" It needs {conditions}." if any(conditions) else ""
     figures = f"{pick['file_size_mb']:,.1f} MB, at a KL of {pick['kl_divergence']:.4g}"
     print(printable(f"{path} takes {figures}.{needs} Serve it with:"))
     print(printable(f"  {shlex.join(command)}"))

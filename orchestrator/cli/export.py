@@ -1,12 +1,11 @@
 """`quantsweep export`."""
 
-import enum
 import shlex
 import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -14,24 +13,14 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Results
 from orchestrator.methods import BASE
 from orchestrator.text import describe_row
 from quant.errors import InputError
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER
 
 if TYPE_CHECKING:
     from quant.config.trial import Trial
     from quant.data import Data
 
 _SAME_SETTING = ("model_fingerprint", "dataset_fingerprint", "protocol", "dtype", "device_name")
-
-
-class Format(enum.StrEnum):
-    PACKED = "packed"
-    HF = "hf"
-    COMPRESSED_TENSORS = "compressed-tensors"
-    GGUF = "gguf"
-
-
-class Device(enum.StrEnum):
-    CPU = "cpu"
-    CUDA = "cuda"
+_FORMATS = " ".join(f"{name}: for {container.purpose}." for name, container in CONTAINERS.items())
 
 
 def export(
@@ -41,14 +30,11 @@ def export(
     ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[
-        Format | None,
-        typer.Option(
-            help="packed: for quantsweep.load_quantized. hf: plain transformers. compressed-tensors: vLLM. "
-            "gguf: llama.cpp. Default: gguf for that method's trials, and otherwise packed."
-        ),
+        Literal[*CONTAINERS] | None,  # type: ignore[valid-type]
+        typer.Option(help=f"{_FORMATS} Default: the method's own format, and otherwise {DEFAULT_CONTAINER}."),
     ] = None,
     device: Annotated[
-        Device | None, typer.Option(help="Where to quantize. Default: the row's device.")
+        Literal["cpu", "cuda"] | None, typer.Option(help="Where to quantize. Default: the row's device.")
     ] = None,
     results: Results = DEFAULT_RESULTS,
     trust_remote_code: Annotated[
@@ -60,9 +46,7 @@ def export(
 ) -> None:
     """Save a row's quantized model, with its tokenizer and a card of its measurements."""
     row, folder = _measured_row(results, trial_id), folder.expanduser()
-    chosen = export_row(
-        results, row, folder, format and format.value, device and device.value, trust_remote_code
-    )
+    chosen = export_row(results, row, folder, format, device, trust_remote_code)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
     print(f"It was read back, but not run. To run it: {shlex.join(['quantsweep', 'verify', _plain(folder)])}")

@@ -7,6 +7,7 @@ import typer
 
 from orchestrator.text import count, printable
 from quant.errors import FaultyExportError, InputError
+from quant.targets.registry import CONTAINERS
 
 if TYPE_CHECKING:
     from quant.export.receipt import Receipt
@@ -55,8 +56,9 @@ def examine(folder: Path, receipt: "Receipt", trust_remote_code: bool) -> Findin
     whole = f"Its weights take {size:,} bytes{', as its row says' * (receipt.row_bytes is not None)}"
     run = run_export(folder, receipt, trust_remote_code)
     checked = [f"{whole}, and the receipt's checksums hold for {files}.", run.sentence]
-    if receipt.format == "compressed-tensors":
-        checked.append("It was not run under vLLM.")
+    container = CONTAINERS[receipt.format]
+    if others := [each.title for each in container.runtimes if each.title != container.load().runner]:
+        checked.append(f"It was not run under {' or '.join(others)}.")
     return Findings([run.sentence], []) if run.failed else Findings([], checked)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from quant.config import EvalConfig, MethodConfig
 from quant.config.catalog import method_info
-from quant.config.hardware import llama_cpp_program
 from quant.models.foreign import checkpoint_fingerprint
 from quant.models.inputs import CHECKPOINT, TASKS, tasks_fingerprint
+from quant.targets.registry import CONTAINERS
 
 
 class Inputs:
@@ -22,11 +22,12 @@ class Inputs:
     def of(self, method: MethodConfig, eval: EvalConfig) -> dict[str, str]:
         """Returns the hashes that go into a trial's id."""
         found = {CHECKPOINT: self._checkpoint(method.path)} if method.path else {}
-        if (name := method_info(method.method).program) and (fingerprint := self._program(name)):
-            found[name] = fingerprint
+        info = method_info(method.method)
+        if info.program and (fingerprint := self._program(info.program, info.export_format)):
+            found[info.program] = fingerprint
         return found | ({TASKS: self._tasks(eval)} if eval.tasks else {})
 
 
-def _program_fingerprint(name: str) -> str | None:
-    path = llama_cpp_program(name)
+def _program_fingerprint(name: str, container: str) -> str | None:
+    path = CONTAINERS[container].find_program(name)
     return path and hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """Which runtimes load a row's export, and the command that writes it for them."""
 
 import json
-import re
 import shlex
 from collections import defaultdict
 from dataclasses import replace
@@ -13,10 +12,10 @@ from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
 from orchestrator.text import count, printable, shorten
 from quant.errors import InputError, suggest
+from quant.targets.base import noted_causes, read_runs_on
+from quant.targets.registry import CONTAINERS, RUNTIMES
 
-EXPORT_FORMATS = {"vllm": "compressed-tensors", "llama.cpp": "gguf", "transformers": "compressed-tensors"}
-_TO_SWEEP = {"compressed-tensors": ("gptq", "bits: [4, 8]"), "gguf": ("gguf", "type: [Q4_K_M, Q8_0]")}
-_SENTENCE_END = re.compile(r"(?<=\.)\s+")
+EXPORT_FORMATS = {name: runtime.container for name, runtime in RUNTIMES.items()}
 _MOST_LISTED = 3
 
 
@@ -29,8 +28,7 @@ def runtime_name(text: str) -> str:
 
 def runtimes_of(row: Row) -> dict[str, str]:
     """Maps each runtime that loads the row's export to its conditions, which may be empty."""
-    parts = (entry.partition(" (") for entry in row["runs_on"] or ())
-    return {name: conditions.removesuffix(")") for name, _, conditions in parts}
+    return {name: str(conditions) for name, conditions in read_runs_on(row["runs_on"]).items()}
 
 
 def loaded_by(ranking: Ranking, runtime: str) -> Ranking:
@@ -44,7 +42,7 @@ def loaded_by(ranking: Ranking, runtime: str) -> Ranking:
     if all(row["runs_on"] is None for row in ranking.rows):
         raise InputError(f"cannot tell what {runtime} loads of {subject}. {too_old(ranking)}")
     others = sorted({name for row in ranking.rows for name in runtimes_of(row)})
-    method, settings = _TO_SWEEP[EXPORT_FORMATS[runtime]]
+    method, settings = CONTAINERS[EXPORT_FORMATS[runtime]].example
     obstacles = _obstacles(ranking, runtime, method)
     sentences = [
         f"{runtime} loads no working trial of {subject}.",
@@ -62,7 +60,8 @@ def _obstacles(ranking: Ranking, runtime: str, method: str) -> list[str]:
     rows = [row for row in (*table.rows, *table.unmeasured) if row["dataset"] == ranking.dataset]
     ranked = {row["trial_key"] for row in ranking.rows}
     for row in sorted(rows, key=lambda row: (row["method"] != method, trial_name(row))):
-        cause = _rejection(row, runtime) if row["trial_key"] in ranked else None
+        noted = noted_causes(row["notes"], runtime, EXPORT_FORMATS[runtime])
+        cause = noted[0] if noted and row["trial_key"] in ranked else None
         if not cause and row["method"] == method:
             if row["status"] != "ok":
                 cause = f"Its row is {fate(row)}."
@@ -74,15 +73,6 @@ def _obstacles(ranking: Ranking, runtime: str, method: str) -> list[str]:
             trials[cause].append(trial_name(row))
     causes = [f"{'; '.join(shorten(names, _MOST_LISTED))}: {cause}" for cause, names in trials.items()]
     return list(map(printable, shorten(causes, _MOST_LISTED, "The reports give {} more causes.")))
-
-
-def _rejection(row: Row, runtime: str) -> str | None:
-    """The sentence of a row's notes that says why it has no export that the runtime loads."""
-    for sentence in _SENTENCE_END.split(row["notes"] or ""):
-        claim, because, _ = sentence.lower().partition(", because ")
-        if because and (runtime in claim or EXPORT_FORMATS[runtime] in claim):
-            return str(sentence)
-    return None
 
 
 def too_old(ranking: Ranking) -> str | None:

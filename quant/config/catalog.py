@@ -4,13 +4,14 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from quant.config.recipe import parse_recipe
 from quant.errors import InputError, suggest
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER
 
 ENTRY_POINT_GROUP = "quantsweep.methods"
 ALL_BITS = (2, 3, 4, 5, 6, 7, 8)
@@ -45,12 +46,14 @@ class MethodInfo:
     """From its `MethodConfig` to the time that fitting takes, in passes over 4,096 tokens. It only orders trials."""
     random: bool = False
     """Whether it draws on the seed whatever its settings."""
-    export_format: str = "packed"
+    export_format: str = DEFAULT_CONTAINER
     """What `quantsweep export` writes unless it is told otherwise."""
+    holds_template: bool = False
+    """Whether that format has the chat templates inside its file of weights."""
     check: str | None = None
     """A `module:function` that raises `InputError` for a model's folder that it cannot do, without loading torch."""
     program: str | None = None
-    """The program of llama.cpp that it runs. A hash of that file is part of its trials' ids."""
+    """The program that it runs, which its container finds. A hash of that file is part of its trials' ids."""
     plugin: bool = False
 
 
@@ -61,19 +64,6 @@ _SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_
 _UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping"}
 _GROUPED = _CACHE | {"group_size"}
 _FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune"}
-_GGUF = MethodInfo(
-    "quant.methods.gguf:Gguf",
-    bits=(),
-    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales"}),
-    calibrated=True,
-    fit_cost=lambda config: 3,
-    random=True,
-    export_format="gguf",
-    check="quant.targets.gguf.description:check_exportable",
-)
-_PEER = replace(
-    _GGUF, settings=frozenset({"type", "pure"}), required={"type": "such as Q4_K_M"}, random=False
-)
 
 BUILT_IN = {
     "base": MethodInfo("quant.methods.base:Base", bits=()),
@@ -98,11 +88,11 @@ BUILT_IN = {
     "nvfp4": MethodInfo("quant.methods.fp4:Nvfp4", bits=(4,), settings=_FP4, activations={"fp4": "nvfp4"}),
     "mxfp4": MethodInfo("quant.methods.fp4:Mxfp4", bits=(4,), settings=_FP4, activations={"fp4": "mxfp4"}),
     "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
-    "gguf": _GGUF,
-    "llama_quantize": replace(
-        _PEER, implementation="quant.methods.llama_quantize:LlamaQuantize", program="llama-quantize"
-    ),
-    "imatrix": replace(_PEER, implementation="quant.methods.llama_quantize:Imatrix"),
+    **{
+        name: MethodInfo(**fields, export_format=container.name, holds_template=container.single_file)
+        for container in CONTAINERS.values()
+        for name, fields in container.methods.items()
+    },
     "checkpoint": MethodInfo(
         "quant.methods.checkpoint:Checkpoint",
         version="2",

@@ -5,7 +5,6 @@ import functools
 import os
 import platform
 import re
-import shutil
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -44,8 +43,3 @@ def writable_cache(name: str) -> Path:
 def _stand_in() -> tempfile.TemporaryDirectory[str]:
     """It is removed when the process ends."""
     return tempfile.TemporaryDirectory(prefix="quantsweep-")
-
-
-def llama_cpp_program(name: str) -> str | None:
-    """Finds one of llama.cpp's programs in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH."""
-    return shutil.which(name, path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)

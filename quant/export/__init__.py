@@ -1,4 +1,4 @@
-"""Saves a quantized model in one of three formats, and loads the packed format."""
+"""Saves a quantized model in one of the containers, and loads the packed format."""
 
 from quant.export.save import save_quantized
 from quant.targets.packed.reader import load_quantized

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +9,8 @@ from typing import Any, NamedTuple
 from quant.config.trial import Trial
 from quant.models.memory import held_bytes
 from quant.models.modules import quantized_modules
-from quant.models.whole import with_towers
-from quant.targets.compressed.container import judged
-from quant.targets.gguf.description import description_of
+from quant.targets.container import escaped
+from quant.targets.registry import CONTAINERS
 
 Row = Mapping[str, Any]
 
@@ -26,13 +24,6 @@ _MEASURES = {
     "model_size_mb": "size, MB",
     "file_size_mb": "file, MB",
     "time_ms": "decoding step, ms",
-}
-_FORMAT_NOTES = {
-    "packed": "The weights are stored as packed codes, and stay packed in memory.",
-    "hf": "The weights are restored from their codes: this checkpoint has the quantized model's quality, "
-    "and the original's size and speed.",
-    "gguf": "It is one file for llama.cpp, with the tokenizer and any chat template inside.",
-    "compressed-tensors": "The weights are stored as codes and scales. Speed depends on the runtime.",
 }
 
 
@@ -62,7 +53,7 @@ def read_card(folder: Path) -> CardFacts | None:
     except OSError:
         return None
     patterns = (
-        rf"^Made with quantsweep, in its `({'|'.join(_FORMAT_NOTES)})` format",
+        rf"^Made with quantsweep, in its `({'|'.join(CONTAINERS)})` format",
         r"^\| file, MB \| (\d+(?:\.\d+)?(?:e[+-]\d+)?) \|",
         r"^- Trial: (\w+)",
         r"^- The search's spec has the hash (\w+)",
@@ -74,16 +65,16 @@ def read_card(folder: Path) -> CardFacts | None:
 
 
 def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -> str:
-    source = provenance.trial.model if provenance else None
+    source, container = provenance.trial.model if provenance else None, CONTAINERS[format].load()
     lines = ["---", "tags: [quantsweep]"]
     if source and not Path(source.path).is_absolute():
         lines += [f"base_model: {json.dumps(source.path)}", "base_model_relation: quantized"]
-    lines += ["---", "", f"# {_escaped(source.name if source else model.config.model_type)}, quantized", ""]
+    lines += ["---", "", f"# {escaped(source.name if source else model.config.model_type)}, quantized", ""]
     lines += [
-        f"Made with quantsweep, in its `{format}` format. {_FORMAT_NOTES[format]} "
+        f"Made with quantsweep, in its `{format}` format. {container.note} "
         "The original model's licence applies.",
         "",
-        *_usage(model, format, folder),
+        "\n\n".join(container.usage(model, folder)),
         "",
     ]
     if provenance is None:
@@ -103,61 +94,11 @@ def append_section(
     """Adds tables, each as its headings and rows, and some sentences to the card in a folder. All of them stay text."""
     lines = ["", f"## {title}", ""]
     for headings, rows in tables:
-        first, *others = (" | ".join(["", *map(_escaped, cells), ""]).strip() for cells in (headings, *rows))
+        first, *others = (" | ".join(["", *map(escaped, cells), ""]).strip() for cells in (headings, *rows))
         lines += [first, "|" + " --- |" * len(headings), *others, ""]
-    lines += [*(f"- {_escaped(sentence)}" for sentence in sentences), ""]
+    lines += [*(f"- {escaped(sentence)}" for sentence in sentences), ""]
     with (folder / "README.md").open("a", encoding="utf-8") as file:
         file.write("\n".join(lines))
-
-
-def _usage(model: Any, format: str, folder: Path) -> list[str]:
-    if format == "gguf":
-        return _serving(model, folder)
-    if format != "compressed-tensors":
-        return ["```python", *_loading(model, format), "```"]
-    runs_on, notes = judged(with_towers(model))[1]
-    lines = [" ".join([f"It runs on {' and '.join(runs_on)}.", *map(_escaped, notes)])]
-    for runtime in runs_on:
-        if runtime.startswith("vllm"):
-            command = " ".join(["vllm serve path/to/this/folder", *re.findall(r"--[^,)]+", runtime)])
-            lines += ["", "```sh", command, "```"]
-        else:
-            code = _loading(model, format, ', dtype="bfloat16"' * ("bfloat16" in runtime))
-            lines += [
-                "",
-                "transformers needs the `compressed-tensors` package.",
-                "",
-                "```python",
-                *code,
-                "```",
-            ]
-    return lines
-
-
-def _serving(model: Any, folder: Path) -> list[str]:
-    lines = ["```sh", f"llama-server -m {shlex.quote(next(folder.glob('*.gguf')).name)}", "```"]
-    return lines + [
-        line for sentence in description_of(model).differences for line in ("", _escaped(sentence))
-    ]
-
-
-def _loading(model: Any, format: str, options: str = "") -> list[str]:
-    if format == "packed":
-        return ["from quantsweep import load_quantized", "", 'model = load_quantized("path/to/this/folder")']
-    auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
-    if format == "compressed-tensors" and model.config.is_encoder_decoder:
-        # The library unpacks on the whole model's first pass, and `generate` runs the encoder before that.
-        return [
-            f"from transformers import {auto}, CompressedTensorsConfig",
-            "",
-            "unpacked = CompressedTensorsConfig(dequantize=True)",
-            f'model = {auto}.from_pretrained("path/to/this/folder", quantization_config=unpacked{options})',
-        ]
-    return [
-        f"from transformers import {auto}",
-        "",
-        f'model = {auto}.from_pretrained("path/to/this/folder"{options})',
-    ]
 
 
 def _measurements(provenance: Provenance) -> list[str]:
@@ -184,13 +125,8 @@ def _measurements(provenance: Provenance) -> list[str]:
         "Original weights": trial.model.fingerprint,
         "Trial": trial.trial_id,
     }
-    return [*lines, "", *(f"- {name}: {_escaped(value)}" for name, value in facts.items() if value)]
+    return [*lines, "", *(f"- {name}: {escaped(value)}" for name, value in facts.items() if value)]
 
 
 def _settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items())
-
-
-def _escaped(value: str) -> str:
-    """Escapes a value so that Markdown shows it as it is, on one line. An underscore inside a word is safe."""
-    return re.sub(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(value.split()))

@@ -2,25 +2,15 @@
 
 from pathlib import Path
 
-import gguf
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from quant.errors import FaultyExportError, InputError
 from quant.export.card import CardFacts
-from quant.export.receipt import (
-    CARD,
-    Checksum,
-    Receipt,
-    file_names,
-    holds_weights,
-    write_receipt,
-)
+from quant.export.receipt import CARD, Checksum, Receipt, file_names, write_receipt
 from quant.models import files
-from quant.targets.gguf.description import padded
-from quant.targets.packed.manifest import MANIFEST
+from quant.targets.container import Container
+from quant.targets.registry import CONTAINERS
 
-# A row counts one safetensors file. A large model is split over several, each with a header of its own.
-_SAFETENSORS_SLACK = 1e-3
 _CARD_SLACK = 1e-4  # a card gives five digits
 _READ_BY_TRANSFORMERS = (*files.TOKENIZER, *files.TEMPLATES, *files.WEIGHTS, files.ADAPTER_CONFIG)
 
@@ -60,7 +50,7 @@ def difference(folder: Path, name: str, wanted: Checksum) -> str | None:
 
 def intruders(folder: Path, receipt: Receipt) -> list[str]:
     """The files that are no part of the export, and that a runtime would read with it."""
-    if receipt.format == "gguf":
+    if CONTAINERS[receipt.format].single_file:
         return []
     paths = [*folder.glob("*"), *folder.glob(f"{files.MORE_TEMPLATES}/*")]
     names = {path.relative_to(folder).as_posix() for path in paths} - receipt.files.keys()
@@ -70,16 +60,17 @@ def intruders(folder: Path, receipt: Receipt) -> list[str]:
 def card_faults(folder: Path, card: CardFacts) -> list[str]:
     """What can be told of an export that has no receipt."""
     faults = _structure_faults(folder, card.format)
-    if not faults and card.file_size_mb and card.format in ("gguf", "compressed-tensors"):
-        size = sum(path.stat().st_size for path in _weights(folder, card.format)) / 1e6
-        if abs(size / card.file_size_mb - 1) > (_CARD_SLACK if card.format == "gguf" else _SAFETENSORS_SLACK):
+    if not faults and card.file_size_mb and CONTAINERS[card.format].runtimes:  # else it may be another's size
+        container = CONTAINERS[card.format].load()
+        size = sum(path.stat().st_size for path in container.weight_files(folder)) / 1e6
+        if abs(size / card.file_size_mb - 1) > max(container.slack, _CARD_SLACK):
             faults.append(f"Its weights take {size:.5g} MB, and its card says {card.file_size_mb:.5g}.")
     return faults
 
 
 def _size_faults(receipt: Receipt) -> list[str]:
     size, faults = sum(receipt.files[name].size for name in receipt.weights), []
-    slack = 0 if receipt.format == "gguf" else _SAFETENSORS_SLACK
+    slack = CONTAINERS[receipt.format].load().slack
     if not receipt.weights:
         faults.append("Its receipt lists no weights.")
     elif receipt.row_bytes is not None and abs(size - receipt.row_bytes) > slack * size:
@@ -92,35 +83,23 @@ def _size_faults(receipt: Receipt) -> list[str]:
     return faults
 
 
-def _weights(folder: Path, format: str) -> list[Path]:
-    if format in ("gguf", "packed"):
-        return sorted(path for path in folder.iterdir() if holds_weights(path.name))
-    return files.weight_files(folder)
-
-
 def _structure_faults(folder: Path, format: str) -> list[str]:
-    needed = [] if format == "gguf" else [files.CONFIG, *[MANIFEST] * (format == "packed")]
-    faults = [f"{name} is missing." for name in needed if not (folder / name).is_file()]
+    container = CONTAINERS[format].load()
+    faults = [f"{name} is missing." for name in container.needed if not (folder / name).is_file()]
     try:
-        for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json", *needed):
+        for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json", *container.needed):
             files.read_json(folder / name)
-        weights = _weights(folder, format)
+        weights = container.weight_files(folder)
     except InputError as error:
         return [*faults, f"It is damaged: {error}."]
-    faults += filter(None, map(_damage, weights))
+    faults += filter(None, (_damage(container, path) for path in weights))
     return faults if weights else [*faults, "Its weights are missing."]
 
 
-def _damage(path: Path) -> str | None:
-    """Opens a file of weights with the reader of its format's makers."""
+def _damage(container: Container, path: Path) -> str | None:
     try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "numpy"):
-                return None
-        ends = (tensor.data_offset + int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
-        size, end = path.stat().st_size, padded(max(ends))
+        return container.damage(path)
     except FileNotFoundError:
         return f"{path.name} is missing."
     except (OSError, SafetensorError, ValueError, IndexError, KeyError, OverflowError):
         return f"{path.name} is damaged or incomplete."
-    return None if size == end else f"{path.name} has {size:,} bytes, and its tensors end at {end:,}."

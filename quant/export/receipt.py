@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator
 
-from quant.config import Dtype, Frozen
+from quant.config import Frozen
 from quant.config.trial import digest
 from quant.errors import FaultyExportError, InputError
 from quant.models.files import RECEIPT
+from quant.targets.predictions import Predictions
+from quant.targets.registry import CONTAINERS
 
 # Raise it with any change to these fields. Older versions stay readable.
 VERSION = 1
 CARD = "README.md"
-Format = Literal["packed", "hf", "compressed-tensors", "gguf"]
 
 
 class Checksum(Frozen):
@@ -30,32 +31,9 @@ class Checksum(Frozen):
             return cls(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
 
 
-class Predictions(Frozen):
-    """The scored model's likeliest tokens, at each position but the last in the second half of some windows."""
-
-    text: str
-    windows: list[list[int]] = Field(min_length=1)
-    """The start of the text's tokens. If the tokenizer adds a BOS token, it replaces the first of each window."""
-    likeliest: list[list[int]] = Field(min_length=1)
-    log_probabilities: list[list[float]]
-    tolerance: float
-    """How far a runtime's log-probabilities may be from these, on average."""
-    dtype: Dtype | None
-    """What a folder is run in. It is None for a GGUF file, and for a folder that only vLLM loads."""
-
-    @model_validator(mode="after")
-    def _shapes_agree(self) -> Self:
-        width, kept = len(self.windows[0]), len(self.likeliest[0])
-        positions = len(self.windows) * (width - 1 - width // 2)
-        tables = [list(map(len, table)) for table in (self.windows, self.likeliest, self.log_probabilities)]
-        if not kept or tables != [[width] * len(self.windows), *[[kept] * positions] * 2]:
-            raise ValueError("their shapes do not agree")
-        return self
-
-
 class Receipt(Frozen):
     version: int = VERSION
-    format: Format
+    format: Literal[*CONTAINERS]  # type: ignore[valid-type]
     trial_id: str | None = None
     layers: str | None = None
     """A hash of the row's layer errors. Other hardware rounds the same trial to other codes."""
@@ -83,6 +61,11 @@ class Receipt(Frozen):
     def weights(self) -> list[str]:
         """The names of the files that hold the weights."""
         return list(filter(holds_weights, self.files))
+
+
+def export_path(folder: Path, receipt: Receipt) -> Path:
+    """What a runtime is given: the folder, or its one file."""
+    return folder / receipt.weights[0] if CONTAINERS[receipt.format].single_file else folder
 
 
 def layers_digest(row: Mapping[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +12,16 @@ from quant.errors import InputError, suggest
 from quant.export.card import Provenance, card
 from quant.export.folder import staged
 from quant.export.readback import seal
-from quant.export.receipt import Format as Format
 from quant.export.receipt import Receipt
 from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
-from quant.targets.compressed.container import write_compressed
-from quant.targets.gguf.container import write_model
-from quant.targets.packed.container import write_packed
-from quant.targets.plain.container import write_hf
-
-_WRITERS: dict[str, Callable[[Any, Path], None]] = {
-    "packed": write_packed,
-    "hf": write_hf,
-    "compressed-tensors": write_compressed,
-    "gguf": write_model,
-}
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER
 
 
 def save_quantized(
-    model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: Format = "packed"
+    model: Any, folder: str | os.PathLike[str], *, tokenizer: Any = None, format: str = DEFAULT_CONTAINER
 ) -> None:
     """Writes a quantized transformers model as safetensors, with the side files of the checkpoint that it came from.
 
@@ -53,35 +41,31 @@ def write(
     model: Any, folder: Path, tokenizer: Any, format: str, provenance: Provenance | None = None
 ) -> None:
     """Writes all of an export's files into a folder that exists."""
-    if format not in _WRITERS:
-        raise InputError(f"unknown format {format!r}; {suggest(format, _WRITERS)}")
+    if format not in CONTAINERS:
+        raise InputError(f"unknown format {format!r}; {suggest(format, CONTAINERS)}")
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         raise InputError(
             f"only transformers' causal and speech models can be saved, not a {type(model).__name__}"
         )
     if not quantized_modules(model):
         raise InputError("this model has no quantized layer; save the copy that `quantize` returns")
-    if format == "gguf":  # its one file holds the tokenizer and the settings too
-        trial = provenance and provenance.trial
-        write_model(model, folder, *((trial.model.name, trial.method.type) if trial else ()))
+    info, trial = CONTAINERS[format], provenance.trial if provenance else None
+    whole = model if info.single_file else with_towers(model)
+    try:
+        info.load().write(whole, folder, trial)
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(str(error)) from error
+    if info.single_file:
         copy_side_files(model, folder, lambda name: matches(name, LICENCES))
     else:
-        _write_checkpoint(with_towers(model), folder, tokenizer, format)
+        # `save_pretrained` would refuse settings that transformers itself loads from published models.
+        whole.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+        if tokenizer is not None:
+            _write_tokenizer(tokenizer, folder)
         # A caller's tokenizer may not be the source's, whose files would then contradict it.
         replaced = (*TOKENIZER, *TEMPLATES) if tokenizer is not None and provenance is None else ()
         copy_side_files(model, folder, lambda name: not matches(name, replaced))
     (folder / "README.md").write_text(card(model, format, provenance, folder), encoding="utf-8")
-
-
-def _write_checkpoint(model: Any, folder: Path, tokenizer: Any, format: str) -> None:
-    try:
-        _WRITERS[format](model, folder)
-    except SafetensorError as error:  # such as a full disk
-        raise OSError(str(error)) from error
-    # `save_pretrained` would refuse settings that transformers itself loads from published models.
-    model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
-    if tokenizer is not None:
-        _write_tokenizer(tokenizer, folder)
 
 
 def _write_tokenizer(preprocessor: Any, folder: Path) -> None:

@@ -13,27 +13,27 @@ from quant.config.catalog import method_info
 from quant.config.measurement import LayerError
 from quant.config.trial import Trial
 from quant.data import Data
-from quant.errors import InputError
 from quant.export.card import Provenance, Row
 from quant.export.folder import staged
 from quant.export.readback import seal
-from quant.export.receipt import Predictions, Receipt, layers_digest
+from quant.export.receipt import Receipt, layers_digest
 from quant.export.save import write
 from quant.export.source import source_digest
 from quant.models.streaming import is_streamed
 from quant.models.swap import place
+from quant.models.whole import export_dtype
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import Quantized
-from quant.runtime.quantizer import export_dtype, layers_of, quantize_trial
+from quant.runtime.quantizer import layers_of, quantize_trial
 from quant.runtime.session import Session
 from quant.runtime.weight_cache import load_weights
-from quant.targets.compressed.container import HOLDS, refusal
-from quant.targets.gguf.description import description_of
-from quant.targets.packed.container import WEIGHTS_ONLY
-from quant.targets.predictions import predict, tolerance
+from quant.targets.base import read_runs_on
+from quant.targets.container import Container
+from quant.targets.predictions import Predictions, predict, tolerance
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER, RUNTIMES
 
 _CACHE_BYTES = 1 << 30
-_MOST_FLOAT32_WEIGHTS = 10**9
+_MOST_FLOAT32_BYTES = 4 * 10**9
 _SAME_ERROR = 1e-4  # a relative tolerance, which allows one code in ten thousand to round the other way
 
 
@@ -51,7 +51,8 @@ def export_trial(
 
     Unless it is `predicting`, the receipt lacks what is needed to check the export under a runtime.
     """
-    _check_format(trial, row, format)
+    container: Container = CONTAINERS[format].load()
+    container.check(trial.method, row)
     source = source_digest(trial.model)
     errors, warning = row.get("layer_errors") or [], None
     dtype = getattr(torch, row.get("compute_dtype") or trial.dtype)
@@ -76,9 +77,9 @@ def export_trial(
         copy = partial(loaded.original.adjusted(adjustments).copy, weights)
         expected = None
         if predicting and trial.model.kind == "text":
-            expected = _predictions(copy(dtype), loaded, trial, row, format)
-        if format == "compressed-tensors":
-            dtype = export_dtype(loaded)
+            expected = _predictions(copy(dtype), loaded, trial, row, container)
+        if container.in_export_dtype:
+            dtype = export_dtype(loaded.model, loaded.original.held_dtype)
         model = copy(dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
             place(model, "cpu", dtype, loaded.original.held_dtype)
@@ -102,43 +103,22 @@ def _row_bytes(trial: Trial, row: Row, format: str) -> int | None:
     size, runtimes = row.get("file_size_mb"), row.get("runs_on")
     if size is None or runtimes is None or method_info(trial.method.method).plugin:
         return None
-    own = "gguf" if "llama.cpp" in runtimes else "compressed-tensors" if runtimes else "packed"
-    return round(size * 1e6) if format == own else None
+    containers = (RUNTIMES[name].container for name in read_runs_on(runtimes) if name in RUNTIMES)
+    return round(size * 1e6) if format == next(containers, DEFAULT_CONTAINER) else None
 
 
-def _predictions(scored: Any, loaded: LoadedModel, trial: Trial, row: Row, format: str) -> Predictions:
+def _predictions(
+    scored: Any, loaded: LoadedModel, trial: Trial, row: Row, container: Container
+) -> Predictions:
     rounds = {trial.method.activations, trial.method.kv_cache} != {"none"}
     kl, noise = (max(0.0, row.get(column) or 0.0) for column in ("kl_divergence", "kl_noise"))
-    allowed = tolerance(format, kl, noise, rounds)
-    longest = description_of(scored).context_length if format == "gguf" else trial.model.max_positions
-    return predict(
-        scored, loaded.preprocessor, longest, allowed, _checking_dtype(scored, loaded, row, format)
-    )
-
-
-def _checking_dtype(scored: Any, loaded: LoadedModel, row: Row, format: str) -> Any:
-    """A folder is run in the type that it was scored in, unless that is float32 and would take too much memory."""
-    runtimes = row.get("runs_on") or ["transformers"]
-    if format == "compressed-tensors" and "transformers" not in runtimes:
-        return "bfloat16" if "transformers (bfloat16)" in runtimes else None
-    large = format != "packed" and (loaded.model.parameters or 0) > _MOST_FLOAT32_WEIGHTS
-    dtype = export_dtype(loaded) if large else scored.dtype
-    return None if format == "gguf" else str(dtype).removeprefix("torch.")
-
-
-def _check_format(trial: Trial, row: Row, format: str) -> None:
-    """Refuses, before any work is done, what the row shows that the format's writer would refuse."""
-    runtimes = row.get("runs_on")
-    if format == "compressed-tensors" and runtimes is not None and set(runtimes) <= {"llama.cpp"}:
-        if "vLLM" in (row.get("notes") or ""):
-            raise refusal(row["notes"])
-        raise refusal(f"{HOLDS}, but {trial.method.label} does not store its weights so.")
-    if format == "hf" and {trial.method.activations, trial.method.kv_cache} != {"none"}:
-        raise InputError(WEIGHTS_ONLY)
-    if format == "gguf" and method_info(trial.method.method).export_format != format:
-        raise InputError(
-            f"a GGUF file holds only what the method gguf makes, and this trial is {trial.method.label}"
-        )
+    allowed = tolerance(container.tolerance, kl, noise, rounds)
+    # It is run in the type that it was scored in, unless that is float32 and would take too much memory.
+    large = (loaded.model.parameters or 0) * container.loaded_bytes(torch.float32) > _MOST_FLOAT32_BYTES
+    dtype = export_dtype(loaded.model, loaded.original.held_dtype) if large else scored.dtype
+    name: Any = container.run_dtype(str(dtype).removeprefix("torch."), read_runs_on(row.get("runs_on")))
+    longest = container.context_length(scored) or trial.model.max_positions
+    return predict(scored, loaded.preprocessor, longest, allowed, name)
 
 
 def _loaded(trial: Trial, device: str) -> tuple[LoadedModel, Trial]:

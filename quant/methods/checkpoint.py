@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from quant.config import LayerSelection
 from quant.config.measurement import Measurement
 from quant.errors import InputError
-from quant.extras import require_extra
 from quant.methods.contract import Job, Method
-from quant.models.foreign import checkpoint_files, is_gguf
+from quant.models.foreign import checkpoint_files
 from quant.models.layers import Layer, find_layers
 from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
 from quant.targets.compressed.schemes import ServedModel
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
-from quant.targets.gguf.reader import read_gguf
 from quant.targets.lineage import difference
+from quant.targets.registry import CONTAINERS
 
 
 class _DecodedWeight(DenseWeight):
@@ -59,22 +58,14 @@ class Checkpoint(Method):
 
     def _open(self) -> None:
         """Refuses what the checkpoint's description shows to be wrong, and decodes nothing."""
-        self._files = checkpoint_files(self._path)
-        if is_gguf(self._files):
-            self._checkpoint: ForeignCheckpoint = read_gguf(self._files, self._model)
-            return
-        require_extra("compressed-tensors", f"reading {self._path}")
-        from quant.targets.compressed.reader import check_config
-
-        check_config(self._path, self._model)
+        files = checkpoint_files(self._path)
+        opened = (container.load().open(files, self._model) for container in CONTAINERS.values())
+        self._decode = next(filter(None, opened))
 
     def prepare(self, layers: Sequence[Layer]) -> None:
         if not self._path.is_absolute():
             raise InputError(f"the checkpoint's path must be absolute, and {self._path} is not")
-        if not is_gguf(self._files):
-            from quant.targets.compressed.reader import read_compressed
-
-            self._checkpoint = read_compressed(self._files, self._model, self.compute_dtype)
+        self._checkpoint: ForeignCheckpoint = self._decode(self.compute_dtype)
         if cause := difference(self._model, self._checkpoint):
             raise another_model(self._path, cause)
         self.group_size = self._checkpoint.group_size
@@ -107,8 +98,9 @@ class Checkpoint(Method):
         for name, encoding in checkpoint.encodings.items():
             widths[encoding.bits] += 1 if name.endswith(".weight") else len(model.get_parameter(name))
         row.file_size_mb, row.model_size_mb = checkpoint.file_bytes / 1e6, checkpoint.tensor_bytes / 1e6
-        row.runs_on, notes = checkpoint.verdict(architecture)
-        for sentence in notes:
+        verdict = checkpoint.verdict(architecture)
+        row.runs_on = verdict.runs_on
+        for sentence in verdict.notes:
             row.note(sentence)
         total = sum(parameter.numel() for parameter in model.parameters())
         row.quantized_fraction = min(1.0, checkpoint.quantized_count / total)

@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.utils import cached_file
 
+from quant.config.model import ResolvedModel
 from quant.models.adapter import BASE
 from quant.models.files import CONFIG, has_all_weights, read_json
-from quant.models.loading import loading_errors
+from quant.models.loading import loading_errors, stored_dtype
+from quant.models.sources import fetch_model
 from quant.models.swap import place, shallow_copy
 from quant.models.towers import has_towers, language_path, put_language_model
 
@@ -18,9 +21,17 @@ def source_folder(model: Any) -> Path | None:
     try:
         commit = getattr(model.config, "_commit_hash", None)
         found = cached_file(model.name_or_path, CONFIG, revision=commit, local_files_only=True)
-    except (OSError, ValueError):
+    except (AttributeError, OSError, TypeError, ValueError):
         return None
     return Path(found).parent if found else None
+
+
+def export_dtype(model: ResolvedModel, held: torch.dtype) -> torch.dtype:
+    """The type of a server's export: the 16-bit one that the model is held in, or else the checkpoint's own."""
+    if held != torch.float32:
+        return held
+    source = model.base or model  # an adapter is merged in float32
+    return stored_dtype(fetch_model(source)) or getattr(torch, source.config_dtype or "float32")
 
 
 def with_towers(model: Any) -> Any:

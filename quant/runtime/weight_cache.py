@@ -1,17 +1,16 @@
 """The weights of calibrated trials on the node's disk, so that an export holds exactly what was scored."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -20,13 +19,12 @@ from quant.config.hardware import cache_dir
 from quant.config.measurement import LayerError
 from quant.config.trial import digest
 from quant.errors import InputError
-from quant.formats.activations import WithRoundedInputs
-from quant.formats.base import CodedWeight, Format
-from quant.formats.gguf import GGUF_FORMATS, GgufFormat
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.runtime.pipeline import Quantized
-from quant.stored import DenseWeight, StoredWeight
+from quant.stored import StoredWeight
+from quant.targets.packed.manifest import DescribedWeight
+from quant.targets.packed.weights import describe_weight, parts_of, put_together
 
 _BUDGET_GB, _DEFAULT_GB = "QUANTSWEEP_WEIGHTS_GB", 50
 _SPARE_BYTES = 2 * 10**9  # left free on the disk
@@ -64,8 +62,8 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
     """Keeps them if they fit the budget, in place of those that were used longest ago. A full disk is no error."""
     weights = quantized.weights
     path, size = _path(trial_id, quantized.layer_errors()), held_bytes(*weights.values())
-    kinds = {layer.name: describe_weight(stored) for layer, stored in weights.items()}
-    if size > _budget_bytes() or None in kinds.values():
+    kinds = {layer.name: describe_weight(stored).model_dump() for layer, stored in weights.items()}
+    if size > _budget_bytes() or not all(kind["storage"] for kind in kinds.values()):
         return
     draft = path.with_name(f".{os.getpid()}.part")
     with contextlib.suppress(OSError, SafetensorError):
@@ -78,7 +76,7 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
             tensors = {
                 f"{layer.name}:{name}": part.cpu().contiguous()
                 for layer, stored in weights.items()
-                for name, part in stored.named_buffers()
+                for name, part in parts_of(stored).items()
             }
             tensors |= {f":{name}": part.to("cpu", copy=True) for name, part in quantized.adjustments.items()}
             description = json.dumps(kinds)
@@ -105,44 +103,8 @@ def load_weights(
             parts[layer][name] = tensor
         os.utime(path)
         weights = {
-            layer: rebuild_weight(kinds[layer.name], layer.columns, parts[layer.name]) for layer in layers
+            layer: put_together(DescribedWeight(**kinds[layer.name]), parts[layer.name]) for layer in layers
         }
         return weights, parts[""]
-    except (OSError, SafetensorError, KeyError, TypeError):
+    except (OSError, SafetensorError, KeyError, TypeError, ValidationError):
         return None
-
-
-def describe_weight(stored: StoredWeight) -> dict[str, Any] | None:
-    """What `rebuild_weight` needs beside the buffers, or None for a plug-in's own kind of weight."""
-    if type(stored) is DenseWeight:
-        return {}
-    if isinstance(stored, WithRoundedInputs):
-        inner = describe_weight(stored.weight)
-        return None if inner is None else {"inputs": stored.number, "weight": inner}
-    if not isinstance(stored, CodedWeight):
-        return None
-    if isinstance(format := stored.format, GgufFormat):
-        return {"gguf": format.name}
-    return {"format": type(format).__qualname__, "fields": dataclasses.asdict(format)}
-
-
-def rebuild_weight(kind: dict[str, Any], columns: int, tensors: dict[str, Tensor]) -> StoredWeight:
-    """The stored weight that `describe_weight` described. Its format is one that is imported already."""
-    if not kind:
-        return DenseWeight(tensors["matrix"])
-    if "inputs" in kind:
-        inner = {
-            name.removeprefix("weight."): part for name, part in tensors.items() if name != "input_scale"
-        }
-        weight = rebuild_weight(kind["weight"], columns, inner)
-        return WithRoundedInputs(weight, kind["inputs"], tensors.get("input_scale"))
-    if "gguf" in kind:
-        return GGUF_FORMATS[kind["gguf"]].stored(columns, tensors)
-    formats = {cls.__qualname__: cls for cls in _subclasses(Format)}
-    return formats[kind["format"]](**kind["fields"]).stored(columns, tensors)
-
-
-def _subclasses(cls: type[Format]) -> Iterator[type[Format]]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from quant.errors import InputError
-from quant.targets.compressed.runtimes import Verdict
-from quant.targets.compressed.schemes import ServedModel
+from quant.targets.base import Verdict
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ForeignCheckpoint:
     tensor_bytes: int
     quantized_bytes: int
     quantized_count: int
-    verdict: Callable[[ServedModel], Verdict]
+    verdict: Callable[[Any], Verdict]
     """From what a runtime sees of the original, the runtimes that load this checkpoint."""
     group_size: int | None = None
     around: Callable[[str, int | None], tuple[nn.Module | None, nn.Module | None]] = lambda *_: (None, None)

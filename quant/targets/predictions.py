@@ -1,13 +1,13 @@
 """What a model predicts on one short text, by which its export is recognized under a runtime."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from pydantic import Field, model_validator
 
-from quant.config import Dtype
-from quant.export.receipt import Predictions
+from quant.config import Dtype, Frozen
 from quant.models.head import float32_logits
 from quant.models.streaming import device_of
 
@@ -29,17 +29,37 @@ TEXT = (
 )
 _WINDOWS, _WIDTH, _LIKELIEST = 2, 128, 8
 _DEPTH = 10.0  # a token that is this many nats below the likeliest counts as no less likely than that
-_LEAST_TOLERANCE = 0.15
-_LLAMA_CPP_TOLERANCE = 0.35  # it rounds activations to 8 bits, which moves SmolLM2-1.7B by half of this
 
 
-def tolerance(format: str, kl: float, kl_noise: float, rounds_activations: bool) -> float:
+class Predictions(Frozen):
+    """The scored model's likeliest tokens, at each position but the last in the second half of some windows."""
+
+    text: str
+    windows: list[list[int]] = Field(min_length=1)
+    """The start of the text's tokens. If the tokenizer adds a BOS token, it replaces the first of each window."""
+    likeliest: list[list[int]] = Field(min_length=1)
+    log_probabilities: list[list[float]]
+    tolerance: float
+    """How far a runtime's log-probabilities may be from these, on average."""
+    dtype: Dtype | None
+    """What a folder is run in. It is None for a GGUF file, and for a folder that transformers does not load."""
+
+    @model_validator(mode="after")
+    def _shapes_agree(self) -> Self:
+        width, kept = len(self.windows[0]), len(self.likeliest[0])
+        positions = len(self.windows) * (width - 1 - width // 2)
+        tables = [list(map(len, table)) for table in (self.windows, self.likeliest, self.log_probabilities)]
+        if not kept or tables != [[width] * len(self.windows), *[[kept] * positions] * 2]:
+            raise ValueError("their shapes do not agree")
+        return self
+
+
+def tolerance(least: float, kl: float, kl_noise: float, rounds_activations: bool) -> float:
     """How far a runtime's own arithmetic may move a log-probability, in a model with this KL from its original.
 
     A KL of x moves one by about √x. A coarser model is more sensitive, and rounded activations turn the smallest
     difference into one as large as their own error.
     """
-    least = _LLAMA_CPP_TOLERANCE if format == "gguf" else _LEAST_TOLERANCE
     return least + (2 if rounds_activations else 0.25) * math.sqrt(kl) + 2 * math.sqrt(kl_noise)
 
 

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from quant.targets.compressed.served import Shapes
+Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 # In the order in which the library lays them out.
 _NAMES = {

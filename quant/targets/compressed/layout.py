@@ -15,7 +15,7 @@ from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_mo
 from quant.stored import StoredWeight
 from quant.targets.compressed import served
 from quant.targets.compressed.schemes import ServedLayer, ServedModel
-from quant.targets.safetensors_file import safetensors_bytes
+from quant.targets.safetensors_file import Shapes, safetensors_bytes
 
 
 class Piece(NamedTuple):
@@ -74,7 +74,7 @@ class CompressedLayout:
         return cls(described, pieces, tensors, list(dict.fromkeys([*matrices, *linears])), dtype, casts)
 
     def file_bytes(self) -> int:
-        shapes: served.Shapes = {
+        shapes: Shapes = {
             name: (self.dtype if name in self.casts else tensor.dtype, tuple(tensor.shape))
             for name, tensor in self.tensors.items()
         }

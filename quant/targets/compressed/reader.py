@@ -6,6 +6,7 @@ transformers' loader is left out, since it misloads quantized experts and cannot
 import copy
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ from torch import Tensor, nn
 from quant.errors import InputError, UnsupportedError
 from quant.models.checkpoint import config_dtype, read_config
 from quant.models.foreign import quantization_config
+from quant.targets.base import Verdict
+from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.activations import Activations
-from quant.targets.compressed.foreign_runtimes import Served
+from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
 
 _PARTS = re.compile(r"weight_(packed|scale|zero_point|shape|g_idx|global_scale)|\w+_(scale|zero_point)")
@@ -58,13 +61,14 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     folder = files[0].parent
     config, modules = _config(folder), _modules(files)
     tensor_bytes = sum(part.nbytes for parts in modules.values() for part in parts.values())
-    activations = Activations(config.kv_cache_scheme, dtype)
+    cache, own_dtype = config.kv_cache_scheme, config_dtype(read_config(folder))
+    activations = Activations(cache, dtype)
     dense: dict[str, Tensor] = {}
     encodings: dict[str, Encoding] = {}
     schemes: dict[str, Any] = {}
     quantized_bytes = quantized_count = 0
-    served = Served(config_dtype(read_config(folder)), config.kv_cache_scheme)
-    served.reordered = any("weight_g_idx" in parts for parts in modules.values())
+    layers: list[ServedLayer] = []
+    reordered = any("weight_g_idx" in parts for parts in modules.values())
     for name, parts in modules.items():
         own = {key: parts.pop(key) for key in list(parts) if _ACTIVATION_PARTS.fullmatch(key)}
         scheme = _scheme(config, name, "weight_scale" in parts)
@@ -81,10 +85,19 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
             parts["weight"] = weight.to(dtype)
             quantized_count += weight.numel()
         if "weight" in parts and parts["weight"].ndim == 2 and not _TABLE.search(name):
-            served.add(name, parts["weight"], scheme)
+            rows, columns = parts["weight"].shape
+            layers.append(ServedLayer(name, rows, columns, scheme and _served(scheme)))
         dense |= {f"{name}.{key}".lstrip("."): part for key, part in parts.items()}
-    if not encodings and config.kv_cache_scheme is None:
+    if not encodings and cache is None:
         raise InputError(f"the checkpoint {folder} holds no quantized weights")
+
+    def verdict(original: ServedModel) -> Verdict:
+        """It is judged by the same rules as our own exports."""
+        if reordered:
+            cause = "compressed-tensors no longer reads groups in the order of activations"
+            return Verdict({}, (f"No runtime is known to load it, because {cause}.",))
+        served = replace(original, dtype=own_dtype or original.dtype, layers=layers, kv_cache=bool(cache))
+        return Verdict.of(COMPRESSED.runtimes, replace(served, kv_number=_number(cache)) if cache else served)
 
     loaded, tied = _as_the_model(folder, model, dense, dtype)
     groups = Counter(scheme.weights.group_size for scheme in schemes.values())
@@ -96,7 +109,7 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
         tensor_bytes=tensor_bytes,
         quantized_bytes=quantized_bytes,
         quantized_count=quantized_count,
-        verdict=served.verdict,
+        verdict=verdict,
         group_size=groups.most_common(1)[0][0] if groups else None,
         around=activations.around,
         finish=activations.quantize_cache,
@@ -142,6 +155,27 @@ def _scheme(config: Any, name: str, quantized: bool) -> Any:
     named = sorted((t for t in targets if match_name(name, t)), key=lambda t: (t.startswith("re:"), t))
     classes = ["Embedding", "Linear"] if _TABLE.search(name) else ["Linear"]
     return next((targets[target] for target in [*named, *classes] if target in targets), None)
+
+
+def _served(scheme: Any) -> Scheme:
+    weights, inputs = scheme.weights, scheme.input_activations
+    size = weights.block_structure[1] if weights.block_structure else weights.group_size
+    return Scheme(
+        "int" if weights.type == "int" else _number(weights),
+        weights.num_bits,
+        size if size and size > 0 else None,
+        weights.symmetric,
+        activations=inputs and _number(inputs),
+        static=inputs is not None and inputs.dynamic is not True,
+    )
+
+
+def _number(arguments: Any) -> str:
+    if arguments.type == "int":
+        return f"int{arguments.num_bits}"
+    if arguments.num_bits == 4:
+        return "nvfp4" if arguments.group_size == 16 else "mxfp4"
+    return "fp8"
 
 
 def _decoded(stored: dict[str, Tensor], scheme: Any, format: str) -> Tensor:

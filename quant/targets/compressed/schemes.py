@@ -85,4 +85,5 @@ class ServedModel:
     head_size: int
     layers: Sequence[ServedLayer] = ()
     kv_cache: bool = False
-    """Whether its KV cache is FP8."""
+    """Whether its KV cache is quantized."""
+    kv_number: str = "fp8"

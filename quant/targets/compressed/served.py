@@ -14,8 +14,7 @@ from quant.formats.uniform import UniformFormat
 from quant.packing import decode_scale, pack, unpack
 from quant.stored import StoredWeight, narrowed
 from quant.targets.compressed.schemes import Scheme
-
-Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+from quant.targets.safetensors_file import Shapes
 
 
 def scheme_of(stored: StoredWeight) -> Scheme | None:

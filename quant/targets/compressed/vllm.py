@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from quant.errors import UnsupportedError
+from quant.targets.base import Conditions, Runtime
 from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel, fused_name
 
 _DEGREES = (1, 2, 4, 8)
@@ -27,11 +28,8 @@ class _Gpus(NamedTuple):
     option: str | None = None
 
 
-def conditions(model: ServedModel) -> str:
-    """The GPUs and tensor-parallel degrees with which vLLM computes what was scored, such as `SM80+, TP 1/2`.
-
-    Raises `UnsupportedError` with the cause if there are none.
-    """
+def _support(model: ServedModel) -> Conditions:
+    """The GPUs and tensor-parallel degrees with which vLLM computes what was scored."""
     generic = model.pluggable_attention and not model.encoder_decoder
     if model.architecture in _REMOVED or not (generic or model.architecture in _NATIVE):
         raise UnsupportedError(f"it does not serve {model.architecture}")
@@ -52,11 +50,10 @@ def conditions(model: ServedModel) -> str:
         raise UnsupportedError(misfits[1])
     gpus = f"SM{oldest}" + ("+" if newest == _NEWEST else f" to SM{newest}" * (newest > oldest))
     degrees = "/".join(str(degree) for degree, misfit in misfits.items() if not misfit)
-    return ", ".join([gpus, f"TP {degrees}", *{need.option for need in needs if need.option}])
+    return Conditions((gpus, f"TP {degrees}"), tuple({need.option for need in needs if need.option}))
 
 
-def remarks(model: ServedModel) -> list[str]:
-    """Sentences on where vLLM's arithmetic is known to differ from what was scored."""
+def _remarks(model: ServedModel) -> list[str]:
     if any(
         one.scheme and (one.scheme.number, one.scheme.activations) == ("int", "fp8") for one in model.layers
     ):
@@ -100,6 +97,8 @@ def _experts(scheme: Scheme) -> _Gpus:
 
 
 def _cache(model: ServedModel) -> _Gpus:
+    if model.kv_number != "fp8":
+        raise UnsupportedError("its KV cache is not FP8")
     if model.head_size < 32:
         raise UnsupportedError(f"an FP8 KV cache needs heads of 32 numbers or more, not {model.head_size}")
     return _Gpus(80 if model.head_size in _FLASHINFER_HEAD_SIZES else 89)
@@ -147,3 +146,14 @@ def _multiples(layer: ServedLayer, by_columns: bool) -> tuple[int, int]:
             raise UnsupportedError("experts in whole rows must have 4 bits, or 8 symmetric ones")
         return (128, columns) if by_columns else (rows, 128)
     return rows, columns
+
+
+VLLM = Runtime(
+    "vllm",
+    "vLLM",
+    container="compressed-tensors",
+    command=("vllm", "serve"),
+    menu="quant.targets.compressed.menu:CompressedMenu",
+    support=_support,
+    remarks=_remarks,
+)

@@ -1,1 +1,54 @@
-"""A transformers model as llama.cpp sees it: its metadata, its tensors, their types and the file's size."""
+"""The GGUF container, the methods that fill it, and llama.cpp."""
+
+import os
+import shutil
+
+from quant.targets.base import ContainerInfo, Runtime
+
+
+def llama_cpp_program(name: str) -> str | None:
+    """Finds one of llama.cpp's programs in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH."""
+    return shutil.which(name, path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)
+
+
+_OWN = dict(
+    implementation="quant.methods.gguf:Gguf",
+    bits=(),
+    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales"}),
+    calibrated=True,
+    fit_cost=lambda config: 3,
+    random=True,
+    check="quant.targets.gguf.description:check_exportable",
+)
+_PEER = dict(_OWN, settings=frozenset({"type", "pure"}), required={"type": "such as Q4_K_M"}, random=False)
+
+LLAMA_CPP = Runtime(
+    "llama.cpp",
+    "llama.cpp",
+    container="gguf",
+    command=("llama-server", "-m"),
+    menu="quant.targets.gguf.menu:GgufMenu",
+    timer=("llama-bench", "quant.targets.gguf.llama_cpp:time_file"),
+)
+GGUF = ContainerInfo(
+    "gguf",
+    "quant.targets.gguf.container:GgufFile",
+    purpose=LLAMA_CPP.title,
+    runtimes=(LLAMA_CPP,),
+    example=("gguf", "type: [Q4_K_M, Q8_0]"),
+    methods={
+        "gguf": _OWN,
+        "llama_quantize": dict(
+            _PEER, implementation="quant.methods.llama_quantize:LlamaQuantize", program="llama-quantize"
+        ),
+        "imatrix": dict(_PEER, implementation="quant.methods.llama_quantize:Imatrix"),
+    },
+    origins={
+        "llama_quantize": "The usual row is llama-quantize's work, with an importance matrix of the same "
+        "calibration text.",
+        "imatrix": "The usual row imitates llama-quantize with an importance matrix. Install llama.cpp for the "
+        "real one.",
+    },
+    single_file=True,
+    find_program=llama_cpp_program,
+)

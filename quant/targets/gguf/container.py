@@ -1,48 +1,101 @@
 """Exports a quantized copy of a model as a GGUF file."""
 
 import re
+import shlex
 from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
+import torch
 from torch import Tensor
 
+from quant.config import MethodConfig
+from quant.config.trial import Trial
 from quant.errors import InputError
 from quant.formats.gguf import GgufFormat
+from quant.models.foreign import is_gguf
 from quant.models.modules import quantized_modules
 from quant.stored import DenseWeight
-from quant.targets.gguf.description import description_of
+from quant.targets.base import Conditions
+from quant.targets.container import Container, code_block, escaped
+from quant.targets.foreign import ForeignCheckpoint
+from quant.targets.gguf import GGUF, LLAMA_CPP
+from quant.targets.gguf.description import description_of, padded
+from quant.targets.gguf.llama_cpp import run_file
+from quant.targets.gguf.reader import read_gguf
 from quant.targets.gguf.tensors import GgufTensor
 from quant.targets.gguf.writer import write_gguf
+from quant.targets.predictions import Predictions
+
+_HOLDS = "a GGUF file holds only what the method gguf makes"
 
 
-def write_model(model: Any, folder: Path, name: str | None = None, mix: str | None = None) -> None:
-    """Writes the copy that the method `gguf` made as one file, named after the model and its mix or commonest type."""
-    stored = {path: module.stored for path, module in quantized_modules(model).items()}
-    if other := next((path for path, weight in stored.items() if not _is_gguf(weight)), None):
-        raise InputError(
-            f"a GGUF file holds only what the method gguf makes, and {other} is stored otherwise"
-        )
-    description = description_of(model)
-    matrices = {tensor.parameter for tensor in description.tensors}
-    weights: dict[str, Any] = {
-        key: weight for path, weight in stored.items() if (key := f"{path}.weight") in matrices
-    }
-    types = {parameter: weight.format_name for parameter, weight in weights.items()}
+class GgufFile(Container):
+    """Its methods size it as they choose its types, with `GgufModel.size`."""
 
-    def read(tensor: GgufTensor) -> Tensor:
-        if (weight := weights.get(tensor.parameter)) is None:
-            return model.get_parameter(tensor.parameter)
-        if isinstance(weight, DenseWeight):
-            return weight.matrix.T if tensor.transposed else weight.matrix
-        return weight.blocks
+    note = "It is one file for llama.cpp, with the tokenizer and any chat template inside."
+    needed, slack = (), 0.0
+    runner = LLAMA_CPP.title
+    tolerance = 0.35  # it rounds activations to 8 bits, which moves SmolLM2-1.7B by half of this
 
-    commonest = Counter(types.values()).most_common(1)[0][0]
-    stem = re.sub(r"[^\w.-]+", "-", f"{name or model.config.model_type}"[:50]).strip("-.") or "model"
-    write_gguf(folder / f"{stem}-{mix or 'mixed'}.gguf", description, types, mix or commonest, read)
+    def check(self, config: MethodConfig, row: Mapping[str, Any]) -> None:
+        if config.method not in GGUF.methods:
+            raise InputError(f"{_HOLDS}, and this trial is {config.label}")
+
+    def write(self, model: Any, folder: Path, trial: Trial | None) -> None:
+        """The file is named after the model and its mix."""
+        stored = {path: module.stored for path, module in quantized_modules(model).items()}
+        if other := next((path for path, weight in stored.items() if not _is_held(weight)), None):
+            raise InputError(f"{_HOLDS}, and {other} is stored otherwise")
+        description = description_of(model)
+        matrices = {tensor.parameter for tensor in description.tensors}
+        weights: dict[str, Any] = {
+            key: weight for path, weight in stored.items() if (key := f"{path}.weight") in matrices
+        }
+        types = {parameter: weight.format_name for parameter, weight in weights.items()}
+
+        def read(tensor: GgufTensor) -> Tensor:
+            if (weight := weights.get(tensor.parameter)) is None:
+                return model.get_parameter(tensor.parameter)
+            if isinstance(weight, DenseWeight):
+                return weight.matrix.T if tensor.transposed else weight.matrix
+            return weight.blocks
+
+        name, mix = (trial.model.name, trial.method.type) if trial else (None, None)
+        commonest = Counter(types.values()).most_common(1)[0][0]
+        stem = re.sub(r"[^\w.-]+", "-", f"{name or model.config.model_type}"[:50]).strip("-.") or "model"
+        write_gguf(folder / f"{stem}-{mix or 'mixed'}.gguf", description, types, mix or commonest, read)
+
+    def usage(self, model: Any, folder: Path) -> list[str]:
+        command = shlex.join([*LLAMA_CPP.command, self.weight_files(folder)[0].name])
+        return [code_block("sh", command), *map(escaped, description_of(model).differences)]
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        return sorted(folder.glob("*.gguf"))
+
+    def damage(self, path: Path) -> str | None:
+        ends = (tensor.data_offset + int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+        size, end = path.stat().st_size, padded(max(ends))
+        return None if size == end else f"{path.name} has {size:,} bytes, and its tensors end at {end:,}."
+
+    def open(self, paths: list[Path], model: Any) -> Callable[[torch.dtype], ForeignCheckpoint] | None:
+        checkpoint = is_gguf(paths) and read_gguf(paths, model)
+        return (lambda dtype: checkpoint) if checkpoint else None
+
+    def context_length(self, model: Any) -> int:
+        return description_of(model).context_length
+
+    def run_dtype(self, dtype: str, loads: Mapping[str, Conditions]) -> None:
+        return None
+
+    def run(self, path: Path, expected: Predictions, trust: bool) -> tuple[list[int], np.ndarray]:
+        return run_file(path, expected)
 
 
-def _is_gguf(weight: object) -> bool:
+def _is_held(weight: object) -> bool:
     return (
         isinstance(getattr(weight, "format", None), GgufFormat)
         or getattr(weight, "format_name", None) == "F16"

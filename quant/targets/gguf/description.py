@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 
 from quant.errors import InputError
+from quant.models.files import read_json
 from quant.targets.gguf import architectures
 from quant.targets.gguf.architectures import find_architecture, refusal, with_common_keys
 from quant.targets.gguf.mixes import FLOAT_TYPES, Fallback, Layout, base_type, fall_back, wanted_type
@@ -111,7 +112,7 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
         raise refusal("it has no language-model head")
     _check_tokenizer_files(folder, config["vocab_size"])
     if float_type is None:
-        saved = _read_json(folder / "config.json")
+        saved = read_json(folder / "config.json")
         float_type = _FLOAT_TYPE_OF.get(str(saved.get("dtype") or saved.get("torch_dtype")), "F32")
     if float_type not in FLOAT_TYPES:
         raise InputError(f"{float_type!r} is not a floating-point type; choose from {', '.join(FLOAT_TYPES)}")
@@ -123,7 +124,7 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
     differences = architectures.add_hyperparameters(writer, architecture, config)
     constants, rope_differences = add_rope(writer, architecture, config)
     generation = folder / "generation_config.json"
-    configs = [_read_json(generation) if generation.is_file() else config]
+    configs = [read_json(generation) if generation.is_file() else config]
     if tokenizer is None:
         tokenizer = _load_tokenizer(folder)
     differences += rope_differences + add_tokenizer(writer, tokenizer, config["vocab_size"], configs)
@@ -141,17 +142,10 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
 
 def description_of(model: Any) -> GgufModel:
     """Describes a model that transformers has loaded, or a quantized copy of one."""
-    from transformers.utils import cached_file
+    from quant.models.whole import source_folder
 
-    try:
-        revision = getattr(model.config, "_commit_hash", None)
-        folder = Path(
-            cached_file(model.name_or_path, "config.json", revision=revision, local_files_only=True)
-        ).parent
-    except (AttributeError, OSError, TypeError, ValueError):
-        raise refusal(
-            "it was not loaded from a folder or from the Hub, so its tokenizer is unknown"
-        ) from None
+    if (folder := source_folder(model)) is None:
+        raise refusal("it was not loaded from a folder or from the Hub, so its tokenizer is unknown")
     settings = json.dumps(model.config.to_dict() | {"dtype": None}, default=str)
     key = (type(model), settings, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
     if key not in _latest:  # a large tokenizer takes seconds to read
@@ -173,7 +167,7 @@ def check_exportable(folder: Path) -> None:
     It imports neither torch nor transformers. `describe` also checks what only the loaded model and
     tokenizer show, such as the special tokens and a tokenizer that has no tokenizer.json.
     """
-    config = with_common_keys(_read_json(folder / "config.json"))
+    config = with_common_keys(read_json(folder / "config.json"))
     try:
         rope_parameters(find_architecture(config), config)
     except InputError:
@@ -189,7 +183,7 @@ def _check_tokenizer_files(folder: Path, rows: int | None) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.model", "merges.txt")):
             raise refusal(f"{folder} holds no tokenizer.json, tokenizer.model or merges.txt")
         return
-    spec = _read_json(path)
+    spec = read_json(path)
     try:
         recognize(spec)
         token_ids(spec, rows)
@@ -207,13 +201,3 @@ def _load_tokenizer(folder: Path) -> Any:
     except (OSError, ValueError, KeyError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the tokenizer in {folder}: {cause}") from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object")
-    return content

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from quant.errors import InputError, UnsupportedError
-from quant.targets.compressed.runtimes import Verdict
+from quant.targets.base import Verdict
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model, check_shapes
+from quant.targets.gguf import GGUF
 from quant.targets.gguf.architectures import (
     Architecture,
     Config,
@@ -75,7 +76,7 @@ def read_gguf(files: list[Path], model: Any) -> ForeignCheckpoint:
         tensor_bytes=sum(int(tensor.n_bytes) for tensor in held.values()),
         quantized_bytes=sum(int(tensor.n_bytes) for tensor in matrices),
         quantized_count=sum(int(tensor.n_elements) for tensor in matrices),
-        verdict=lambda _: Verdict(["llama.cpp"], []),
+        verdict=lambda original: Verdict.of(GGUF.runtimes, original),
     )
 
 

@@ -9,8 +9,7 @@ from quant.formats.activations import WithRoundedInputs, unwrapped
 from quant.formats.torchao import AoWeight
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
 from quant.stored import StoredWeight
-from quant.targets.compressed.served import Shapes
-from quant.targets.safetensors_file import safetensors_bytes
+from quant.targets.safetensors_file import Shapes, safetensors_bytes
 
 
 class PackedLayout(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -17,15 +17,19 @@ MANIFEST = "quantsweep.json"
 TENSORS = "packed.safetensors"
 
 
-class SavedWeight(Frozen):
+Storage = Literal[
+    "packed", "fp8", "nvfp4", "mxfp4", "torchao-int4", "torchao-int8", "torchao-fp8", "torchao-nf4"
+]
+
+
+class DescribedWeight(Frozen):
     """One stored matrix. Its tensors are named `<its key>:<part>`."""
 
-    storage: Literal[
-        "packed", "fp8", "nvfp4", "mxfp4", "torchao-int4", "torchao-int8", "torchao-fp8", "torchao-nf4"
-    ]
+    storage: str | None
+    """None for a plug-in's own kind of weight, which cannot be put together again."""
     rows: int = Field(gt=0)
     columns: int = Field(gt=0)
-    bits: int = Field(ge=2, le=8)
+    bits: int
     group_size: int = Field(gt=0)
     function: str | None = None
     scale_dtype: Literal["bfloat16", "float16"] | None = None
@@ -33,6 +37,16 @@ class SavedWeight(Frozen):
     global_scale: float | None = Field(default=None, gt=0)
     activations: Literal["int8", "fp8", "nvfp4", "mxfp4"] | None = None
     """What its inputs are rounded to. A static scale for them is the part `input_scale`."""
+    format: tuple[str, dict[str, Any]] | None = None
+    """The class and the fields of a plug-in's format."""
+
+
+class SavedWeight(DescribedWeight):
+    """One that a packed checkpoint can hold. The node's cache of weights holds the others too."""
+
+    storage: Storage
+    bits: int = Field(ge=2, le=8)
+    format: None = None
 
 
 class SavedLayer(Frozen):

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from quant.config import Kernel
 from quant.errors import DeviceError, InputError, suggest
+from quant.models.kv_cache import quantize_cache
 from quant.models.layers import Layer
 from quant.models.loading import auto_class, loading_errors
 from quant.models.modules import quantized_modules, unquantized
 from quant.models.parts import fill, without_weights
 from quant.models.swap import install
 from quant.stored import StoredWeight
-from quant.targets.packed.container import prepare_unquantized, put_together
 from quant.targets.packed.manifest import TENSORS, Manifest, read_manifest
+from quant.targets.packed.weights import put_together
 
 
 def load_quantized(
@@ -53,7 +54,6 @@ def load_quantized(
         raise InputError(f"{path / TENSORS} is missing, damaged or incomplete: {error}") from error
     try:
         install(model, _stored_weights(model, manifest, tensors, kernel))
-        prepare_unquantized(model, manifest, tensors)
         _fill_unquantized(model, manifest, tensors)
     except (AttributeError, IndexError, KeyError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
@@ -101,6 +101,11 @@ def _stored_weights(
 
 
 def _fill_unquantized(model: Any, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    for path in manifest.quantized_caches:  # it makes a place for their scales
+        quantize_cache(model.get_submodule(path))
+    if manifest.widened:
+        narrow = getattr(torch, manifest.widened)
+        tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.dtype == narrow}
     tensors |= {name: tensors[first] for name, first in manifest.ties.items()}
     expected = unquantized(model)
     for name, empty in expected.items():

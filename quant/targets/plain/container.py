@@ -7,21 +7,58 @@ from typing import Any
 
 from torch import Tensor
 
+from quant.config import MethodConfig
+from quant.config.trial import Trial
+from quant.errors import InputError
+from quant.formats.activations import WithRoundedInputs
+from quant.models.kv_cache import quantized_caches
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
 from quant.models.parts import fill, without_weights
-from quant.targets.packed.container import require_weights_only
+from quant.targets.container import HERE, Container, code_block
+
+_WEIGHTS_ONLY = (
+    "the hf format holds weights alone, and this model also quantizes its activations or its KV cache; "
+    "use the compressed-tensors or packed format"
+)
 
 
-def write_hf(model: Any, folder: Path) -> None:
-    require_weights_only(model)
-    tensors = unquantized(model)
-    restored: dict[int, Tensor] = {}
-    for path, layer in quantized_modules(model).items():
-        fused, key = isinstance(layer, QuantizedExperts), id(stored_in(layer)[0])
-        if key not in restored:
-            restored[key] = (layer.tensor() if fused else layer.weight).cpu().contiguous()  # type: ignore[operator]
-        tensors[path if fused else f"{path}.weight"] = restored[key]
-    plain_copy(model, tensors).save_pretrained(folder)
+class Plain(Container):
+    note = (
+        "The weights are restored from their codes: this checkpoint has the quantized model's quality, "
+        "and the original's size and speed."
+    )
+
+    def check(self, config: MethodConfig, row: Mapping[str, Any]) -> None:
+        if {config.activations, config.kv_cache} != {"none"}:
+            raise InputError(_WEIGHTS_ONLY)
+
+    def write(self, model: Any, folder: Path, trial: Trial | None) -> None:
+        if quantized_caches(model) or any(isinstance(each, WithRoundedInputs) for each in model.modules()):
+            raise InputError(_WEIGHTS_ONLY)
+        tensors = unquantized(model)
+        restored: dict[int, Tensor] = {}
+        for path, layer in quantized_modules(model).items():
+            fused, key = isinstance(layer, QuantizedExperts), id(stored_in(layer)[0])
+            if key not in restored:
+                restored[key] = (layer.tensor() if fused else layer.weight).cpu().contiguous()  # type: ignore[operator]
+            tensors[path if fused else f"{path}.weight"] = restored[key]
+        plain_copy(model, tensors).save_pretrained(folder)
+
+    def usage(self, model: Any, folder: Path) -> list[str]:
+        return [loading_code(model)]
+
+
+def loading_code(model: Any, dtype: str | None = None, unpacked: bool = False) -> str:
+    """How transformers loads an export. One in compressed-tensors may have to be `unpacked` at once."""
+    auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
+    options = ", quantization_config=unpacked" * unpacked + f', dtype="{dtype}"' * bool(dtype)
+    return code_block(
+        "python",
+        f"from transformers import {auto}{', CompressedTensorsConfig' * unpacked}",
+        "",
+        *["unpacked = CompressedTensorsConfig(dequantize=True)"] * unpacked,
+        f'model = {auto}.from_pretrained("{HERE}"{options})',
+    )
 
 
 def plain_copy(model: Any, tensors: Mapping[str, Tensor]) -> Any:

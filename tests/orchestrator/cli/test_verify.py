@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from orchestrator import load_results, run_sweep
 from orchestrator.store import RunWriter, read_rows
-from quant.config.hardware import llama_cpp_program
 from quant.export.readback import seal
 from quant.export.receipt import Receipt, read_receipt
 from quant.export.runtimes import run_export
 from quant.models.files import RECEIPT
+from quant.targets.gguf import llama_cpp_program
 from quant.targets.predictions import predict
 from tests.exports import export, sweep
 from tests.llama_cpp import ARCHITECTURES, export_unquantized, load_model, tiny_gguf_model

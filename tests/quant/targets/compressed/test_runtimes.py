@@ -6,7 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from quant.config import MethodConfig
-from quant.targets.compressed.runtimes import verdict
+from quant.targets.base import Verdict
+from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel
 
 LLAMA = ServedModel("LlamaForCausalLM", "bfloat16", True, False, False, heads=32, kv_heads=8, head_size=128)
@@ -16,7 +17,8 @@ ALL = "TP 1/2/4/8"
 def judged(scheme, parent="mlp", width=14336, **changes):
     shapes = {"gate_proj": (width, 4096), "up_proj": (width, 4096), "down_proj": (4096, width)}
     layers = [ServedLayer(f"layers.0.{parent}.{name}", *shape, scheme) for name, shape in shapes.items()]
-    runs_on, notes = verdict(dataclasses.replace(LLAMA, layers=layers, **changes))
+    verdict = Verdict.of(COMPRESSED.runtimes, dataclasses.replace(LLAMA, layers=layers, **changes))
+    runs_on, notes = verdict.runs_on, verdict.notes
     return runs_on[0] if runs_on and runs_on[0].startswith("vllm") else notes[0]
 
 
@@ -38,6 +40,7 @@ def judged(scheme, parent="mlp", width=14336, **changes):
         (Scheme("mxfp4", 4, 32), {}, f"vllm (SM80 to SM90, {ALL})"),
         (Scheme("fp8", 8, None, True, "fp8", True), {"parent": "experts.0"}, "need dynamic activations"),
         (Scheme("int", 4, 128, True, "int8"), {"parent": "experts.0"}, "only with symmetric int8"),
+        (None, {"kv_cache": True, "kv_number": "int8"}, "its KV cache is not FP8"),
         (None, {"architecture": "MptForCausalLM"}, "does not serve MptForCausalLM"),
     ],
 )

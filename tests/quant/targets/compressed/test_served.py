@@ -72,7 +72,7 @@ def loaded(folder, measured, tmp_path_factory):
             models[name, dtype] = str(out / name)
     job = {"original": str(folder), "windows": measured[1].tolist()}
     (out / "job.json").write_text(json.dumps(job | {"models": [[v, k[1]] for k, v in models.items()]}))
-    script = Path(__file__).parents[2] / "plain_scores.py"
+    script = Path(__file__).parents[3] / "plain_scores.py"
     done = subprocess.run([sys.executable, "-P", script, out / "job.json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return dict(zip(models, json.loads(done.stdout.splitlines()[-1]), strict=True)), sizes, out
