@@ -12,7 +12,6 @@ from torch import Tensor
 
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.fitting.least_squares import least_squares
-from quant.config.hardware import llama_cpp_program
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
 from quant.formats.gguf import GGUF_FORMATS
@@ -21,6 +20,7 @@ from quant.methods.gguf import HALF, Gguf
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.stored import StoredWeight
+from quant.targets.gguf import llama_cpp_program
 from quant.targets.gguf.writer import write_gguf
 
 PROGRAM = "llama-quantize"

@@ -35,7 +35,7 @@ def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
 
 def holds_template(trial: Trial) -> bool:
     """Whether the trial's file has the chat templates inside. They then change its size, though not its id."""
-    return method_info(trial.method.method).export_format == "gguf"
+    return method_info(trial.method.method).holds_template
 
 
 def work_key(trial: Trial) -> str:

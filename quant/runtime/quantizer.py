@@ -18,9 +18,8 @@ from quant.data.identity import fingerprint_for
 from quant.errors import InputError
 from quant.methods.contract import Method, method_class
 from quant.models.layers import Layer
-from quant.models.loading import stored_dtype
 from quant.models.memory import held_bytes
-from quant.models.sources import fetch_model
+from quant.models.whole import export_dtype
 from quant.progress import phase
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
@@ -40,14 +39,6 @@ def method_of(loaded: LoadedModel, trial: Trial) -> Method:
     if config.needs_hessians and not trial.held_out:  # it was measured when there was only this damping
         config = config.model_copy(update={"damping": DAMPING})
     return cls(config, loaded.device, loaded.dtype, trial.seed, trial.eval.kernel)
-
-
-def export_dtype(loaded: LoadedModel) -> torch.dtype:
-    """The type of a server's export: the 16-bit one that the model is held in, or else the checkpoint's own."""
-    if (held := loaded.original.held_dtype) != torch.float32:
-        return held
-    source = loaded.model.base or loaded.model  # an adapter is merged in float32
-    return stored_dtype(fetch_model(source)) or getattr(torch, source.config_dtype or "float32")
 
 
 def calibration_of(loaded: LoadedModel, trial: Trial, data: Data | None) -> Calibration | None:
@@ -91,7 +82,7 @@ def quantize_trial(
     method = loaded.cache.pop(("fitted", trial.trial_id))
     others = {} if method else _unfitted(loaded, trial, siblings)
     method = method or method_of(loaded, trial)
-    method.export_dtype = export_dtype(loaded)
+    method.export_dtype = export_dtype(loaded.model, loaded.original.held_dtype)
     layers, data = (
         method.select(loaded.original.model, trial.layers),
         calibration_of(loaded, trial, calibration),

@@ -17,10 +17,11 @@ from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
 from quant.metrics import language
 from quant.metrics.layout import content_key
+from quant.models.whole import export_dtype
 from quant.progress import phase
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import Quantized
-from quant.runtime.quantizer import calibration_of, export_dtype, keep, layers_of, method_of, quantize_trial
+from quant.runtime.quantizer import calibration_of, keep, layers_of, method_of, quantize_trial
 from quant.runtime.shipping import describe_export
 from quant.runtime.tokens import RaceWindows, model_inputs, token_source
 
@@ -67,7 +68,7 @@ def forecast(loaded: LoadedModel, trial: Trial, calibration: Data | None) -> For
     if (data := calibration_of(loaded, trial, calibration)) is None:
         return None
     method = method_of(loaded, trial)
-    method.export_dtype = export_dtype(loaded)
+    method.export_dtype = export_dtype(loaded.model, loaded.original.held_dtype)
     try:
         layers = method.select(loaded.original.model, trial.layers)
         method.prepare(layers)

@@ -10,6 +10,7 @@ from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.racing import race_windows
 from quant.runtime.session import Session
 from quant.runtime.skeleton import Skeleton
+from quant.targets.compressed.container import Compressed
 from tests.llama_cpp import sample_text, tiny_gguf_model
 from tests.tiny import tiny_trial
 
@@ -109,8 +110,9 @@ def test_tuning_the_kept_weights_gives_what_starting_afresh_does(trial_of, monke
 )
 def test_a_skeleton_tells_the_rows_size_without_weights(trial_of, session, method):
     trial, data, calibration = trial_of(**method)
-    export, row = Skeleton(trial.model, "cpu").compressed(trial.method), session.run(trial, data, calibration)
-    assert (export.file_bytes / 1e6, export.runs_on) == (row.file_size_mb, row.runs_on)
+    export = Compressed().plan(Skeleton(trial.model, "cpu").blank(method))
+    row = session.run(trial, data, calibration)
+    assert (export.file_bytes / 1e6, export.verdict.runs_on) == (row.file_size_mb, row.runs_on)
 
 
 def test_awq_takes_its_forecast_from_the_tables_of_weighted_woq(trial_of, session, monkeypatch):
