@@ -145,9 +145,11 @@ class MethodConfig(Frozen):
             raise InputError(f"{self.method} does not take {', '.join(foreign)}; it takes {accepted}")
         if self.bits is not None and self.target_bits is not None:
             raise InputError("give bits or target_bits, not both")
-        if info.bits and self.bits is None and self.target_bits is None:
+        if self.bits is not None and self.target_mb is not None:
+            raise InputError("give bits or target_mb, not both")
+        if info.bits and (self.bits, self.target_bits, self.target_mb) == (None, None, None):
             raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
-        if "target_mb" in info.settings and (self.type is None) == (self.target_mb is None):
+        if {"type", "target_mb"} <= info.settings and (self.type is None) == (self.target_mb is None):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
         if self.damping is not None and not self.needs_hessians:
             raise InputError("damping goes with `rounding: gptq`")
