@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from quant.targets.gguf.llama_bench import GENERATED_TOKENS, PROMPT_TOKENS, Speed
-
 from orchestrator.auto.candidates import Entry
 from orchestrator.auto.proposal import Proposal
 from orchestrator.methods import BASE
@@ -19,15 +17,12 @@ from quant.config import MethodConfig
 from quant.config.measurement import KindKl
 from quant.data.mixed import OWN
 from quant.data.prompts import UNSEEN
+from quant.targets.base import Speed
+from quant.targets.registry import CONTAINERS, RUNTIMES
 
 LEFT_COLUMNS = 2
 Table = tuple[list[str], list[list[str]]]
 """The headings and the cells."""
-_USUAL_ORIGINS = {
-    "llama_quantize": "The usual row is llama-quantize's work, with an importance matrix of the same calibration text.",
-    "imatrix": "The usual row imitates llama-quantize with an importance matrix. Install llama.cpp for the real one.",
-    "gptq": "The usual row is our GPTQ with the customary damping of 1%, on the same calibration text.",
-}
 
 
 def _kinds(row: Row) -> dict[str, KindKl]:
@@ -160,7 +155,8 @@ class Evidence:
         ]
         if worse:
             found.append(f"Warning: its KL is higher than that of {name} on {', '.join(worse)}.")
-        return [*found, _USUAL_ORIGINS[usual["method"]]]
+        container = CONTAINERS[RUNTIMES[self.proposal.candidates.goal.runtime].container]
+        return [*found, container.origins[usual["method"]]]
 
     def sentences(self) -> list[str]:
         """What the table means, and what it cannot tell."""
@@ -196,8 +192,5 @@ class Evidence:
         if pick["kl_noise"] and pick["kl_divergence"] < pick["kl_noise"]:
             found.append(f"Its KL is below the {pick['kl_noise']:.2g} that {pick['dtype']} causes by itself.")
         if speed := next(iter(self.speeds.values()), None):
-            found.append(
-                f"llama-bench timed {PROMPT_TOKENS} tokens of prompt and {GENERATED_TOKENS} of output, "
-                f"on {speed.device}."
-            )
+            found.append(speed.protocol)
         return found

@@ -82,7 +82,7 @@ def propose(
     node: Node,
     trust_remote_code: bool = False,
     only_data: bool = False,
-    has_llama_quantize: bool = False,
+    local: bool = False,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
@@ -104,7 +104,7 @@ def propose(
         raise InputError(f"auto picks by the KL of text, and {resolved.name} is a speech model; write a spec")
     plan, (dataset,) = make_plan(first), first.datasets
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
-    candidates = choose_candidates(skeleton, goal, has_llama_quantize)
+    candidates = choose_candidates(skeleton, goal, local)
     effort = _fitted(EFFORTS[effort_name].for_width(max(layer.columns for layer in skeleton.layers)), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)

@@ -14,6 +14,7 @@ import typer
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
 from orchestrator.text import count, describe_row
 from quant.errors import InputError, QuantsweepError
+from quant.targets.registry import DEFAULT_RUNTIME, RUNTIME_CHOICES
 
 if TYPE_CHECKING:
     from orchestrator.auto.evidence import Evidence
@@ -36,10 +37,8 @@ def auto(
     ],
     runtime: Annotated[
         str,
-        typer.Option(
-            "--for", metavar="RUNTIME", autocompletion=runtime_names, help="llama.cpp, vllm or transformers."
-        ),
-    ] = "llama.cpp",
+        typer.Option("--for", metavar="RUNTIME", autocompletion=runtime_names, help=f"{RUNTIME_CHOICES}."),
+    ] = DEFAULT_RUNTIME,
     max_size_mb: Annotated[
         float | None,
         typer.Option(
@@ -100,7 +99,6 @@ def auto(
     from orchestrator.run import RunOptions, execute
     from orchestrator.store.files import safe_name
     from orchestrator.store.schema import SCHEMA
-    from quant.config.hardware import llama_cpp_program
     from quant.data.mixed import MIXED
     from quant.models.loading import silence_libraries
     from quant.runtime.weight_cache import make_room
@@ -112,9 +110,6 @@ def auto(
         node = replace(node, gpus=node.gpus or 1)
     try:
         with _own_advice():
-            installed = (
-                not joined and llama_cpp_program("llama-quantize") is not None
-            )  # other nodes may lack it
             proposal = propose(
                 model,
                 data or MIXED,
@@ -123,7 +118,7 @@ def auto(
                 node,
                 trust_remote_code,
                 only_data,
-                installed,
+                local=not joined,
             )
     except OutOfReachError as error:
         print(error)

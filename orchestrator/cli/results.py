@@ -8,6 +8,7 @@ import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Json, Results, print_json, runtime_names
 from orchestrator.text import count, printable
+from quant.targets.registry import RUNTIME_CHOICES
 
 
 def report(results: Results = DEFAULT_RESULTS, as_json: Json = False) -> None:
@@ -100,7 +101,7 @@ def best(
             "--for",
             metavar="RUNTIME",
             autocompletion=runtime_names,
-            help="Only what vllm, llama.cpp or transformers loads.",
+            help=f"Only what {RUNTIME_CHOICES} loads.",
         ),
     ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="LABEL", help="Default: an answer for each.")] = None,

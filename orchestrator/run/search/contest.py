@@ -9,6 +9,7 @@ from functools import cached_property
 from orchestrator.planning.reuse import OUT_OF_TIME
 from orchestrator.run.search.race import Drop
 from orchestrator.spec import Search
+from quant.targets.base import read_runs_on
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class Contest:
 
     def loads(self, candidate: Candidate) -> bool:
         """Whether the runtime loads it, as far as is known."""
-        names = [entry.partition(" (")[0] for entry in candidate.runs_on]
+        names = read_runs_on(candidate.runs_on)
         return candidate.size_mb is None or self.rules.runtime in (None, *names)
 
     def allowed(self, candidate: Candidate) -> bool:

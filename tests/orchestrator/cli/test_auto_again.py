@@ -18,9 +18,8 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.llama_cpp import read_back, score
 from orchestrator.store import read_manifests
-from quant.config.hardware import llama_cpp_program
 from quant.models.files import RECEIPT
-from quant.targets.gguf import writer
+from quant.targets.gguf import llama_cpp_program, writer
 from tests.llama_cpp import load_model, sample_text, tiny_gguf_model
 from tests.orchestrator.cli.test_auto import scored_windows
 from tests.orchestrator.command import quantsweep
