@@ -48,7 +48,7 @@ def loaded_by(ranking: Ranking, runtime: str) -> Ranking:
         f"{runtime} loads no working trial of {subject}.",
         *obstacles,
         others and f"There are trials for {' and '.join(others)}.",
-        too_old(ranking),
+        too_old(ranking, runtime),
         not obstacles and f"For {runtime}, sweep an entry such as {{method: {method}, {settings}}}.",
     ]
     raise InputError(" ".join(sentence for sentence in sentences if isinstance(sentence, str)))
@@ -75,14 +75,23 @@ def _obstacles(ranking: Ranking, runtime: str, method: str) -> list[str]:
     return list(map(printable, shorten(causes, _MOST_LISTED, "The reports give {} more causes.")))
 
 
-def too_old(ranking: Ranking) -> str | None:
-    """Says how many trials a choice by runtime must leave out because their rows have no `runs_on`."""
-    if not (older := sum(row["runs_on"] is None for row in ranking.rows)):
-        return None
-    return (
-        f"Left out as too old to record the runtimes that load them: {count(older, 'row')}. "
-        "`quantsweep run SPEC --force` measures them again."
-    )
+def too_old(ranking: Ranking, runtime: str | None = None) -> str | None:
+    """Says how many trials a choice by runtime leaves out because their rows do not, or may not, tell of it."""
+    found = []
+    if older := sum(row["runs_on"] is None for row in ranking.rows):
+        found.append(f"Left out as too old to record the runtimes that load them: {count(older, 'row')}.")
+    if (
+        runtime and (own := RUNTIMES[runtime]).limits
+    ):  # a row does not show whether it was judged for this one
+        others = {each.name for each in CONTAINERS[own.container].runtimes}
+        loaders = (runtimes_of(row).keys() & others for row in ranking.rows)
+        if unnamed := sum(bool(names) and runtime not in names for names in loaders):
+            found += [
+                f"Left out though another runtime loads their export: {count(unnamed, 'row')}.",
+                own.limits,
+            ]
+            found.append(f"Rows from before {own.title} was added never name it.")
+    return " ".join([*found, "`quantsweep run SPEC --force` measures them again."]) if found else None
 
 
 def made_elsewhere(row: Row) -> str | None:

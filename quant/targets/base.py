@@ -70,6 +70,8 @@ class Runtime:
     remarks: Callable[[Any], list[str]] = lambda model: []
     """Sentences on where its arithmetic is known to differ from what was scored."""
     rejects: str = "rejects it"
+    limits: str | None = None
+    """A sentence on what it takes. If it has one, it rejects so much that rows do not note each cause."""
     timer: tuple[str, str] | None = None
     """The program that times a file, and the function that gets a `Speed` from their two paths."""
 
@@ -85,17 +87,20 @@ class Verdict(NamedTuple):
     loads: Mapping[str, Conditions] = {}
     notes: tuple[str, ...] = ()
     """Whole sentences on why a runtime is missing, or on where it differs."""
+    unnoted: tuple[str, ...] = ()
+    """Those of the runtimes that have `limits`."""
 
     @classmethod
     def of(cls, runtimes: Iterable[Runtime], model: Any) -> Self:
-        loads, notes = {}, []
+        loads, notes, unnoted = {}, list[str](), list[str]()
         for runtime in runtimes:
             try:
                 loads[runtime.name] = runtime.support(model)
                 notes += runtime.remarks(model)
             except UnsupportedError as cause:
-                notes.append(f"{runtime.title} {runtime.rejects}, because {cause}.")
-        return cls(loads, tuple(notes))
+                sentence = f"{runtime.title} {runtime.rejects}, because {cause}."
+                (unnoted if runtime.limits else notes).append(sentence)
+        return cls(loads, tuple(notes), tuple(unnoted))
 
     @property
     def runs_on(self) -> list[str]:

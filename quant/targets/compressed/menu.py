@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quant.config import MethodConfig
 from quant.errors import InputError, UnsupportedError
-from quant.targets.base import Verdict
+from quant.targets.base import Verdict, noted_causes
 from quant.targets.compressed.container import Compressed
 from quant.targets.menu import Entry, Menu, Shapes
 
@@ -38,8 +38,12 @@ class CompressedMenu(Menu):
         ]
         self._schemes = [scheme for scheme in schemes if self._loads(_weighted(scheme) | {"bits": 4})]
         if not self._schemes:
-            causes = " ".join(self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict.notes)
+            verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
+            causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
+        # The first scheme fills a size, which takes several widths.
+        first = next((scheme for scheme in self._schemes if len(self._widths(scheme)) > 1), None)
+        self._schemes.sort(key=lambda scheme: scheme is not first)
         usual = {
             "method": "gptq",
             "bits": 4,

@@ -1,7 +1,10 @@
 """How a model is quantized, in the terms by which a server accepts or rejects it. Imports no torch."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from quant.errors import UnsupportedError
 
 # Servers multiply by the layers of each of these at once, where they lie in one module.
 _FUSED = (
@@ -12,6 +15,9 @@ _FUSED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+# Tensor parallelism splits the inputs of these layers, and the outputs of the others.
+_ROW_PARALLEL = ("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
+_DEGREES = (1, 2, 4, 8)
 
 
 def fused_name(path: str, expert: bool = False) -> str:
@@ -67,6 +73,11 @@ class ServedLayer:
     def expert(self) -> bool:
         return ".experts." in self.name
 
+    @property
+    def by_columns(self) -> bool:
+        """Whether tensor parallelism splits its inputs."""
+        return self.name.rpartition(".")[2] in _ROW_PARALLEL
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -87,3 +98,27 @@ class ServedModel:
     kv_cache: bool = False
     """Whether its KV cache is quantized."""
     kv_number: str = "fp8"
+
+
+def check_fused(model: ServedModel) -> None:
+    """Refuses layers that a server fuses and that are not stored alike."""
+    first: dict[str, ServedLayer] = {}
+    for layer in model.layers:
+        if (other := first.setdefault(fused_name(layer.name), layer)).scheme != layer.scheme:
+            raise UnsupportedError(f"it fuses {other.name} with {layer.name}, which is stored otherwise")
+
+
+def fused_rows(model: ServedModel) -> Counter[str]:
+    """The outputs of each fused layer."""
+    fused: Counter[str] = Counter()
+    for layer in model.layers:
+        fused[fused_name(layer.name)] += layer.rows
+    return fused
+
+
+def tensor_parallel(model: ServedModel, misfit: Callable[[ServedModel, int], str | None]) -> str:
+    """The numbers of GPUs that the model can be split over, such as `TP 1/2`. `misfit` gives a cause against one."""
+    if cause := misfit(model, 1):
+        raise UnsupportedError(cause)
+    shared = (n for n in _DEGREES if not (model.heads % n or (model.kv_heads % n and n % model.kv_heads)))
+    return "TP " + "/".join(str(degree) for degree in shared if not misfit(model, degree))

@@ -1,21 +1,25 @@
 """What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from quant.errors import UnsupportedError
 from quant.targets.base import Conditions, Runtime
-from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel, fused_name
+from quant.targets.compressed.schemes import (
+    Scheme,
+    ServedLayer,
+    ServedModel,
+    check_fused,
+    fused_name,
+    fused_rows,
+    tensor_parallel,
+)
 
-_DEGREES = (1, 2, 4, 8)
 _REMOVED = frozenset(
     f"{name}ForCausalLM"
     for name in "Bamba Dbrx Dots1 FalconMamba Fuyu Jamba Mamba MiniMax Mpt Persimmon Phi4Multimodal".split()  # noqa: SIM905
 )
 # vLLM has code of its own for these. Most others run through transformers' code if it has none.
 _NATIVE = ("BloomForCausalLM", "Mamba2ForCausalLM", "WhisperForConditionalGeneration")
-# Tensor parallelism splits the inputs of these layers, and the outputs of the others.
-_ROW_PARALLEL = ("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _NEWEST = 999
 
@@ -33,10 +37,7 @@ def _support(model: ServedModel) -> Conditions:
     generic = model.pluggable_attention and not model.encoder_decoder
     if model.architecture in _REMOVED or not (generic or model.architecture in _NATIVE):
         raise UnsupportedError(f"it does not serve {model.architecture}")
-    first: dict[str, ServedLayer] = {}
-    for layer in model.layers:
-        if (other := first.setdefault(fused_name(layer.name), layer)).scheme != layer.scheme:
-            raise UnsupportedError(f"it fuses {other.name} with {layer.name}, which is stored otherwise")
+    check_fused(model)
     kinds = {(layer.scheme, layer.expert) for layer in model.layers}
     needs = [_Gpus(80 if model.dtype == "bfloat16" else 75), *([_cache(model)] if model.kv_cache else [])]
     for scheme, expert in sorted(kinds, key=repr):
@@ -45,12 +46,9 @@ def _support(model: ServedModel) -> Conditions:
     oldest, newest = max(need.oldest for need in needs), min(need.newest for need in needs)
     if oldest > newest:
         raise UnsupportedError("no one generation of GPUs has kernels for all of its parts")
-    misfits = {degree: _misfit(model, degree) for degree in _DEGREES}
-    if misfits[1]:
-        raise UnsupportedError(misfits[1])
+    splits = tensor_parallel(model, _misfit)
     gpus = f"SM{oldest}" + ("+" if newest == _NEWEST else f" to SM{newest}" * (newest > oldest))
-    degrees = "/".join(str(degree) for degree, misfit in misfits.items() if not misfit)
-    return Conditions((gpus, f"TP {degrees}"), tuple({need.option for need in needs if need.option}))
+    return Conditions((gpus, splits), tuple({need.option for need in needs if need.option}))
 
 
 def _remarks(model: ServedModel) -> list[str]:
@@ -106,13 +104,9 @@ def _cache(model: ServedModel) -> _Gpus:
 
 def _misfit(model: ServedModel, degree: int) -> str | None:
     """Why the model cannot be split over this many GPUs, if it cannot."""
-    if model.heads % degree or (model.kv_heads % degree and degree % model.kv_heads):
-        return "its heads cannot be shared out"
-    fused: Counter[str] = Counter()
+    fused = fused_rows(model)
     for layer in model.layers:
-        fused[fused_name(layer.name)] += layer.rows
-    for layer in model.layers:
-        by_columns = layer.name.rpartition(".")[2] in _ROW_PARALLEL
+        by_columns = layer.by_columns
         if layer.scheme is None and not by_columns:
             continue
         steps, rows = _multiples(layer, by_columns), layer.rows
