@@ -152,7 +152,7 @@ def pick(ranking: Ranking, limits: Limits, runtime: str | None = None) -> Pick:
                 f"{ranking.model} on {ranking.dataset} is ranked by {metric.label}, so {option} does not apply; "
                 f"use --{own.replace('_', '-')}"
             )
-    left_out = runtime and too_old(ranking)
+    left_out = runtime and too_old(ranking, runtime)
     ranking = loaded_by(ranking, runtime) if runtime else ranking
     warnings = list(filter(None, [left_out, older_sizes(ranking.rows)]))
     allowed = [row for row in ranking.rows if _meets(ranking, limits, row)]
