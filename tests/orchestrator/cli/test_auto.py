@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -114,6 +115,21 @@ def test_too_few_chats_are_refused_before_the_search_unless_they_are_blended(aut
     done = auto(*flags, model=chatty, data="chats.jsonl")
     assert (done.code, Path("results").exists()) == (2, False) and "leave out --only-data" in done.err
     assert auto(*flags, model=chatty, data="chats.jsonl", blend=True).code == 0
+
+
+def test_for_sglang_it_mixes_only_4_and_8_bits(auto, tmp_path):
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    wide = tiny_gguf_model(tmp_path / "wide", dtype="bfloat16", **shape)
+    done = auto("--for", "SGLang", "--max-size-mb", 0.49, "--out", "served", model=wide)
+    assert done.code == 0, done.err
+    groups = json.loads(Path("served/config.json").read_text())["quantization_config"]["config_groups"]
+    assert {(g["weights"]["num_bits"], g["weights"]["symmetric"]) for g in groups.values()} == {
+        (4, True),
+        (8, True),
+    }
+    assert done.out.endswith("sglang serve ./served\n") and "not run under vLLM or SGLang" in done.out
+    assert "sglang serve path/to/this/folder" in Path("served/README.md").read_text()
+    assert "--format compressed-tensors" in quantsweep("best", "--for", "sglang").out
 
 
 def test_for_vllm_it_writes_a_folder_within_the_size_that_transformers_loads(auto, model):

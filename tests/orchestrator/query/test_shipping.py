@@ -65,6 +65,14 @@ def test_budgets_and_the_front_use_the_whole_file(results):
     assert "model_size_mb" not in out and "decoding step" not in out
 
 
+def test_rows_from_before_a_runtime_was_added_are_counted_and_never_taken_for_it(results):
+    done = best(results, "--for", "sglang")
+    assert done.code == 2 and "loads their export: 2 rows" in done.err and "--force" in done.err
+    store_run(results, [filed(row(bits=8), 165.0, [*VLLM, "sglang (SM80+, TP 1)"])], night=1)
+    out = best(results, "--for", "sglang").out
+    assert "Ship woq, 8 bits" in out and "loads their export: 1 row" in out
+
+
 def test_older_rows_fall_back_and_the_answer_says_so(results):
     store_run(results, [row(bits=6, model_size_mb=50.0)], night=1)
     out = best(results, "--max-size-mb", 60).out

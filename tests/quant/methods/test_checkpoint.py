@@ -190,7 +190,7 @@ def test_compressed_tensors_scores_as_transformers_runs_it(session, tmp_path, ll
     assert row.file_size_mb == (path / "model.safetensors").stat().st_size / 1e6
     assert row.bits < row.bits_per_weight < row.bits + 1.1
     assert ("KV cache" in row.notes) == ("cache" in options)
-    assert [runtime.split()[0] for runtime in row.runs_on] == ["vllm", "transformers"]
+    assert [runtime.split()[0] for runtime in row.runs_on[:2]] == ["vllm", "transformers"]
     assert ("SM100+" in row.runs_on[0]) == (preset == "NVFP4")
     assert row.original_size_mb == (llama / "model.safetensors").stat().st_size / 1e6
 

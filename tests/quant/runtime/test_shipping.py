@@ -10,7 +10,7 @@ from tests.served import checkpoint, export
 from tests.tiny import tiny_trial
 
 W4 = {"method": "woq", "bits": 4}
-EVERYWHERE = ["vllm (SM80+, TP 1/2/4)", "transformers"]
+EVERYWHERE = ["vllm (SM80+, TP 1/2/4)", "transformers", "sglang (SM80+, TP 1/2)"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def run(tmp_path_factory, text_file, calibration_file):
 def test_base_is_the_checkpoint_as_it_was_downloaded(run):
     _, row = run(method="base")
     assert row.file_size_mb == row.original_size_mb == pytest.approx(row.model_size_mb / 2, rel=0.01)
-    assert (row.runs_on, row.notes) == (EVERYWHERE, None)
+    assert (row.runs_on, row.notes) == ([*EVERYWHERE[:2], "sglang (SM80+, TP 1/2/4)"], None)
 
 
 @pytest.mark.parametrize(
@@ -41,24 +41,29 @@ def test_base_is_the_checkpoint_as_it_was_downloaded(run):
         (
             "llama",
             {**W4, "served_scales": True, "group_size": 64},
-            ["vllm (SM80+, TP 1/2)", "transformers"],
+            ["vllm (SM80+, TP 1/2)", *EVERYWHERE[1:]],
             None,
         ),
-        ("llama", {**W4, "dtype": "float16"}, ["vllm (SM75+, TP 1/2/4)", "transformers"], None),
+        ("llama", {**W4, "dtype": "float16"}, ["vllm (SM75+, TP 1/2/4)", *EVERYWHERE[1:]], None),
         ("llama", {"method": "fp8"}, EVERYWHERE, "rounds the scales"),
         ("llama", {**W4, "bits": 8, "activations": "fp8"}, ["transformers"], "only at 4 symmetric bits"),
         ("llama", {**W4, "layers": {"skip": ["*.k_proj"]}}, ["transformers"], "it fuses"),
         ("llama", {**W4, "group_size": 48}, [], "groups of 48 do not divide the 128 inputs"),
         ("llama", {"method": "comb", "function": "asinh", "bits": 4}, [], None),
         ("llama", {"method": "hqq"}, [], None),
-        ("gemma2", {"method": "awq", "bits": 4}, EVERYWHERE, None),
+        ("gemma2", {"method": "awq", "bits": 4}, [*EVERYWHERE[:2], "sglang (SM80+, TP 1)"], None),
         (
             "gpt2",
             {"method": "nvfp4", "activations": "fp4", "kv_cache": "fp8"},
             [],
             "no compressed-tensors export",
         ),
-        ("mixtral", {"method": "fp8", "activations": "fp8"}, ["vllm (SM89+, TP 1/2/4)"], "misreads"),
+        (
+            "mixtral",
+            {"method": "fp8", "activations": "fp8"},
+            ["vllm (SM89+, TP 1/2/4)", "sglang (SM89+, TP 1/2/4)"],
+            "misreads",
+        ),
         ("mixtral", {"method": "fp8"}, [], "FP8 experts need FP8 activations"),
     ],
 )

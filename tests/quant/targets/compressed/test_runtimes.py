@@ -1,4 +1,4 @@
-"""The verdicts on Llama-3-8B's shapes, each as vLLM 0.35's source gives it."""
+"""The verdicts on Llama-3-8B's shapes, each as the source of vLLM 0.35 or SGLang 1.0.1 gives it."""
 
 import dataclasses
 
@@ -14,10 +14,14 @@ LLAMA = ServedModel("LlamaForCausalLM", "bfloat16", True, False, False, heads=32
 ALL = "TP 1/2/4/8"
 
 
-def judged(scheme, parent="mlp", width=14336, **changes):
-    shapes = {"gate_proj": (width, 4096), "up_proj": (width, 4096), "down_proj": (4096, width)}
+def verdict_on(scheme, parent="mlp", width=14336, hidden=4096, **changes):
+    shapes = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
     layers = [ServedLayer(f"layers.0.{parent}.{name}", *shape, scheme) for name, shape in shapes.items()]
-    verdict = Verdict.of(COMPRESSED.runtimes, dataclasses.replace(LLAMA, layers=layers, **changes))
+    return Verdict.of(COMPRESSED.runtimes, dataclasses.replace(LLAMA, layers=layers, **changes))
+
+
+def judged(scheme, **changes):
+    verdict = verdict_on(scheme, **changes)
     runs_on, notes = verdict.runs_on, verdict.notes
     return runs_on[0] if runs_on and runs_on[0].startswith("vllm") else notes[0]
 
@@ -46,6 +50,31 @@ def judged(scheme, parent="mlp", width=14336, **changes):
 )
 def test_vllm(scheme, changes, expected):
     assert expected in judged(scheme, **changes)
+
+
+@pytest.mark.parametrize(
+    "scheme, changes, expected",
+    [
+        (Scheme("int", 4, 128, False), {}, f"sglang (SM80+, {ALL})"),
+        (Scheme("int", 8, 128), {"width": 11008}, "sglang (SM80+, TP 1/2)"),
+        (Scheme("int", 4, 128), {"dtype": "float32"}, f"sglang (SM80+, {ALL}, bfloat16)"),
+        (Scheme("int", 3, 128), {}, "only of 4 bits"),
+        (Scheme("int", 8, 128, False), {}, "or of 8 symmetric ones"),
+        (Scheme("int", 4, 16), {}, "not 16"),
+        (Scheme("int", 4, 64), {"hidden": 576, "width": 960}, "no kernel for the 960 inputs and 576 outputs"),
+        (Scheme("int", 8, None, True, "int8"), {}, f"sglang (SM80+, {ALL})"),
+        (Scheme("int", 8, None, True, "int8", True), {}, "only as dynamic W8A8"),
+        (Scheme("int", 4, 128, True, "int8"), {}, "only as dynamic W8A8"),
+        (Scheme("fp8", 8, None, True, "fp8"), {}, f"sglang (SM89+, {ALL})"),
+        (Scheme("fp8", 8), {"parent": "experts.0"}, "need dynamic FP8 activations"),
+        (Scheme("nvfp4", 4, 16, True, "nvfp4", True), {}, f"sglang (SM100+, {ALL})"),
+        (Scheme("mxfp4", 4, 32, True, "mxfp4"), {}, "activations unquantized"),
+    ],
+)
+def test_sglang(scheme, changes, expected):
+    verdict = verdict_on(scheme, **changes)
+    assert expected in " ".join([*verdict.runs_on, *verdict.unnoted])
+    assert ("sglang" in verdict.loads) != bool(verdict.unnoted) and "SGLang" not in " ".join(verdict.notes)
 
 
 def test_each_setting_for_serving_has_its_suffix_and_none_is_no_setting():

@@ -1,0 +1,83 @@
+"""What SGLang 1.0.1 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
+
+from quant.errors import UnsupportedError
+from quant.targets.base import Conditions, Runtime
+from quant.targets.compressed.schemes import (
+    Scheme,
+    ServedModel,
+    check_fused,
+    fused_name,
+    fused_rows,
+    tensor_parallel,
+)
+
+
+def _support(model: ServedModel) -> Conditions:
+    """The GPUs and tensor-parallel degrees with which SGLang computes what was scored."""
+    if not model.pluggable_attention or model.encoder_decoder or model.stateful:
+        raise UnsupportedError(f"it is not known to serve {model.architecture}")
+    if model.kv_cache and model.kv_number != "fp8":
+        raise UnsupportedError("its KV cache is not FP8")
+    check_fused(model)
+    needs = [_oldest_gpu(layer.scheme, layer.expert) for layer in model.layers if layer.scheme]
+    gpus = f"SM{max([89 if model.kv_cache else 80, *needs])}+"
+    # It would serve a float32 checkpoint in float16, and the scales are rounded for bfloat16.
+    dtype = "bfloat16" if model.dtype == "float32" else None
+    return Conditions((gpus, tensor_parallel(model, _misfit)), dtype=dtype)
+
+
+def _oldest_gpu(scheme: Scheme, expert: bool) -> int:
+    if scheme.number == "fp8":
+        if expert and (scheme.static or not scheme.activations):
+            raise UnsupportedError("FP8 experts need dynamic FP8 activations")
+        return 89 if scheme.activations else 80
+    if scheme.number != "int":
+        if scheme.activations == "mxfp4":
+            raise UnsupportedError("it leaves MXFP4's activations unquantized")
+        return 100 if scheme.activations else 80
+    if scheme.activations:
+        if scheme.container != "int-quantized" or scheme.static or expert:
+            raise UnsupportedError(
+                "integer weights take quantized activations only as dynamic W8A8, without experts"
+            )
+    elif scheme.bits not in (4, 8) or (scheme.bits == 8 and not scheme.symmetric):
+        raise UnsupportedError("its kernels take integers only of 4 bits, or of 8 symmetric ones")
+    elif scheme.group_size not in (None, 32, 64, 128):
+        raise UnsupportedError(f"its kernels take groups of 32, 64 or 128, not {scheme.group_size}")
+    return 80
+
+
+def _misfit(model: ServedModel, degree: int) -> str | None:
+    """Why the layers cannot be split over this many GPUs, if they cannot."""
+    fused = fused_rows(model)
+    for layer in model.layers:
+        if (scheme := layer.scheme) is None:
+            continue
+        outputs = layer.rows if layer.expert else fused[fused_name(layer.name)]
+        rows, columns = (
+            (outputs, layer.columns / degree) if layer.by_columns else (outputs / degree, layer.columns)
+        )
+        if scheme.number == "int" and not scheme.activations and not layer.expert:
+            rows += -rows % 64  # it pads them
+        if columns % (scheme.group_size or 1) or not _has_kernel(scheme, layer.expert, rows, columns):
+            return f"it has no kernel for the {columns:g} inputs and {rows:g} outputs of {fused_name(layer.name)}"
+    return None
+
+
+def _has_kernel(scheme: Scheme, expert: bool, rows: float, columns: float) -> bool:
+    if scheme.activations in ("int8", "fp8"):
+        return not (rows % 16 or columns % 16)
+    if scheme.number.endswith("fp4") and not scheme.activations and not expert:
+        return True  # it pads both sides
+    return not (rows % 64 or columns % 64 or (rows % 128 and columns % 128))  # Marlin's tiles
+
+
+SGLANG = Runtime(
+    "sglang",
+    "SGLang",
+    container="compressed-tensors",
+    command=("sglang", "serve"),
+    menu="quant.targets.compressed.menu:CompressedMenu",
+    support=_support,
+    limits="SGLang takes integers only of 4 bits or of 8 symmetric ones, in layers whose widths fit its tiles.",
+)
