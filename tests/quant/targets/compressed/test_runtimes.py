@@ -69,6 +69,7 @@ def test_vllm(scheme, changes, expected):
         (Scheme("fp8", 8), {"parent": "experts.0"}, "need dynamic FP8 activations"),
         (Scheme("nvfp4", 4, 16, True, "nvfp4", True), {}, f"sglang (SM100+, {ALL})"),
         (Scheme("mxfp4", 4, 32, True, "mxfp4"), {}, "activations unquantized"),
+        (Scheme("fp8", 8), {"kv_cache": True, "head_size": 16}, "heads of 32"),
     ],
 )
 def test_sglang(scheme, changes, expected):
