@@ -31,7 +31,10 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     format: Annotated[
         Literal[*CONTAINERS] | None,  # type: ignore[valid-type]
-        typer.Option(help=f"{_FORMATS} Default: the method's own format, and otherwise {DEFAULT_CONTAINER}."),
+        typer.Option(
+            metavar="NAME",
+            help=f"{_FORMATS} Default: the method's own format, and otherwise {DEFAULT_CONTAINER}.",
+        ),
     ] = None,
     device: Annotated[
         Literal["cpu", "cuda"] | None, typer.Option(help="Where to quantize. Default: the row's device.")
