@@ -13,7 +13,6 @@ from torch import Tensor
 
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.config import LayerSelection
-from quant.config.hardware import llama_cpp_program
 from quant.errors import UnsupportedError
 from quant.formats.base import Format, Parameters
 from quant.formats.gguf import GGUF_FORMATS
@@ -23,6 +22,7 @@ from quant.methods.whole_file import HALF
 from quant.methods.work import Step, Work
 from quant.models.layers import Layer
 from quant.stored import StoredWeight
+from quant.targets.gguf import llama_cpp_program
 from quant.targets.gguf.writer import write_gguf
 
 PROGRAM = "llama-quantize"
