@@ -8,8 +8,8 @@ from typing import Self
 
 from orchestrator.auto.candidates import Entry
 from orchestrator.auto.proposal import Proposal
+from orchestrator.choice.paired import kl_ratio
 from orchestrator.methods import BASE
-from orchestrator.query.paired import kl_ratio
 from orchestrator.store.manifest import Pick
 from orchestrator.store.reader import Row
 from orchestrator.text import count

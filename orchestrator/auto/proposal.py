@@ -12,7 +12,7 @@ import yaml
 
 from orchestrator.auto.candidates import Candidates, Entry, choose_candidates
 from orchestrator.auto.effort import EFFORTS, Effort
-from orchestrator.auto.goal import Goal
+from orchestrator.choice.goal import Goal
 from orchestrator.planning.machine import Node
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.spec import SweepSpec

@@ -84,7 +84,7 @@ def auto(
     ] = False,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
-    from orchestrator.auto.goal import Goal, OutOfReachError
+    from orchestrator.choice.goal import Goal, OutOfReachError
     from orchestrator.query.runtimes import runtime_name
 
     goal = Goal(runtime_name(runtime), max_size_mb, max_kl)

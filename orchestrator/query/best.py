@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import yaml
 
+from orchestrator.choice.paired import Difference, difference, log_kl_ratio
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.paired import Difference, difference, log_kl_ratio
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_imported, rankings_of, stored_bits
 from orchestrator.query.reliability import within_noise
 from orchestrator.query.runtimes import loaded_by, too_old

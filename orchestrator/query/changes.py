@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from orchestrator.choice.paired import difference
 from orchestrator.query.labels import full_name, number
-from orchestrator.query.paired import difference
 from orchestrator.query.reliability import never_fit, timed_alike
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.choice.paired import difference
 from orchestrator.methods import BASE
 from orchestrator.query.changes import Change, Verdict, change_in, differing, judge
 from orchestrator.query.labels import number
-from orchestrator.query.paired import difference
 from orchestrator.query.reliability import within_noise
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row

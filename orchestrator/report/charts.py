@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 from markupsafe import Markup
 
+from orchestrator.choice.paired import Difference, difference
 from orchestrator.methods import has_one_width, method_name
 from orchestrator.query.labels import number, trial_name
-from orchestrator.query.paired import Difference, difference
 from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.details import context_range, positions_of

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from orchestrator.auto.evidence import Evidence
-from orchestrator.auto.goal import Goal
-from orchestrator.query.paired import kl_ratio
+from orchestrator.choice.goal import Goal
+from orchestrator.choice.paired import kl_ratio
 from orchestrator.store.manifest import Finalist, Pick
 
 THEIRS = [0.02, 0.05, 0.03, 0.04, 0.06, 0.04]

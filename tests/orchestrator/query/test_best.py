@@ -5,8 +5,8 @@ import pytest
 import yaml
 from scipy import stats
 
+from orchestrator.choice.paired import difference
 from orchestrator.query.best import Limits, find_rankings, pick, spec_entry
-from orchestrator.query.paired import difference
 from orchestrator.query.tradeoffs import pareto_front, savings
 from quant.config import MethodConfig
 from quant.errors import InputError

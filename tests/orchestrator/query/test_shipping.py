@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from orchestrator.choice.paired import log_kl_ratio
 from orchestrator.query.best import Limits, find_rankings, pick
-from orchestrator.query.paired import log_kl_ratio
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report import write_reports
 from tests.orchestrator.command import quantsweep
