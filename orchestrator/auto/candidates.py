@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.auto.goal import Goal, OutOfReachError
+from orchestrator.choice.goal import Goal, OutOfReachError
 from quant.config import MethodConfig
 from quant.config.gguf_types import BLOCK_TYPES, MIX_NAMES, canonical_mix
 from quant.errors import InputError

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.auto.evidence import LEFT_COLUMNS, Evidence
-from orchestrator.auto.goal import Goal
 from orchestrator.auto.proposal import Proposal
+from orchestrator.choice.goal import Goal
 from orchestrator.cli.common import print_table, say
 from orchestrator.cli.export import export_row
 from orchestrator.cli.verify import Findings, examine

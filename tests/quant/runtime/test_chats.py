@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator import SweepSpec, load_results, run_sweep
+from orchestrator.choice.paired import difference
 from orchestrator.planning.plan import make_plan
-from orchestrator.query.paired import difference
 from quant import quantize
 from quant.config.trial import Trial
 from quant.data import load_calibration, load_data
