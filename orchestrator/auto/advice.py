@@ -1,6 +1,10 @@
 """`auto` shares its errors with `run`, but takes no spec. This gives their advice in terms that it has."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quant.errors import QuantsweepError
 
 _REWORDED = {
     r"set `trust_remote_code: true` on the model": "pass --trust-remote-code",
@@ -11,6 +15,16 @@ _REWORDED = {
     r"lower (calibration\.windows or )?eval\.window(, or give more text)?": "give --data more text",
 }
 _SPEC_KEY = re.compile(r"\b(eval|calibration|resources|search)\.[a-z_]+|`hold_out")
+
+
+@contextmanager
+def own_advice() -> Iterator[None]:
+    """Rewords the errors that leave the block."""
+    try:
+        yield
+    except QuantsweepError as error:
+        error.args = (for_auto(str(error)),)
+        raise
 
 
 def for_auto(message: str) -> str:

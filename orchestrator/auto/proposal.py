@@ -109,9 +109,8 @@ def propose(
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
-    limits = {"max_size_mb": candidates.goal.max_size_mb, "max_kl": candidates.goal.max_kl}
     document = {
-        "name": f"auto-{goal.folder_name(resolved.name)}"[:MAX_LABEL],
+        "name": f"auto-{folder_name(resolved.name, goal)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
         "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
@@ -122,7 +121,7 @@ def propose(
         ],
         "search": {
             "runtime": goal.runtime,
-            **{key: value for key, value in limits.items() if value is not None},
+            **candidates.goal.limits,
             "finalists": effort.finalists,
             "screen": effort.screen,
             **({"trust_forecast": True} if effort.quick else {}),
@@ -136,6 +135,16 @@ def propose(
     }
     weight_bytes = (effort.finalists + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
     return Proposal(resolved, candidates, effort, effort_name, seconds, weight_bytes, document)
+
+
+def folder_name(model: str, goal: Goal) -> str:
+    """The default name of the export's folder.
+
+    >>> folder_name("phi", Goal("vllm", 100, 0.05))
+    'phi-vllm-100MB-kl0.05'
+    """
+    limits = [goal.max_size_mb and f"{goal.max_size_mb:.12g}MB", goal.max_kl and f"kl{goal.max_kl:.12g}"]
+    return "-".join([model, goal.runtime, *(limit for limit in limits if isinstance(limit, str))])
 
 
 def save_spec(proposal: Proposal, folder: Path) -> Path:

@@ -1,51 +1,117 @@
-"""What a user asks of `auto`."""
+"""What a pick must meet, and how near a trial comes to that."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-from quant.errors import InputError, QuantsweepError
+from orchestrator.choice.paired import standard_error, t_reach
+from quant.errors import QuantsweepError
 
-_LARGEST_LIMIT = 1e9
+_LIMITS = ("max_size_mb", "max_bits", "max_kl", "max_wer", "min_accuracy")
 
 
 class OutOfReachError(QuantsweepError):
     """No file that the runtime loads can meet the goal."""
 
 
+@dataclass(eq=False, kw_only=True)
+class Scored:
+    """What a choice knows of a trial, be it a stored row or a search's candidate."""
+
+    size_mb: float | None = None
+    """If this is None, its runtimes are not known yet either."""
+    has_file_size: bool = True
+    """Otherwise its size in memory stands in."""
+    bits: float = 0.0
+    runs_on: Sequence[str] = ()
+    window_kl: Sequence[float] = ()
+    """The KL of each window. Position i is the same window for every trial."""
+    score: float | None = None
+    """It is signed so that lower is better. Without one, the mean KL of the windows counts."""
+
+    @property
+    def loss(self) -> float:
+        """The figure that ranks it, or infinity if there is no finite one."""
+        if self.score is not None:
+            return self.score
+        mean = sum(self.window_kl) / len(self.window_kl) if self.window_kl else math.inf
+        return mean if math.isfinite(mean) else math.inf
+
+
 @dataclass(frozen=True)
 class Goal:
-    """A runtime, and the limits that the file must keep."""
+    """The best quality within the size limits or, given a limit on quality, the smallest trial within all limits."""
 
-    runtime: str
+    runtime: str = ""
+    """Only what this runtime loads can be picked. Without one, anything can."""
     max_size_mb: float | None = None
     max_kl: float | None = None
+    max_bits: float | None = None
+    max_wer: float | None = None
+    min_accuracy: float | None = None
+    confidence: float | None = None
+    """With this, the KL must be within its limit by a one-sided t bound, and not only in the mean."""
+    prefer_smaller: bool = False
+    """Whether the lowest KL gives way to a smaller file that the paired test cannot tell from it."""
 
-    def __post_init__(self) -> None:
-        for flag, limit in (("--max-size-mb", self.max_size_mb), ("--max-kl", self.max_kl)):
-            if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
-                raise InputError(
-                    f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
-                )
+    @classmethod
+    def of_search(cls, rules: Mapping[str, Any]) -> Self:
+        """The goal in a spec's `search` section."""
+        asked = {key: rules.get(key) for key in ("max_size_mb", "max_kl", "confidence")}
+        return cls(rules.get("runtime") or "", **asked)  # type: ignore[arg-type]
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limits that were given."""
+        return {name: value for name in _LIMITS if (value := getattr(self, name)) is not None}
 
     @property
     def has_limit(self) -> bool:
-        """Whether the user gave one."""
-        return (self.max_size_mb, self.max_kl) != (None, None)
+        """Whether any was given."""
+        return bool(self.limits)
+
+    @property
+    def options(self) -> list[str]:
+        """Writes the limits as options of `quantsweep best`."""
+        return [f"--{name.replace('_', '-')} {value:.12g}" for name, value in self.limits.items()]
+
+    @property
+    def max_loss(self) -> float | None:
+        """The limit on quality, signed like a trial's `loss`."""
+        if self.min_accuracy is not None:
+            return -self.min_accuracy
+        return self.max_wer if self.max_kl is None else self.max_kl
 
     def or_size(self, size_mb: float) -> Self:
         """This goal, with the size as its limit if it has none."""
         return self if self.has_limit else replace(self, max_size_mb=size_mb)
 
-    def folder_name(self, model: str) -> str:
-        """The default name of the export's folder.
+    def loads(self, trial: Scored) -> bool:
+        """Whether the runtime loads it, as far as is known."""
+        names = [entry.partition(" (")[0] for entry in trial.runs_on]
+        return trial.size_mb is None or self.runtime in ("", *names)
 
-        >>> Goal("vllm", 100, 0.05).folder_name("phi")
-        'phi-vllm-100MB-kl0.05'
-        """
-        limits = [self.max_size_mb and f"{self.max_size_mb:.12g}MB", self.max_kl and f"kl{self.max_kl:.12g}"]
-        return "-".join([model, self.runtime, *(limit for limit in limits if isinstance(limit, str))])
+    def allows(self, trial: Scored) -> bool:
+        """Whether the runtime loads it and it fits, as far as is known."""
+        sizes = (trial.size_mb or 0, self.max_size_mb), (trial.bits, self.max_bits)
+        return self.loads(trial) and all(most is None or size <= most for size, most in sizes)
+
+    def upper_bound(self, trial: Scored) -> float:
+        """The figure that is held to the limit on quality."""
+        if self.confidence is None or trial.loss == math.inf:
+            return trial.loss
+        if (windows := len(trial.window_kl)) < 2:
+            return math.inf
+        return trial.loss + t_reach(standard_error(trial.window_kl), windows, self.confidence)
+
+    def meets(self, trial: Scored) -> bool:
+        """Whether it has been scored, and is within every limit."""
+        within = self.max_loss is None or self.upper_bound(trial) <= self.max_loss
+        return self.allows(trial) and trial.loss < math.inf and within
 
     def __str__(self) -> str:
+        """The goal of a search, in words."""
         within = "" if self.max_size_mb is None else f" within {self.max_size_mb:,.12g} MB"
         if self.max_kl is None:
             return f"the lowest KL{within}"

@@ -1,6 +1,8 @@
 """Statistics of two rows that were scored on the same windows or clips."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,10 +23,20 @@ class Difference:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% interval."""
-        from scipy.special import stdtrit
-
-        reach = float(stdtrit(self.pairs - 1, 0.975)) * self.stderr
+        reach = t_reach(self.stderr, self.pairs, 0.975)
         return self.mean - reach, self.mean + reach
+
+
+def t_reach(stderr: float, samples: int, confidence: float) -> float:
+    """How far Student's one-sided bound lies from a mean."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(samples - 1, confidence)) * stderr
+
+
+def standard_error(values: Sequence[float] | None) -> float:
+    """That of the mean of finite values, or 0 if there are fewer than two."""
+    return statistics.stdev(values) / math.sqrt(len(values)) if values and len(values) > 1 else 0.0
 
 
 def log_kl_ratio(row: Row, other: Row) -> Difference | None:

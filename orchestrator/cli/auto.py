@@ -1,19 +1,16 @@
 """`quantsweep auto`."""
 
-import contextlib
-import enum
 import os
 import shlex
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
-from orchestrator.text import count, describe_row
-from quant.errors import InputError, QuantsweepError
+from orchestrator.text import count, describe_row, rough_duration
+from quant.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.auto.evidence import Evidence
@@ -22,12 +19,7 @@ if TYPE_CHECKING:
 
 NOT_MET = 3
 _CORES_PER_WORKER = 8  # most of a search is one task after another, so a worker on the CPU gets many cores
-
-
-class EffortName(enum.StrEnum):
-    LOW = "low"
-    MEDIUM = "medium"
-    HIGH = "high"
+_LARGEST_LIMIT = 1e9
 
 
 def auto(
@@ -66,7 +58,7 @@ def auto(
         ),
     ] = None,
     effort: Annotated[
-        EffortName | None,
+        Literal["low", "medium", "high"] | None,
         typer.Option(help="How much text and tuning to spend. Default: high on GPUs, and low on the CPU."),
     ] = None,
     dry_run: Annotated[
@@ -88,12 +80,18 @@ def auto(
     from orchestrator.query.runtimes import runtime_name
 
     goal = Goal(runtime_name(runtime), max_size_mb, max_kl)
+    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-kl", max_kl)):
+        if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
+            raise InputError(
+                f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
+            )
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
     say(f"Reading {model}.")
 
+    from orchestrator.auto.advice import own_advice
     from orchestrator.auto.evidence import Evidence
-    from orchestrator.auto.proposal import propose, save_spec
+    from orchestrator.auto.proposal import folder_name, propose, save_spec
     from orchestrator.cli.auto_export import Destination
     from orchestrator.planning.machine import local_node
     from orchestrator.query.runs import rows_of
@@ -110,25 +108,16 @@ def auto(
     export_device = None if node.gpus else "cpu"  # in case the pick's weights stay on another node
     if joined := bool(address or os.environ.get("RAY_ADDRESS")):  # a cluster is taken to have GPUs
         node = replace(node, gpus=node.gpus or 1)
+    installed = not joined and llama_cpp_program("llama-quantize") is not None  # other nodes may lack it
     try:
-        with _own_advice():
-            installed = (
-                not joined and llama_cpp_program("llama-quantize") is not None
-            )  # other nodes may lack it
+        with own_advice():
             proposal = propose(
-                model,
-                data or MIXED,
-                goal,
-                effort and effort.value,
-                node,
-                trust_remote_code,
-                only_data,
-                installed,
+                model, data or MIXED, goal, effort, node, trust_remote_code, only_data, installed
             )
     except OutOfReachError as error:
         print(error)
         raise typer.Exit(NOT_MET) from None
-    folder = out.expanduser() if out else Path(safe_name(goal.folder_name(proposal.model.name)))
+    folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, goal)))
     destination = Destination.claim(folder, proposal, goal, str(results), export_device, trust_remote_code)
     spec_path = save_spec(proposal, folder)
     _announce(proposal, goal.has_limit, node, joined, spec_path)
@@ -138,7 +127,7 @@ def auto(
     if workers is None and not node.gpus:
         workers = 1 if in_process else max(1, int(node.cpus) // _CORES_PER_WORKER)
     make_room(proposal.weight_bytes)
-    with _own_advice():
+    with own_advice():
         manifest = execute(
             proposal.spec, RunOptions(results, address, workers, in_process=in_process, wait=wait)
         )
@@ -161,19 +150,7 @@ def auto(
     destination.deliver(evidence)
 
 
-@contextlib.contextmanager
-def _own_advice() -> Iterator[None]:
-    from orchestrator.auto.advice import for_auto
-
-    try:
-        yield
-    except QuantsweepError as error:
-        error.args = (for_auto(str(error)),)
-        raise
-
-
 def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, spec_path: Path) -> None:
-    from orchestrator.text import rough_duration
     from quant.data.mixed import MIXED
 
     candidates, effort = proposal.candidates, proposal.effort

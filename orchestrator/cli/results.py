@@ -114,13 +114,14 @@ def best(
     as_json: Json = False,
 ) -> None:
     """Name the trial to ship, with its spec entry, its ties and the Pareto front."""
-    from orchestrator.query.best import Limits, find_rankings, pick_each
+    from orchestrator.choice.goal import Goal
+    from orchestrator.query.best import find_rankings, pick_each
     from orchestrator.query.runtimes import runtime_name
     from orchestrator.report.answer import as_data, as_text
 
-    limits = Limits(max_size_mb, max_bits, max_kl, max_wer, min_accuracy)
-    runtime = None if runtime is None else runtime_name(runtime)
-    picks, refusals = pick_each(find_rankings(results, model, dataset, setting), limits, runtime)
+    runtime = "" if runtime is None else runtime_name(runtime)
+    goal = Goal(runtime, max_size_mb, max_kl, max_bits, max_wer, min_accuracy)
+    picks, refusals = pick_each(find_rankings(results, model, dataset, setting), goal)
     for refusal in refusals:
         typer.echo(refusal, err=True)
     if as_json:

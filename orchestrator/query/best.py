@@ -5,10 +5,14 @@ import math
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import yaml
 
+from orchestrator.choice.goal import Goal, Scored
 from orchestrator.choice.paired import Difference, difference, log_kl_ratio
+from orchestrator.choice.pick import Pick, choose
+from orchestrator.query.goals import SearchPick
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_imported, rankings_of, stored_bits
 from orchestrator.query.reliability import within_noise
@@ -23,51 +27,41 @@ from quant.errors import InputError, suggest
 
 TIE = 0.05
 """A trial is tied with the pick when their whole paired interval is within this share of the pick's score."""
-MOST_GIVEN_UP = 1.25
-"""A smaller file is not preferred if its KL is more than this many times the best. Few windows tell nothing apart."""
-
-_QUALITY_LIMITS = {KL: "max_kl", WER: "max_wer", ACCURACY: "min_accuracy"}
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What the trial to ship must meet."""
-
-    max_size_mb: float | None = None
-    max_bits: float | None = None
-    max_kl: float | None = None
-    max_wer: float | None = None
-    min_accuracy: float | None = None
-
-    def given(self) -> dict[str, float]:
-        return {name: value for name, value in vars(self).items() if value is not None}
-
-    @property
-    def options(self) -> list[str]:
-        """Writes the limits as options of `quantsweep best`."""
-        return [f"--{name.replace('_', '-')} {value:g}" for name, value in self.given().items()]
+@dataclass(eq=False)
+class _ScoredRow(Scored):
+    row: Row
 
 
 @dataclass
-class Pick:
+class Answer:
     """The trial to ship, and the trials that cannot be told from it."""
 
     ranking: Ranking
-    limits: Limits
+    goal: Goal
     row: Row
     reason: str
-    tied: list[Row]
-    undecided: list[Row]
-    """The paired interval of these holds zero but is too wide for a tie. More text could settle it."""
-    paired: bool
-    """Whether there were scores to pair at all."""
-    within_noise: list[Row] = field(default_factory=list)
-    """The KL of these differs from the pick's by less than `kl_noise`, so another device may order them differently."""
     instead_of: Row | None = None
     """The trial with the lowest KL, where the pick is a smaller one that cannot be told from it."""
-    runtime: str | None = None
+    search: SearchPick | None = None
+    """The search that made the pick, if it was not made on the test text."""
+    tied: list[Row] = field(default_factory=list)
+    undecided: list[Row] = field(default_factory=list)
+    """The paired interval of these holds zero but is too wide for a tie. More text could settle it."""
+    within_noise: list[Row] = field(default_factory=list)
+    """The KL of these differs from the pick's by less than `kl_noise`, so another device may order them differently."""
     warnings: list[str] = field(default_factory=list)
-    """Sentences on the rows that are too old for the question."""
+    """Sentences on the rows that are too old for the question, and on a night that stopped with an error."""
+
+    @property
+    def runtime(self) -> str | None:
+        return self.goal.runtime or None
+
+    @property
+    def paired(self) -> bool:
+        """Whether there were scores to pair at all."""
+        return _gap(self.ranking, self.row, self.row) is not None
 
     @property
     def flags(self) -> list[str]:
@@ -139,63 +133,69 @@ def logits_warning(table: Table) -> str | None:
     return None
 
 
-def pick(ranking: Ranking, limits: Limits, runtime: str | None = None) -> Pick:
-    """Picks the best quality within the size limits or, given a quality limit, the smallest trial within all limits."""
-    metric, given = ranking.metric, limits.given()
-    own = _QUALITY_LIMITS[metric]
-    for name, value in given.items():
+def pick(ranking: Ranking, goal: Goal) -> Answer:
+    """Answers as `best` does: by the mean on the test text, and with the smaller of two files that seem alike."""
+    metric = ranking.metric
+    for name, value in goal.limits.items():
         option = f"--{name.replace('_', '-')}"
         if not math.isfinite(value) or value < 0:
             raise InputError(f"{option} is {value}; give a number that is 0 or more")
-        if name in _QUALITY_LIMITS.values() and name != own:
+        if name in (KL.limit, WER.limit, ACCURACY.limit) and name != metric.limit:
             raise InputError(
                 f"{ranking.model} on {ranking.dataset} is ranked by {metric.label}, so {option} does not apply; "
-                f"use --{own.replace('_', '-')}"
+                f"use --{metric.limit.replace('_', '-')}"
             )
-    left_out = runtime and too_old(ranking)
-    ranking = loaded_by(ranking, runtime) if runtime else ranking
+    left_out = goal.runtime and too_old(ranking)
+    ranking = loaded_by(ranking, goal.runtime) if goal.runtime else ranking
     warnings = list(filter(None, [left_out, older_sizes(ranking.rows)]))
-    allowed = [row for row in ranking.rows if _meets(ranking, limits, row)]
-    if not allowed:
+    found = _choose(ranking, replace(goal, prefer_smaller=metric is KL))
+    if not found.within:
         after = " ".join(filter(None, [*warnings, logits_warning(ranking.tables[0])]))
-        raise InputError(". ".join(filter(None, [_nothing_fits(ranking, limits, runtime), after])))
-    first = min(allowed, key=ranking.size) if own in given else allowed[0]
-    row = first if own in given or metric is not KL else _smallest_like(ranking, first, allowed)
-    reason = _reason(ranking, limits, runtime, smaller=row is not first)
-    result = Pick(ranking, limits, row, reason, [], [], False, runtime=runtime, warnings=warnings)
-    result.paired, result.instead_of = _gap(ranking, row, row) is not None, None if row is first else first
+        raise InputError(". ".join(filter(None, [_nothing_fits(ranking, goal), after])))
+    lowest = found.instead_of.row if found.instead_of else None
+    reason = _reason(ranking, goal, smaller=lowest is not None)
+    return _with_doubts(Answer(ranking, goal, found.within[0].row, reason, lowest, warnings=warnings), found)
+
+
+def _choose(ranking: Ranking, goal: Goal) -> Pick[_ScoredRow]:
+    scored = (
+        _ScoredRow(
+            row,
+            size_mb=ranking.size(row),
+            has_file_size=has_file_size(row),
+            bits=stored_bits(row),
+            runs_on=row["runs_on"] or (),
+            window_kl=row["window_kl"] or (),
+            score=ranking.metric.loss(row),
+        )
+        for row in ranking.rows
+    )
+    return choose(scored, goal)
+
+
+def _with_doubts(answer: Answer, found: Pick[_ScoredRow]) -> Answer:
+    """Adds the trials within the goal that are too close to call, and a night that did not check the pick."""
+    ranking, row, metric = answer.ranking, answer.row, answer.ranking.metric
     margin = math.log1p(TIE) if metric is KL else TIE * row[metric.column]
-    for other in sorted(allowed, key=ranking.size) if own in given else allowed:
-        if other is not row and metric is KL and within_noise(other, row):
-            result.within_noise.append(other)
-        if other is not row and (gap := _gap(ranking, other, row)):
+    for other in (each.row for each in found.within if each.row is not row):
+        if metric is KL and within_noise(other, row):
+            answer.within_noise.append(other)
+        if gap := _gap(ranking, other, row):
             low, high = gap.interval
             if -margin <= low and high <= margin:
-                result.tied.append(other)
+                answer.tied.append(other)
             elif low <= 0 <= high:
-                result.undecided.append(other)
-    return result
+                answer.undecided.append(other)
+    if stopped := ranking.tables[0].stopped.get(row["sweep"]):
+        answer.warnings.append(stopped)
+    return answer
 
 
 def _gap(ranking: Ranking, row: Row, other: Row) -> Difference | None:
     return log_kl_ratio(row, other) if ranking.metric is KL else difference(ranking.metric.column, row, other)
 
 
-def _smallest_like(ranking: Ranking, best: Row, allowed: list[Row]) -> Row:
-    """The smallest trial that the paired test cannot tell from the best. A size in memory never beats a file's."""
-
-    def alike(row: Row) -> bool:
-        if has_file_size(row) != has_file_size(best) or row[KL.column] > MOST_GIVEN_UP * best[KL.column]:
-            return False
-        gap = log_kl_ratio(row, best)
-        return gap is not None and gap.interval[0] <= 0 <= gap.interval[1]
-
-    return min([best, *filter(alike, allowed)], key=ranking.size)
-
-
-def pick_each(
-    rankings: list[Ranking], limits: Limits, runtime: str | None = None
-) -> tuple[list[Pick], list[str]]:
+def pick_each(rankings: list[Ranking], goal: Goal) -> tuple[list[Answer], list[str]]:
     """Returns a pick for each ranking that has one, and why the others have none. It raises if there is no pick.
 
     The reasons end with the settings that do have an answer, for each dataset that got none here.
@@ -203,48 +203,61 @@ def pick_each(
     picks, refusals = [], []
     for ranking in rankings:
         try:
-            picks.append(pick(ranking, limits, runtime))
+            picks.append(pick(ranking, goal))
         except InputError as error:
             refusals.append(str(error))
     answered = {each.ranking.dataset for each in picks}
     for other in rankings[0].elsewhere if rankings else ():
         if other.dataset not in answered and not (picks and other.imported):
             with suppress(InputError):
-                refusals.append(_pointer(pick(other, limits, runtime)))
+                refusals.append(_pointer(pick(other, goal)))
                 answered.add(other.dataset)
     if not picks:
         raise InputError("\n".join(dict.fromkeys(refusals)))
     return picks, refusals
 
 
-def _pointer(found: Pick) -> str:
+def _pointer(found: Answer) -> str:
     ranking = found.ranking
     options = shlex.join(["--dataset", ranking.dataset, "--setting", ranking.tables[0].setting])
     return printable(f"Another setting has an answer for {ranking.model} on {ranking.dataset}: add {options}")
 
 
-def near_miss(chosen: Pick) -> Row | None:
+def near_miss(chosen: Answer) -> Row | None:
     """Finds a better trial within 5% of the size limits, such as one of 4.02 stored bits under `--max-bits 4`."""
-    ranking, limits = chosen.ranking, chosen.limits
-    if _QUALITY_LIMITS[ranking.metric] in limits.given():
+    goal = chosen.goal
+    if goal.max_loss is not None:
         return None
-    wider = Limits(**{name: value * 1.05 for name, value in limits.given().items()})
-    best = next(row for row in ranking.rows if _meets(ranking, wider, row))
-    return None if _meets(ranking, limits, best) else best
+    wider: dict[str, Any] = {name: value * 1.05 for name, value in goal.limits.items()}
+    best = _choose(chosen.ranking, replace(goal, **wider)).within[0]
+    return None if goal.meets(best) else best.row
 
 
-def recommend(ranking: Ranking) -> Pick | None:
-    """Picks for the reports the smallest trial that stays close to the original, or else the closest one."""
+def recommend(ranking: Ranking, runtime: str = "") -> Answer | None:
+    """Picks for the reports what the newest search did, if it met its goal.
+
+    Otherwise it picks the smallest trial that stays close to the original, or else the closest one.
+    """
     if not ranking.rows:
         return None
-    limits = Limits()
+    loaded = loaded_by(ranking, runtime) if runtime else ranking
+    for search in loaded.searches:
+        goal = replace(search.goal, runtime=runtime or search.goal.runtime, confidence=None)
+        if search.met and search.goal.runtime in ("", goal.runtime):
+            answer = Answer(
+                loaded, goal, search.row, f"{search.sweep} picked it as {search.aim}", search=search
+            )
+            if goal.max_kl is not None and search.row[KL.column] > goal.max_kl:
+                answer.warnings.append(f"Its KL on the test text is over the limit of {goal.max_kl:.12g}.")
+            return _with_doubts(answer, _choose(loaded, goal))
+    close = Goal(runtime)
     if ranking.metric is KL:
-        limits = Limits(max_kl=0.05)
+        close = Goal(runtime, max_kl=0.05)
     elif ranking.base and ranking.metric is WER:
-        limits = Limits(max_wer=round(ranking.base["wer"] + 0.01, 4))
+        close = Goal(runtime, max_wer=round(ranking.base["wer"] + 0.01, 4))
     elif ranking.base:
-        limits = Limits(min_accuracy=round(ranking.base["accuracy"] * 0.99, 4))
-    return pick(ranking, limits if _meets(ranking, limits, ranking.rows[0]) else Limits())
+        close = Goal(runtime, min_accuracy=round(ranking.base["accuracy"] * 0.99, 4))
+    return pick(ranking, close if _choose(loaded, close).within else Goal(runtime))
 
 
 def spec_entry(row: Row) -> str | None:
@@ -273,45 +286,36 @@ def _flow(value: object) -> str:
     ).strip()
 
 
-def _meets(ranking: Ranking, limits: Limits, row: Row) -> bool:
-    quality = getattr(limits, _QUALITY_LIMITS[ranking.metric])
-    return (
-        (limits.max_size_mb is None or ranking.size(row) <= limits.max_size_mb)
-        and (limits.max_bits is None or stored_bits(row) <= limits.max_bits)
-        and (quality is None or ranking.metric.loss(row) <= ranking.metric.sign * quality)
-    )
-
-
-def _reason(ranking: Ranking, limits: Limits, runtime: str | None, smaller: bool) -> str:
+def _reason(ranking: Ranking, goal: Goal, smaller: bool) -> str:
     metric = ranking.metric
     sizes = [
-        limits.max_size_mb is not None and f"{limits.max_size_mb:g} MB of {ranking.size_label}",
-        limits.max_bits is not None and f"{limits.max_bits:g} {'' if ranking.imported else 'stored '}bits",
+        goal.max_size_mb is not None and f"{goal.max_size_mb:g} MB of {ranking.size_label}",
+        goal.max_bits is not None and f"{goal.max_bits:g} {'' if ranking.imported else 'stored '}bits",
     ]
     within = f" within {' and '.join(size for size in sizes if size)}" if any(sizes) else ""
-    within += f" that {runtime} loads" if runtime else ""
-    if (quality := getattr(limits, _QUALITY_LIMITS[metric])) is None:
+    within += f" that {goal.runtime} loads" if goal.runtime else ""
+    if (quality := getattr(goal, metric.limit)) is None:
         best = f"the {metric.superlative}{within or ' of any quantized trial'}"
         return f"the smallest that cannot be told from {best}" if smaller else best
     return f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:g}{within}"
 
 
-def _nothing_fits(ranking: Ranking, limits: Limits, runtime: str | None) -> str:
+def _nothing_fits(ranking: Ranking, goal: Goal) -> str:
     if not ranking.rows:
         return f"{ranking.model} has no working quantized trial on {ranking.dataset} to choose from"
     best, metric = ranking.rows[0], ranking.metric
     facts = []
-    if limits.max_bits is not None:
+    if goal.max_bits is not None:
         fewest = min(ranking.rows, key=stored_bits)
         counted = "" if ranking.imported else ", scales included"
         facts.append(
             f"the fewest bits per weight are {stored_bits(fewest):.6g}{counted} ({trial_name(fewest)})"
         )
-    if limits.max_size_mb is not None:
+    if goal.max_size_mb is not None:
         smallest = min(ranking.rows, key=ranking.size)
         facts.append(f"the smallest is {ranking.size(smallest):.6g} MB ({trial_name(smallest)})")
-    if getattr(limits, _QUALITY_LIMITS[metric]) is not None:
+    if getattr(goal, metric.limit) is not None:
         facts.append(f"the {metric.superlative} is {number(best[metric.column])} ({trial_name(best)})")
     subject = f"no working trial of {ranking.model} on {ranking.dataset}"
-    subject += f" that {runtime} loads" if runtime else ""
-    return f"{subject} meets {' '.join(limits.options)}: {'; '.join(facts)}"
+    subject += f" that {goal.runtime} loads" if goal.runtime else ""
+    return f"{subject} meets {' '.join(goal.options)}: {'; '.join(facts)}"

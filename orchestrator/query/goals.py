@@ -1,20 +1,50 @@
-"""Whether a run's search found what its spec asked for."""
+"""What the searches with a goal picked, and whether that is what their specs asked for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from orchestrator.choice.goal import Goal
 from orchestrator.query.findings import Finding, fate, works
 from orchestrator.query.labels import number, trial_name
 from orchestrator.store.manifest import Finalist, Manifest, Pick
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
 
-_GOAL = ("runtime", "max_size_mb", "max_kl")
+
+@dataclass(frozen=True)
+class SearchPick:
+    """The row that a search picked on its validation text or, if the goal was not `met`, the closest."""
+
+    sweep: str
+    run_id: str
+    goal: Goal
+    met: bool
+    row: Row
+
+    @property
+    def aim(self) -> str:
+        """The goal in words."""
+        return f"{self.goal}{self.goal.runtime and f' under {self.goal.runtime}'}, on the validation text"
+
+
+def search_picks(runs: Sequence[Manifest], rows: Sequence[Row]) -> list[SearchPick]:
+    """Each sweep's last pick on each dataset among these rows, newest first. The runs are given oldest first."""
+    found: dict[tuple[str, str], SearchPick] = {}
+    for run in (run for run in reversed(runs) if run.picks):
+        keys = {reference.trial_key for reference in run.rows}  # a trial's id is the same on other hardware
+        for pick in run.picks:
+            if row := _row_of(pick, [row for row in rows if row["trial_key"] in keys]):
+                picked = SearchPick(run.sweep, run.run_id, _goal_of(run), pick.met, row)
+                found.setdefault((run.sweep, pick.dataset), picked)
+    return list(found.values())
 
 
 def missed_goals(run: Manifest, rows: Sequence[Row]) -> list[Finding]:
     """Finds each model and dataset for which no candidate met the goal, or whose pick broke when scored in full."""
-    search = run.spec.get("search") or {}
-    goal = ", ".join(f"{key} {search[key]}" for key in _GOAL if search.get(key) is not None)
+    goal = _goal_of(run)
+    asked = ", ".join(
+        f"{key} {value}" for key, value in {"runtime": goal.runtime, **goal.limits}.items() if value
+    )
     found = []
     for pick in sorted(run.picks, key=lambda pick: (pick.model, pick.dataset)):
         row = _row_of(pick, rows)
@@ -24,9 +54,13 @@ def missed_goals(run: Manifest, rows: Sequence[Row]) -> list[Finding]:
             continue
         else:
             cause = _closest(pick.finalists[0], row) if row else "no candidate could be picked"
-        text = f"{pick.model} on {pick.dataset}: the search missed its goal ({goal}); {cause}"
+        text = f"{pick.model} on {pick.dataset}: the search missed its goal ({asked}); {cause}"
         found.append(Finding(printable(text), row["trial_key"] if row else ""))
     return found
+
+
+def _goal_of(run: Manifest) -> Goal:
+    return Goal.of_search(run.spec.get("search") or {})
 
 
 def _row_of(pick: Pick, rows: Sequence[Row]) -> Row | None:

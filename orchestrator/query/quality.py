@@ -1,16 +1,15 @@
 """How one trial's quality changed between two runs, also when the model or the data changed with it."""
 
 import math
-import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.choice.paired import difference
+from orchestrator.choice.paired import difference, standard_error
 from orchestrator.methods import BASE
 from orchestrator.query.changes import Change, Verdict, change_in, differing, judge
 from orchestrator.query.labels import number
-from orchestrator.query.reliability import within_noise
+from orchestrator.query.reliability import is_finite, within_noise
 from orchestrator.spec.sections import Tolerances
 from orchestrator.store.reader import Row
 
@@ -32,7 +31,7 @@ def quality_changes(
     for column, limit in (("perplexity", tolerances.perplexity), ("wer", tolerances.wer)):
         if before[column] is None:
             continue
-        if not (_finite(before[column]) and _finite(after[column])):
+        if not (is_finite(before[column]) and is_finite(after[column])):
             found.append(_missing(before, after, column))
         elif same_data:
             found.append(_direct(before, after, column, limit))
@@ -50,10 +49,6 @@ def quality_changes(
 def task_name(score: Mapping[str, Any]) -> str:
     """One of a row's `task_scores`, as a gate names it."""
     return f"{score['task']}/{score['metric']}"
-
-
-def _finite(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)
 
 
 def _missing(before: Row, after: Row, column: str) -> Change:
@@ -84,7 +79,7 @@ def _harm(
     """Compares what quantizing cost in each run: perplexity as a multiple of `base`'s, or WER above it."""
     figures, errors = [], []
     for row, base in zip((before, after), bases, strict=True):
-        if row["method"] == BASE or base is None or not _finite(base[column]):
+        if row["method"] == BASE or base is None or not is_finite(base[column]):
             return []
         figures.append(row[column] - base[column] if column == "wer" else row[column] / base[column])
         paired = difference(column, row, base)
@@ -99,7 +94,7 @@ def _harm(
 
 def _kl(before: Row, after: Row, limit: float, same_data: bool) -> Change:
     old, new = before["kl_divergence"], after["kl_divergence"]
-    if not (_finite(old) and _finite(new)):
+    if not (is_finite(old) and is_finite(new)):
         return _missing(before, after, "kl_divergence")
     change = new / old - 1 if old else None
     verdict, note = judge(math.inf if change is None else change, limit), ""
@@ -110,13 +105,11 @@ def _kl(before: Row, after: Row, limit: float, same_data: bool) -> Change:
     if same_data:
         return change_in(before, after, "kl_divergence", verdict, change, note)
     if verdict == "regression":
-        error = math.hypot(_stderr(before["window_kl"]) * (1 + limit), _stderr(after["window_kl"]))
+        error = math.hypot(
+            standard_error(before["window_kl"]) * (1 + limit), standard_error(after["window_kl"])
+        )
         verdict, note = _allow_for_sampling(verdict, new - old * (1 + limit), error)
     return replace(change_in(before, after, "kl_divergence", verdict, change, note), stderr=None)
-
-
-def _stderr(values: list[float] | None) -> float:
-    return statistics.stdev(values) / math.sqrt(len(values)) if values and len(values) > 1 else 0.0
 
 
 def _allow_for_sampling(verdict: Verdict, excess: float, stderr: float) -> tuple[Verdict, str]:
@@ -129,11 +122,11 @@ def _allow_for_sampling(verdict: Verdict, excess: float, stderr: float) -> tuple
 def _tasks(before: Row, after: Row, tolerances: Tolerances) -> Iterator[Change]:
     scores = {task_name(score): score for score in after["task_scores"] or ()}
     for old in before["task_scores"] or ():
-        if not _finite(old["value"]):
+        if not is_finite(old["value"]):
             continue
         new = scores.get(task_name(old))
         found = replace(change_in(before, after, "task_scores", "unchecked"), task=task_name(old))
-        if new is None or not _finite(new["value"]):
+        if new is None or not is_finite(new["value"]):
             yield replace(found, before=number(old["value"], 5), after="no score")
             continue
         higher = new["higher_is_better"]

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from orchestrator.methods import BASE, has_one_width
+from orchestrator.query.goals import SearchPick
+from orchestrator.query.reliability import is_finite
 from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table, by_dataset, current_rows
 from orchestrator.store.reader import Row
@@ -15,6 +17,8 @@ class Metric:
 
     column: str
     label: str
+    limit: str
+    """The field of a goal that limits it."""
     sign: int = 1
     """This is -1 where a higher score is better."""
 
@@ -27,9 +31,9 @@ class Metric:
         return f"{'lowest' if self.sign > 0 else 'highest'} {self.label}"
 
 
-KL = Metric("kl_divergence", "KL")
-WER = Metric("wer", "WER")
-ACCURACY = Metric("accuracy", "accuracy", -1)
+KL = Metric("kl_divergence", "KL", "max_kl")
+WER = Metric("wer", "WER", "max_wer")
+ACCURACY = Metric("accuracy", "accuracy", "min_accuracy", -1)
 
 
 @dataclass
@@ -61,6 +65,11 @@ class Ranking:
     def original_size(self) -> float | None:
         """The checkpoint as it was downloaded, if any row recorded it."""
         return next(filter(None, (row["original_size_mb"] for row in [*self.rows, self.base] if row)), None)
+
+    @property
+    def searches(self) -> list[SearchPick]:
+        """What searches with a goal picked among the ranked rows, newest first."""
+        return [each for each in self.tables[0].searches if any(each.row is row for row in self.rows)]
 
     def size(self, row: Row) -> float:
         """Imported tables do not give the model's size, so their allocated memory stands in."""
@@ -94,7 +103,7 @@ def rankings_of(table: Table) -> list[Ranking]:
     rankings = []
     for (model, dataset), rows in by_dataset(table.rows).items():
         metric = _metric(rows)
-        ok = [row for row in current_rows(rows) if row["status"] == "ok" and _finite(row[metric.column])]
+        ok = [row for row in current_rows(rows) if row["status"] == "ok" and is_finite(row[metric.column])]
         base = next((row for row in ok if row["method"] == BASE), None)
         ranking = Ranking(model, dataset, [table], metric, base, [row for row in ok if row["method"] != BASE])
         ranking.sort()
@@ -123,7 +132,3 @@ def _metric(rows: list[Row]) -> Metric:
         speech = any(row["wer"] for row in rows) and not any(row["accuracy"] for row in rows)
         return WER if speech else ACCURACY
     return WER if any(row["wer"] is not None for row in rows) else KL
-
-
-def _finite(value: float | None) -> bool:
-    return value is not None and math.isfinite(value)

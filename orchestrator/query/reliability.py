@@ -1,9 +1,15 @@
 """Tells which figures of a row cannot be taken at face value."""
 
 import json
+import math
 
 from orchestrator.methods import BASE
 from orchestrator.store.reader import Row
+
+
+def is_finite(value: float | None) -> bool:
+    """Whether a figure is there, and is a number."""
+    return value is not None and math.isfinite(value)
 
 
 def below_noise(row: Row) -> bool:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.query.goals import SearchPick, search_picks
 from orchestrator.query.labels import protocol_words, tell_apart
 from orchestrator.query.reliability import simulated
 from orchestrator.store.location import Location
 from orchestrator.store.logits import has_rounded_logits
-from orchestrator.store.nightly_state import read_states
+from orchestrator.store.manifest import read_manifests
+from orchestrator.store.nightly_state import SweepState, read_states
 from orchestrator.store.order import Turn, newest_per_key, turn_of
 from orchestrator.store.reader import Row, read_rows
 from orchestrator.store.schema import COST_COLUMNS, MEASURED, SCHEMA
@@ -39,6 +41,10 @@ class Table:
     """This maps a trial key to a remark that its row was measured on an older checkpoint or dataset."""
     flags: dict[str, list[str]] = field(default_factory=dict)
     """This maps a trial key to sentences on what a sweep's last night found wrong with it."""
+    stopped: dict[str, str] = field(default_factory=dict)
+    """This maps a sweep whose newest night stopped with an error to a sentence that says so."""
+    searches: list[SearchPick] = field(default_factory=list)
+    """What searches with a goal picked among its rows, newest first."""
     set_apart: int = 0
     """How many rows of the same setting have rounded logits, and so lie in a table of their own."""
 
@@ -96,8 +102,11 @@ def load_tables(
     is_measured = pc.field("status").isin(MEASURED)
     shown = [newest_per_key(index.filter(is_measured)), newest_per_key(index.filter(~is_measured))]
     # Only the runs that hold a current row are read in full, however long the history is.
-    in_runs = pc.field("run_id").isin(pa.concat_tables(shown)["run_id"].unique())
-    full = read_rows(results, _COLUMNS, in_runs)
+    current = pa.concat_tables(shown)["run_id"].unique()
+    full = read_rows(results, _COLUMNS, pc.field("run_id").isin(current))
+    # A search that reused all its rows holds none, and still has a pick.
+    superseded = set(index["run_id"].unique().to_pylist()) - set(current.to_pylist())
+    runs = read_manifests(results, lambda run_id: run_id not in superseded)
     full = full if wanted is None else full.filter(wanted)
     measured = {row["trial_key"]: row for row in newest_per_key(full.filter(is_measured)).to_pylist()}
 
@@ -112,13 +121,15 @@ def load_tables(
             tables[_home(row), only_rounded].unmeasured.append(row)
         elif row["status"] != "pruned" and turn_of(row) > turn_of(earlier):
             tables[_home(earlier), has_rounded_logits(earlier)].failed_since[row["trial_key"]] = row
-    flags = _flags(results)
+    states = read_states(results)
+    flags, stopped = _flags(states), _stopped(states)
     own = sorted((row for row in measured.values() if not row["imported_from"]), key=turn_of)
     checkpoints = {row["model"]: row["model_fingerprint"] for row in own}
     for table in tables.values():
         table.rows.sort(key=_order)
         table.flags = {key: flags[key] for row in table.rows if (key := row["trial_key"]) in flags}
         if not table.imported_from:
+            table.stopped, table.searches = stopped, search_picks(runs, [*table.rows, *table.unmeasured])
             tell_apart([*table.rows, *table.unmeasured])
             _find_outdated(table, checkpoints.get(table.model))
     ages: dict[object, list[Turn]] = defaultdict(list)
@@ -145,14 +156,25 @@ def by_dataset(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
     return dict(sorted(groups.items(), key=lambda item: str(item[0])))
 
 
-def _flags(results: Location) -> dict[str, list[str]]:
+def _flags(states: list[SweepState]) -> dict[str, list[str]]:
     flags = defaultdict(list)
-    for state in read_states(results):
+    for state in states:
         if verdict := state.verdict:
             night = f"The last nightly run of {state.sweep} ({verdict.run_id})"
             for alarm in (*verdict.alarms, *verdict.doubts):
                 flags[alarm.trial_key].append(printable(f"{night} flagged {alarm.text}."))
     return flags
+
+
+def _stopped(states: list[SweepState]) -> dict[str, str]:
+    return {
+        state.sweep: printable(
+            f"The newest nightly run of {state.sweep} stopped with an error on {error.at:%Y-%m-%d}, so it did not "
+            f"check this trial: {' '.join(error.text.split())[:300].rstrip('.')}."
+        )
+        for state in states
+        if (error := state.night_error)
+    }
 
 
 def _find_outdated(table: Table, checkpoint: str | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from orchestrator.query.best import Pick, logits_warning, near_miss, spec_entry
+from orchestrator.query.best import Answer, logits_warning, near_miss, spec_entry
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import stored_bits
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, simulated
@@ -28,7 +28,7 @@ _FIELDS = (
 )
 
 
-def as_text(pick: Pick, results: Location) -> str:
+def as_text(pick: Answer, results: Location) -> str:
     ranking, row, metric = pick.ranking, pick.row, pick.ranking.metric
     source = ", ".join(table.setting for table in ranking.tables)
     lines = [
@@ -77,7 +77,7 @@ def as_text(pick: Pick, results: Location) -> str:
     return "\n".join(lines)
 
 
-def _front(pick: Pick) -> str:
+def _front(pick: Answer) -> str:
     """The Pareto front as a table, without the columns that none of its rows has."""
     ranking, metric = pick.ranking, pick.ranking.metric
     cells = []
@@ -104,7 +104,7 @@ def _front(pick: Pick) -> str:
     return _table([[line[header] for header in headers] for line in cells], headers)
 
 
-def as_data(pick: Pick, results: Location | None = None) -> dict[str, Any]:
+def as_data(pick: Answer, results: Location | None = None) -> dict[str, Any]:
     ranking = pick.ranking
     return {
         "model": ranking.model,
@@ -121,6 +121,16 @@ def as_data(pick: Pick, results: Location | None = None) -> dict[str, Any]:
         "conditions": runtimes_of(pick.row).get(pick.runtime or "") or None,
         "export_command": export_command(pick.row, pick.runtime, results),
         "instead_of": pick.instead_of and _fields(pick.instead_of),
+        "searches": [
+            {
+                "sweep": search.sweep,
+                "run_id": search.run_id,
+                "goal": {"runtime": search.goal.runtime or None, **search.goal.limits},
+                "met": search.met,
+                "pick": _fields(search.row),
+            }
+            for search in ranking.searches
+        ],
         "within_noise": [_fields(row) for row in pick.within_noise],
         "spec_entry": spec_entry(pick.row),
         "tied": [_fields(row) for row in pick.tied] if pick.paired else None,

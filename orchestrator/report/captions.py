@@ -4,7 +4,8 @@ import math
 import shlex
 from collections.abc import Iterable
 
-from orchestrator.query.best import TIE, Pick, logits_warning
+from orchestrator.query.best import TIE, Answer, logits_warning
+from orchestrator.query.goals import SearchPick
 from orchestrator.query.labels import number, protocol_words, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, Ranking, stored_bits
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, simulated, timed_alike
@@ -65,12 +66,12 @@ def figures_line(ranking: Ranking, row: Row) -> str:
     )
 
 
-def advice(pick: Pick) -> str:
+def advice(pick: Answer) -> str:
     """The word before a pick's name. Nothing says to ship a trial that last night flagged."""
     return "Flagged:" if pick.flags else "Ship"
 
 
-def caveats(pick: Pick, most: int = 4) -> list[str]:
+def caveats(pick: Answer, most: int = 4) -> list[str]:
     """Returns sentences that say how sure the pick is."""
     label = pick.ranking.metric.label
     lines = shorten(pick.flags, most, "It has {} more flags.")
@@ -81,6 +82,8 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
             f"The lowest KL is {number(best[KL.column], 3)}, of {trial_name(best)} at "
             f"{number(pick.ranking.size(best))} MB. The paired test finds them indistinguishable, so the smaller wins."
         )
+    searches = [_searched(pick, search) for search in pick.ranking.searches if search is not pick.search]
+    lines += shorten(searches, most, "{} more searches made a pick.")
     lines += [f"This row: {remark}." for remark in pick.ranking.remarks(pick.row)]
     lines += row_notes(pick.row)
     if pick.within_noise:
@@ -105,6 +108,16 @@ def caveats(pick: Pick, most: int = 4) -> list[str]:
     elif not (pick.tied or pick.undecided or pick.within_noise) and len(pick.ranking.rows) > 1:
         lines.append("No other trial within these limits is tied with it or too close to call.")
     return lines
+
+
+def _searched(pick: Answer, search: SearchPick) -> str:
+    """Says what a search picked, and with which goal."""
+    row, name = search.row, "this trial"
+    if row is not pick.row:
+        figures = f"KL {number(row[KL.column], 3)}, {number(pick.ranking.size(row))} MB, id {row['trial_id']}"
+        name = f"{trial_name(row)} ({figures})"
+    outcome = f"picked {name} as" if search.met else f"missed its goal, and {name} came closest to"
+    return printable(f"The search {search.sweep} {outcome} {search.aim}.")
 
 
 def row_notes(row: Row) -> list[str]:

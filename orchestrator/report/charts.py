@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from markupsafe import Markup
 
-from orchestrator.choice.paired import Difference, difference
+from orchestrator.choice.paired import Difference, difference, standard_error
 from orchestrator.methods import has_one_width, method_name
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import KL, Ranking, stored_bits
@@ -155,9 +155,7 @@ def _interval(ranking: Ranking, row: Row) -> tuple[float, float] | None:
         windows = row["window_kl"] or []
         if len(windows) < 2 or not np.isfinite(windows).all():
             return None
-        return Difference(
-            score, float(np.std(windows, ddof=1)) / math.sqrt(len(windows)), len(windows)
-        ).interval
+        return Difference(score, standard_error(windows), len(windows)).interval
     gap = ranking.base and difference(ranking.metric.column, row, ranking.base)
     return Difference(score, gap.stderr, gap.pairs).interval if gap else None
 

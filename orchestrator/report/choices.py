@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context
 
-from orchestrator.query.best import Limits, Pick, pick, recommend
+from orchestrator.choice.goal import Goal
+from orchestrator.query.best import Answer, pick, recommend
 from orchestrator.query.rankings import Ranking
 from orchestrator.query.runtimes import EXPORT_FORMATS, loaded_by
 from orchestrator.query.tradeoffs import pareto_front
@@ -19,14 +20,14 @@ class Step:
     """The answer for every budget from `least_mb` up to that of the next step."""
 
     least_mb: float
-    pick: Pick
+    pick: Answer
     budget: float
     """A short number within the step, for the page to offer."""
 
     @property
     def reason(self) -> tuple[str, str]:
         """The pick's reason before and after the budget, which the page fills in."""
-        before, _, after = self.pick.reason.partition(f"{self.pick.limits.max_size_mb:g}")
+        before, _, after = self.pick.reason.partition(f"{self.pick.goal.max_size_mb:g}")
         return before, after
 
 
@@ -35,14 +36,14 @@ class Choices:
     """The answers for one runtime, or for any if `runtime` is None."""
 
     runtime: str | None
-    recommended: Pick | None = None
-    unlimited: Pick | None = None
+    recommended: Answer | None = None
+    unlimited: Answer | None = None
     steps: list[Step] = field(default_factory=list)
     refusal: str | None = None
     """Why there is no answer, where the runtime loads none of the trials."""
 
     @property
-    def picks(self) -> list[Pick]:
+    def picks(self) -> list[Answer]:
         return list(filter(None, [self.recommended, self.unlimited, *(step.pick for step in self.steps)]))
 
     def next_after(self, step: Step) -> Step | None:
@@ -52,30 +53,29 @@ class Choices:
         return next((other for other in larger if loss(other.pick.row) < loss(step.pick.row)), None)
 
 
-def choices_of(ranking: Ranking, recommended: Pick) -> list[Choices]:
+def choices_of(ranking: Ranking) -> list[Choices]:
     """The answers for any runtime, and then for each. Imported rows do not say what loads them."""
     runtimes = [None] if ranking.imported else [None, *EXPORT_FORMATS]
-    return [_choices(ranking, runtime, recommended) for runtime in runtimes]
+    return [_choices(ranking, runtime) for runtime in runtimes]
 
 
-def _choices(ranking: Ranking, runtime: str | None, recommended: Pick) -> Choices:
+def _choices(ranking: Ranking, runtime: str | None) -> Choices:
     try:
         loaded = loaded_by(ranking, runtime) if runtime else ranking
     except InputError as error:
         return Choices(runtime, refusal=str(error))
-    if runtime and (own := recommend(loaded)):
-        recommended = pick(ranking, own.limits, runtime)
+    goal = Goal(runtime or "")
     # A larger budget changes the pick only when it admits a better trial, which is one on the Pareto front.
     sizes = [ranking.size(row) for row in pareto_front(loaded)]
     steps = [
         step
         for least, most in _ranges(sizes, sys.float_info.max)
-        for step in _steps(pick(ranking, Limits(max_size_mb=most), runtime), least, most)
+        for step in _steps(pick(ranking, replace(goal, max_size_mb=most)), least, most)
     ]
-    return Choices(runtime, recommended, pick(ranking, Limits(), runtime), steps)
+    return Choices(runtime, recommend(ranking, goal.runtime), pick(ranking, goal), steps)
 
 
-def _steps(widest: Pick, least: float, most: float) -> Iterator[Step]:
+def _steps(widest: Answer, least: float, most: float) -> Iterator[Step]:
     """Divides one pick's budgets wherever they admit another trial that is too close to call."""
     size = widest.ranking.size
     close = [*widest.tied, *widest.undecided, *widest.within_noise]

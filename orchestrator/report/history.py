@@ -23,7 +23,7 @@ _FIGURES = ("perplexity", "wer", "peak_mem_alloc_mb", "time_ms")
 HISTORY_COLUMNS = ("sweep", "imported_from", "dataset_fingerprint", "cuda_graphs", *LOGITS_COLUMNS, *_FIGURES)
 _MOST_LINES = 5
 _MOST_MARKS = 40  # a longer line is drawn without marks, though its corners can still be identified
-_HOUR, _DAY = 3600, 86400
+_DAY = 86400
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from urllib.parse import quote
 
-from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.best import Answer, spec_entry
 from orchestrator.query.labels import trial_name
 from orchestrator.query.runtimes import export_command
 from orchestrator.query.tables import Table
@@ -23,7 +23,7 @@ from orchestrator.store.reader import Row
 from orchestrator.text import count
 
 
-def recommendation(pick: Pick, plot: str, results: Location) -> str:
+def recommendation(pick: Answer, plot: str, results: Location) -> str:
     """Writes one ranking's pick. `plot` names the file of its chart, which lies beside the report."""
     ranking = pick.ranking
     facts = [f"{what}: {text}." for what, text in details(pick.row, ranking.base)]
@@ -33,7 +33,7 @@ def recommendation(pick: Pick, plot: str, results: Location) -> str:
     ]
     if entry := spec_entry(pick.row):
         blocks.append(_fenced(entry, "yaml"))
-    if command := export_command(pick.row, None, results):
+    if command := export_command(pick.row, pick.runtime, results):
         blocks += ["Export it:", _fenced(command, "sh")]
     blocks.append(f"![{ranking.metric.label} against {ranking.size_label}]({quote(plot)})")
     return "\n\n".join(blocks)

@@ -1,7 +1,6 @@
 """The HTML pages. Each is one file that needs no network."""
 
 import functools
-import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +10,10 @@ import jinja2
 import pyarrow as pa
 from markupsafe import Markup
 
-from orchestrator.query.best import Pick, spec_entry
+from orchestrator.query.best import Answer, spec_entry
 from orchestrator.query.labels import full_name, number, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, width_of
-from orchestrator.query.reliability import fell_back_to_eager, simulated
+from orchestrator.query.reliability import fell_back_to_eager, is_finite, simulated
 from orchestrator.query.runtimes import export_command, made_elsewhere, runtimes_of
 from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table
@@ -71,7 +70,7 @@ def asset(name: str) -> Markup:
     return Markup((_ASSETS / name).read_text(encoding="utf-8"))
 
 
-def model_page(table: Table, picks: list[tuple[Ranking, Pick | None]], context: PageContext) -> str:
+def model_page(table: Table, picks: list[tuple[Ranking, Answer | None]], context: PageContext) -> str:
     """Renders a table's page, which shows the recommendation, then the charts, and then every trial."""
     rankings = [ranking for ranking, _ in picks]
     everything = table.rows + table.unmeasured
@@ -105,7 +104,7 @@ def status_counts(table: Table) -> list[tuple[str, int]]:
     return [(status, counts[status]) for status in _STATUSES if counts[status]]
 
 
-def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several: bool) -> dict[str, Any]:
+def _section(ranking: Ranking, pick: Answer | None, context: PageContext, several: bool) -> dict[str, Any]:
     alarmed = [a.trial_key for state in context.states if state.verdict for a in state.verdict.alarms]
     section: dict[str, Any] = {
         "ranking": ranking,
@@ -120,7 +119,7 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
     by_width: dict[int, Row] = {}
     for row in ranking.rows:
         by_width.setdefault(width_of(row), row)
-    choices = choices_of(ranking, pick)
+    choices = choices_of(ranking)
     pickable = [each.row for choice in choices for each in choice.picks]
     sizes = (WIDE, NARROW)
     return section | {
@@ -136,7 +135,7 @@ def _section(ranking: Ranking, pick: Pick | None, context: PageContext, several:
     }
 
 
-def _lines(table: Table, picks: list[tuple[Ranking, Pick | None]]) -> list[dict[str, Any]]:
+def _lines(table: Table, picks: list[tuple[Ranking, Answer | None]]) -> list[dict[str, Any]]:
     """Lists the base row, then the ranked rows in order, and then all the rows that are not ranked."""
     lines: dict[str, dict[str, Any]] = {}
     for group, (ranking, pick) in enumerate(picks):
@@ -173,7 +172,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(number=number, trial_name=trial_name, count=count)
     environment.filters.update(task_scores=task_scores, task_text=task_text, runtimes=runtimes_of)
     environment.tests["simulated"] = simulated
-    environment.tests["finite"] = lambda value: value is not None and math.isfinite(value)
+    environment.tests["finite"] = is_finite
     environment.tests["eager"] = fell_back_to_eager
     environment.globals.update(asset=asset, mark=mark, KL=KL, WER=WER, ACCURACY=ACCURACY)
     environment.globals.update(figures=captions.figures, caveats=captions.caveats, details=details)

@@ -1,39 +1,30 @@
-"""The rules by which a search with a goal picks one trial, apart from who computes the scores."""
+"""The rules by which a search with a goal decides what to score, apart from who computes the scores."""
 
 import math
-import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from orchestrator.choice.goal import Goal, Scored
+from orchestrator.choice.pick import choose
 from orchestrator.planning.reuse import OUT_OF_TIME
 from orchestrator.run.search.race import Drop
 from orchestrator.spec import Search
 
 
 @dataclass(eq=False)
-class Candidate:
-    """One trial, and what is known of it so far."""
+class Candidate(Scored):
+    """One trial, and what is known of it so far. Its windows are those of the validation text."""
 
     name: str
     tuned: list["Candidate"] = field(default_factory=list)
     """The same trial with more steps of `tune`. These are scored only if this one is a finalist."""
-    size_mb: float | None = None
-    runs_on: Sequence[str] = ()
     forecast: float | None = None
     """An estimate of its KL that needs no quantizing."""
-    window_kl: Sequence[float] = ()
-    """The KL of each validation window. Position i is the same window for every candidate."""
     kept: bool = False
     """Whether it is quantized anyway. It then races whatever its forecast, if it is within the size."""
     asked: bool = False
     """Whether it was sent to be scored. It has no `window_kl` if that failed, or if the time ran out."""
-
-    @property
-    def kl(self) -> float:
-        """The mean on the validation windows, or infinity if there is no finite one."""
-        mean = sum(self.window_kl) / len(self.window_kl) if self.window_kl else math.inf
-        return mean if math.isfinite(mean) else math.inf
 
 
 @dataclass
@@ -50,33 +41,15 @@ class Contest:
         while wave := self._next_wave():
             yield self._asked(wave)
         leaders = self._leaders()
-        if wave := [version for leader in leaders if self.allowed(leader) for version in leader.tuned]:
+        if wave := [version for leader in leaders if self.goal.allows(leader) for version in leader.tuned]:
             yield self._asked(wave)
-        best = (min([leader, *leader.tuned], key=self._rank) for leader in leaders)
-        self.finalists = sorted(best, key=self._rank)
+        best = (choose([leader, *leader.tuned], self.goal).ranked[0] for leader in leaders)
+        self.finalists = choose(best, self.goal).ranked
 
-    def loads(self, candidate: Candidate) -> bool:
-        """Whether the runtime loads it, as far as is known."""
-        names = [entry.partition(" (")[0] for entry in candidate.runs_on]
-        return candidate.size_mb is None or self.rules.runtime in (None, *names)
-
-    def allowed(self, candidate: Candidate) -> bool:
-        """Whether the runtime loads it and it fits, as far as is known."""
-        return self.loads(candidate) and (candidate.size_mb or 0) <= (self.rules.max_size_mb or math.inf)
-
-    def upper_bound(self, candidate: Candidate) -> float:
-        """A one-sided t bound on the KL of the text that the validation windows were drawn from."""
-        if (count := len(candidate.window_kl)) < 2 or candidate.kl == math.inf:
-            return math.inf
-        from scipy.special import stdtrit
-
-        spread = statistics.stdev(candidate.window_kl) / math.sqrt(count)
-        return candidate.kl + float(stdtrit(count - 1, self.rules.confidence)) * spread
-
-    def meets(self, candidate: Candidate) -> bool:
-        """Whether it has been scored, and is within every limit."""
-        within = self.rules.max_kl is None or self.upper_bound(candidate) <= self.rules.max_kl
-        return self.allowed(candidate) and candidate.kl < math.inf and within
+    @cached_property
+    def goal(self) -> Goal:
+        """What the pick must meet."""
+        return Goal.of_search(dict(self.rules))
 
     def drops(self) -> list[Drop]:
         """Says of each candidate that is no finalist why not."""
@@ -97,24 +70,13 @@ class Contest:
         return wave
 
     def _scored(self) -> list[Candidate]:
-        return [each for each in self.entrants if each.kl < math.inf and self.loads(each)]
-
-    def _rank(self, candidate: Candidate) -> tuple[int, float, float]:
-        """Sorts those that meet the goal first, and the others by how close they come."""
-        size = candidate.size_mb or 0.0
-        if candidate.kl == math.inf or not self.loads(candidate):
-            return 3, 0.0, 0.0
-        if not self.allowed(candidate):
-            return 2, size, candidate.kl
-        if self.rules.max_kl is None:
-            return 0, candidate.kl, size
-        return (0, size, candidate.kl) if self.meets(candidate) else (1, self.upper_bound(candidate), size)
+        return [each for each in self.entrants if each.loss < math.inf and self.goal.loads(each)]
 
     def _next_wave(self) -> list[Candidate]:
-        left = [each for each in self.entrants if not each.asked and self.loads(each)]
-        sure = [each for each in left if each.forecast is None or (each.kept and self.allowed(each))]
-        known = [each for each in left if each.forecast is not None and self.allowed(each)]
-        scored = [each for each in self._scored() if self.allowed(each)]
+        left = [each for each in self.entrants if not each.asked and self.goal.loads(each)]
+        sure = [each for each in left if each.forecast is None or (each.kept and self.goal.allows(each))]
+        known = [each for each in left if each.forecast is not None and self.goal.allows(each)]
+        scored = [each for each in self._scored() if self.goal.allows(each)]
         if self.rules.max_kl is not None:
             wave = self._near_the_limit(known, scored, self.rules.max_kl)
         else:
@@ -151,9 +113,9 @@ class Contest:
             if not known or not forecast:
                 return forecast
             like = min(known, key=lambda each: abs(math.log((each.forecast or 1) / forecast)))
-            return forecast * self.upper_bound(like) / (like.forecast or 1)
+            return forecast * self.goal.upper_bound(like) / (like.forecast or 1)
 
-        smallest = min((each.size_mb or 0 for each in scored if self.meets(each)), default=math.inf)
+        smallest = min((each.size_mb or 0 for each in scored if self.goal.meets(each)), default=math.inf)
         left = sorted(
             (each for each in left if (each.size_mb or 0) < smallest), key=lambda each: each.size_mb or 0
         )
@@ -165,23 +127,25 @@ class Contest:
         if wave := [each for each in left if expected(each) / self._screen <= limit]:
             return wave
         closest = min(left, key=expected, default=None)
-        if closest is None or any(self.meets(c) or self.upper_bound(c) <= expected(closest) for c in scored):
+        if closest is None or any(
+            self.goal.meets(c) or self.goal.upper_bound(c) <= expected(closest) for c in scored
+        ):
             return []
         return [closest]
 
     def _leaders(self) -> list[Candidate]:
         """The best so far, and those that tuning may put ahead of it."""
-        if not (ranked := sorted(self._scored(), key=self._rank)):
+        if not (ranked := choose(self._scored(), self.goal).ranked):
             return []
-        best, others = ranked[0], [each for each in ranked[1:] if self.allowed(each)]
-        if self.rules.max_kl is None or not self.meets(best):
-            rivals = [each for each in others if each.kl / self._screen <= best.kl]
+        best, others = ranked[0], [each for each in ranked[1:] if self.goal.allows(each)]
+        if self.rules.max_kl is None or not self.goal.meets(best):
+            rivals = [each for each in others if each.loss / self._screen <= best.loss]
         else:
             rivals = [
                 each
                 for each in others
                 if (each.size_mb or 0) < (best.size_mb or 0)
-                and self.upper_bound(each) / self._screen <= self.rules.max_kl
+                and self.goal.upper_bound(each) / self._screen <= self.rules.max_kl
             ]
         return [best, *rivals][: self.rules.finalists]
 
@@ -189,18 +153,18 @@ class Contest:
         known = candidate if candidate.size_mb is not None else entrant
         pick = self.finalists[0] if self.finalists else None
         facts = {"file_size_mb": known.size_mb, "forecast_kl": entrant.forecast, "leader": pick and pick.name}
-        if not self.loads(known):
+        if not self.goal.loads(known):
             stage, reason = "limit", f"{self.rules.runtime} does not load it"
-        elif not self.allowed(known):
+        elif not self.goal.allows(known):
             stage, reason = "limit", f"its file of {known.size_mb:.6g} MB is over search.max_size_mb"
         elif candidate.window_kl:
             stage, reason = "race", "its output on validation text is not finite"
-            kl = candidate.kl if candidate.kl < math.inf else None
-            facts |= {"windows": len(candidate.window_kl), "kl": kl, "leader_kl": pick and pick.kl}
+            kl = candidate.loss if candidate.loss < math.inf else None
+            facts |= {"windows": len(candidate.window_kl), "kl": kl, "leader_kl": pick and pick.loss}
             if pick and kl is not None:
                 reason = (
                     f"KL {kl:.4g} at {known.size_mb:.6g} MB on {len(candidate.window_kl)} validation windows, "
-                    f"against {pick.kl:.4g} at {pick.size_mb:.6g} MB for {pick.name}"
+                    f"against {pick.loss:.4g} at {pick.size_mb:.6g} MB for {pick.name}"
                 )
         elif candidate.asked:
             stage, reason = "cut", f"not raced, because {OUT_OF_TIME}"

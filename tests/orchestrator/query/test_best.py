@@ -5,8 +5,9 @@ import pytest
 import yaml
 from scipy import stats
 
+from orchestrator.choice.goal import Goal
 from orchestrator.choice.paired import difference
-from orchestrator.query.best import Limits, find_rankings, pick, spec_entry
+from orchestrator.query.best import find_rankings, pick, spec_entry
 from orchestrator.query.tradeoffs import pareto_front, savings
 from quant.config import MethodConfig
 from quant.errors import InputError
@@ -30,13 +31,13 @@ def ranking(tmp_path):
 @pytest.mark.parametrize(
     ("limits", "expected"),
     [
-        (Limits(), ("woq", 8)),
-        (Limits(max_bits=4.1), ("comb_15", 4)),
-        (Limits(max_bits=4), ("woq", 3)),  # 4-bit codes take 4.02 with their scales
-        (Limits(max_size_mb=190), ("woq", 6)),
-        (Limits(max_kl=0.16), ("comb_15", 4)),
-        (Limits(max_kl=0.7), ("comb_15", 4)),  # the better of two of one size
-        (Limits(max_kl=0.1, max_bits=7), ("woq", 6)),
+        (Goal(), ("woq", 8)),
+        (Goal(max_bits=4.1), ("comb_15", 4)),
+        (Goal(max_bits=4), ("woq", 3)),  # 4-bit codes take 4.02 with their scales
+        (Goal(max_size_mb=190), ("woq", 6)),
+        (Goal(max_kl=0.16), ("comb_15", 4)),
+        (Goal(max_kl=0.7), ("comb_15", 4)),  # the better of two of one size
+        (Goal(max_kl=0.1, max_bits=7), ("woq", 6)),
     ],
 )
 def test_the_pick(ranking, limits, expected):
@@ -47,10 +48,10 @@ def test_the_pick(ranking, limits, expected):
 @pytest.mark.parametrize(
     ("limits", "message"),
     [
-        (Limits(max_bits=3), "fewest bits per weight are 3.02"),
-        (Limits(max_kl=0.001), "lowest KL is 0.0025"),
-        (Limits(max_wer=0.1), "use --max-kl"),
-        (Limits(max_size_mb=float("nan")), "--max-size-mb is nan"),
+        (Goal(max_bits=3), "fewest bits per weight are 3.02"),
+        (Goal(max_kl=0.001), "lowest KL is 0.0025"),
+        (Goal(max_wer=0.1), "use --max-kl"),
+        (Goal(max_size_mb=float("nan")), "--max-size-mb is nan"),
     ],
 )
 def test_limits_that_nothing_meets_say_what_is_nearest(ranking, limits, message):
@@ -75,7 +76,7 @@ def test_tied_is_not_the_same_as_cannot_tell(tmp_path):
         "tanh": WINDOWS * 0.1 + 0.02 + 0.001 * wobble,  # surely 20% worse
     }
     rows = [comb(name, kl=float(kl.mean()), window_kl=kl.tolist()) for name, kl in windows.items()]
-    chosen = pick(ranking_of(tmp_path, rows), Limits())
+    chosen = pick(ranking_of(tmp_path, rows), Goal())
     found = [[r["function"] for r in group] for group in ([chosen.row], chosen.tied, chosen.undecided)]
     assert found == [["asinh"], ["log"], ["erf"]]
 
@@ -101,7 +102,7 @@ def test_speech_is_ranked_by_wer(tmp_path):
     ranking = ranking_of(
         tmp_path, [row(bits=b, wer=wer, kl_divergence=None) for b, wer in ((4, 0.3), (6, 0.15), (8, 0.16))]
     )
-    assert [pick(ranking, limits).row["bits"] for limits in (Limits(), Limits(max_wer=0.3))] == [6, 4]
+    assert [pick(ranking, limits).row["bits"] for limits in (Goal(), Goal(max_wer=0.3))] == [6, 4]
 
 
 def test_the_front_is_exactly_the_rows_that_nothing_dominates(tmp_path):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from orchestrator.choice.goal import Goal
 from orchestrator.choice.paired import log_kl_ratio
-from orchestrator.query.best import Limits, find_rankings, pick
+from orchestrator.query.best import find_rankings, pick
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report import write_reports
 from tests.orchestrator.command import quantsweep
@@ -134,7 +135,7 @@ def test_the_smaller_of_two_indistinguishable_files_wins(tmp_path, ratios, small
         for bits, kl, size in ((5, windows, 120.0), (4, windows * ratios, 100.0))
     ]
     store_run(tmp_path, rows)
-    chosen = pick(find_rankings(tmp_path, None, None, None)[0], Limits())
+    chosen = pick(find_rankings(tmp_path, None, None, None)[0], Goal())
     assert (chosen.row["bits"], chosen.instead_of is not None) == ((4, True) if smaller_wins else (5, False))
 
 

@@ -15,7 +15,7 @@ WINDOWS = [0.8, 1.3, 0.9, 1.1, 0.7, 1.2]
 def play(truth, **rules):
     """`truth` maps a name to its size, its KL, its forecast, and its KL once it is tuned."""
     entrants = [
-        Candidate(name, [Candidate(f"{name} tuned")], size, ["vllm (SM80+)"], forecast)
+        Candidate(name, [Candidate(f"{name} tuned")], forecast, size_mb=size, runs_on=["vllm (SM80+)"])
         for name, (size, _, forecast, _) in truth.items()
     ]
     contest, waves = Contest(Search(**{"finalists": 2, **rules}), entrants), []
@@ -59,7 +59,7 @@ def test_the_pick_is_the_smallest_within_the_kl_however_the_forecasts_are_scaled
     truth = ladder(seed, scale)
     contest, _ = play(truth, max_kl=limit)
     assert contest.finalists[0].size_mb == min(size for size, kl, *_ in truth.values() if bound(kl) <= limit)
-    assert contest.meets(contest.finalists[0])
+    assert contest.goal.meets(contest.finalists[0])
     assert sum(each.asked for each in contest.entrants) <= 7
 
 
@@ -99,7 +99,7 @@ def test_tuning_can_bring_a_smaller_file_within_the_kl():
 def test_a_mean_within_the_kl_is_not_enough():
     contest, _ = play({"small": (5, 0.099, 0.099, 0.099), "large": (6, 0.05, 0.05, 0.05)}, max_kl=0.1)
     assert contest.finalists[0].size_mb == 6
-    assert contest.upper_bound(contest.finalists[0]) == pytest.approx(bound(0.05))
+    assert contest.goal.upper_bound(contest.finalists[0]) == pytest.approx(bound(0.05))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_mean_within_the_kl_is_not_enough():
 def test_if_nothing_meets_the_goal_the_closest_is_named(limits, closest):
     contest, _ = play(ladder(0, 1), **limits)
     assert contest.finalists[0].size_mb == closest
-    assert not contest.meets(contest.finalists[0])
+    assert not contest.goal.meets(contest.finalists[0])
 
 
 def test_a_collapsed_favourite_gives_way_to_the_next():
