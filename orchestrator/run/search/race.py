@@ -1,11 +1,11 @@
 """The rules of one race, apart from who computes its scores."""
 
 import math
-import statistics
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.choice.paired import standard_error, t_reach
 from orchestrator.spec import Search
 
 
@@ -41,11 +41,11 @@ class Race:
             yield start, stop
             start, stop = stop, min(2 * stop, self.rules.max_windows)
 
-    def screen(self, groups: Mapping[Hashable, Sequence[str]]) -> list[Drop]:
+    def screen(self, groups: Sequence[Sequence[str]]) -> list[Drop]:
         """Drops fits far worse than the best of their group. Errors of two groups are not comparable."""
         assert self.rules.screen is not None
         drops = []
-        for group in groups.values():
+        for group in groups:
             known = sorted((name for name in group if name in self.errors), key=self.errors.__getitem__)
             for name in known[self.rules.finalists :]:
                 error, best = self.errors[name], self.errors[known[0]]
@@ -99,10 +99,8 @@ class Race:
         own, theirs = _mean([pair[0] for pair in pairs]), _mean([pair[1] for pair in pairs])
         stderr = bound = None
         if len(pairs) > 1 and own is not None and theirs is not None:
-            from scipy.special import stdtrit
-
-            stderr = statistics.stdev(a - b for a, b in pairs) / math.sqrt(len(pairs))
-            bound = own - theirs - float(stdtrit(len(pairs) - 1, self.rules.confidence)) * stderr
+            stderr = standard_error([a - b for a, b in pairs])
+            bound = own - theirs - t_reach(stderr, len(pairs), self.rules.confidence)
         return {
             "stage": "race",
             "windows": len(pairs),
@@ -119,7 +117,7 @@ class Race:
 
     def _remove(self, drops: list[Drop]) -> list[Drop]:
         out = {drop.candidate for drop in drops}
-        self.alive = [name for name in self.alive if name not in out]
+        self.alive[:] = [name for name in self.alive if name not in out]
         return drops
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from orchestrator import SweepSpec, run_sweep
 from orchestrator.planning.dry_run import dry_run
-from orchestrator.run.search import base
+from orchestrator.run.search import loop
 from orchestrator.run.search.race import Race
 from orchestrator.spec import Search
 from quant.config.catalog import MethodInfo
@@ -139,15 +139,15 @@ def test_a_journal_of_format_1_answers_only_trials_known_to_compute_in_float32(s
     search.change(models=[{"path": "./model", "dtype": "bfloat16" if kind == "bfloat16" else "float32"}])
 
     def as_released(self, trial, *windows):
-        corpus = self._coordinator.plan.corpora[trial.dataset.name]
+        corpus = self.coordinator.plan.corpora[trial.dataset.name]
         old_id = trial.model_copy(update={"logits_dtype": None}).trial_id
         return digest([2, old_id, corpus.calibration.fingerprint, corpus.reserved, windows])
 
     with monkeypatch.context() as patch:
-        patch.setattr(base.BaseSearch, "_question", as_released)
+        patch.setattr(loop.Loop, "question", as_released)
         search.execute()
     raced = len(search.events("race"))
     if kind == "plug-in":
-        monkeypatch.setattr(base, "method_info", lambda _: MethodInfo("some:Plugin", plugin=True))
+        monkeypatch.setattr(loop, "method_info", lambda _: MethodInfo("some:Plugin", plugin=True))
     search.execute()
     assert raced and len(search.events("race")) == (raced if kind == "float32" else 2 * raced)
