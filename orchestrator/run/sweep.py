@@ -24,8 +24,8 @@ from orchestrator.run.display import Display
 from orchestrator.run.monitor import Monitor
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.rows import own_version
-from orchestrator.run.search.picker import Picker
-from orchestrator.run.search.searcher import Searcher
+from orchestrator.run.search.kinds import begin_searches
+from orchestrator.run.search.loop import Loop
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
 from orchestrator.store.location import locate
@@ -144,8 +144,7 @@ def _run(
     coordinator = Coordinator(plan, cluster, recorder, monitor, interrupts, options)
     direct = recorder.open_trials
     if plan.spec.search and options.trial_keys is None:
-        search = Picker if plan.spec.search.has_goal else Searcher
-        direct = search(coordinator, plan.spec.search, options, manifest).begin(trials)
+        direct = begin_searches(Loop(coordinator, plan.spec.search, options, manifest), trials)
     coordinator.submit(map(coordinator.measure, direct))
     if recorder.open_trials:
         monitor.say(f"running on {cluster}")

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
+from orchestrator.choice.goal import Goal
 from orchestrator.importer import import_tables, layout
-from orchestrator.query.best import Limits, find_rankings, pick
+from orchestrator.query.best import find_rankings, pick
 from orchestrator.report import write_reports
 from orchestrator.store import load_results, read_rows
 from orchestrator.store.schema import TABLE_COLUMNS
@@ -116,7 +117,7 @@ def test_files_share_neither_functions_nor_reports_nor_a_ranking_with_each_other
     }
     assert [ranking.imported for ranking in find_rankings(tmp_path, None, None, None)] == [False]
     rankings = find_rankings(tmp_path, None, None, "imported")
-    assert sorted(pick(ranking, Limits()).row["method"] for ranking in rankings) == ["comb_3", "woq"]
+    assert sorted(pick(ranking, Goal()).row["method"] for ranking in rankings) == ["comb_3", "woq"]
 
 
 @pytest.mark.parametrize("suffix", [".tsv", ".md"])
@@ -142,7 +143,7 @@ def test_a_speech_table_is_ranked_by_wer(tmp_path):
     ]
     text = "".join("\t".join(map(str, line)) + "\n" for line in [TABLE_COLUMNS, *lines])
     assert import_tables([save(tmp_path, text)], tmp_path)[0].collapsed == 1
-    assert pick(find_rankings(tmp_path, "w", None, None)[0], Limits()).row["bits"] == 8
+    assert pick(find_rankings(tmp_path, "w", None, None)[0], Goal()).row["bits"] == 8
 
 
 def test_the_reference_tables(tmp_path, shared):
