@@ -242,14 +242,8 @@ def recommend(ranking: Ranking, runtime: str = "") -> Answer | None:
         return None
     loaded = loaded_by(ranking, runtime) if runtime else ranking
     for search in loaded.searches:
-        goal = replace(search.goal, runtime=runtime or search.goal.runtime, confidence=None)
-        if search.met and search.goal.runtime in ("", goal.runtime):
-            answer = Answer(
-                loaded, goal, search.row, f"{search.sweep} picked it as {search.aim}", search=search
-            )
-            if goal.max_kl is not None and search.row[KL.column] > goal.max_kl:
-                answer.warnings.append(f"Its KL on the test text is over the limit of {goal.max_kl:.12g}.")
-            return _with_doubts(answer, _choose(loaded, goal))
+        if search.met and (not runtime or search.goal.runtime in ("", runtime)):
+            return _searchs_answer(loaded, search, runtime or search.goal.runtime)
     close = Goal(runtime)
     if ranking.metric is KL:
         close = Goal(runtime, max_kl=0.05)
@@ -258,6 +252,18 @@ def recommend(ranking: Ranking, runtime: str = "") -> Answer | None:
     elif ranking.base:
         close = Goal(runtime, min_accuracy=round(ranking.base["accuracy"] * 0.99, 4))
     return pick(ranking, close if _choose(loaded, close).within else Goal(runtime))
+
+
+def _searchs_answer(ranking: Ranking, search: SearchPick, runtime: str) -> Answer:
+    """A search's pick, with whatever the test text says against it."""
+    goal = replace(search.goal, runtime=runtime, confidence=None)
+    reason = f"the search {search.sweep} picked it as {search.aim}"
+    answer, found = Answer(ranking, goal, search.row, reason, search=search), _choose(ranking, goal)
+    if goal.max_kl is not None and search.row[KL.column] > goal.max_kl:
+        answer.warnings.append(f"Its KL on the test text is over the limit of {goal.max_kl:.12g}.")
+    if found.within and (first := found.within[0].row) is not search.row:
+        answer.warnings.append(f"By the mean on the test text, that goal would pick {trial_name(first)}.")
+    return _with_doubts(answer, found)
 
 
 def spec_entry(row: Row) -> str | None:

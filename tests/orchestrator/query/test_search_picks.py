@@ -70,6 +70,7 @@ def test_each_runtime_gets_the_newest_search_that_was_made_for_it(tmp_path):
         ("transformers", "Ship woq, 6 bits"),
     ]
     assert "on the test text is over the limit of 0.15" in page and "within 90 MB" not in page
+    assert "on the test text, that goal would pick woq, 6 bits." in page
     search(tmp_path, 8, 3, sweep="other", runtime="transformers", max_size_mb=200.0)
     assert list(recommended(reports(tmp_path)[0]).values()) == [f"Ship woq, {n} bits" for n in (8, 5, 8)]
 
