@@ -4,7 +4,7 @@ import math
 import pkgutil
 from dataclasses import dataclass
 
-from orchestrator.auto.goal import Goal, OutOfReachError
+from orchestrator.choice.goal import Goal, OutOfReachError
 from quant.config import MethodConfig
 from quant.targets.menu import Entry, Menu, Shapes
 from quant.targets.registry import RUNTIMES
