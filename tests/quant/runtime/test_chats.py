@@ -14,6 +14,7 @@ from quant import quantize
 from quant.config.trial import Trial
 from quant.data import load_calibration, load_data
 from quant.errors import InputError
+from quant.runtime.quantizer import calibration_of, layers_of
 from quant.runtime.session import Session
 from quant.runtime.tokens import token_source
 from tests.tiny import CHAT_TEMPLATE, tiny_chats, tiny_model, tiny_trial, write_chats, write_text
@@ -191,3 +192,16 @@ def test_a_token_that_the_model_lacks_is_named(tmp_path, use, kind):
     spec |= {"methods": [WOQ], "search": True} if use == "raced" else {"methods": [GPTQ]}
     with pytest.raises(InputError, match=r"gives token 227, but it knows only 227\. That token is 'tux'"):
         run_sweep(spec, tmp_path / "results", in_process=True)
+
+
+@pytest.mark.parametrize(("chats", "weighed"), [(False, True), (True, False)])
+def test_a_windows_first_prediction_is_weighed_only_where_it_is_scored(
+    model_dir, text_file, tmp_path, chats, weighed
+):
+    other = write_chats(tmp_path / "c.jsonl") if chats else write_text(tmp_path / "t.txt", seed=1)
+    trial, _, text = tiny_trial(model_dir, text_file, other, eval=WINDOW, **GPTQ)
+    loaded = Session("cpu").load(trial)
+    # The last block's output for the first token reaches no other prediction.
+    last = [layer for layer in layers_of(loaded, trial) if layer.name.endswith("down_proj")][-1]
+    first, later = calibration_of(loaded, trial, text).sensitivities(loaded.original, [last], 0)[last]
+    assert later.all() and bool(first.any()) is weighed
