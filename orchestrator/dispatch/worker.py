@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.redact import redact
 from orchestrator.tasks import Call, Hardware, Outcome, WorkerInfo, WorkerSetup
+from quant.config.catalog import introduce
 from quant.config.hardware import library_versions
 from quant.config.measurement import Progress
 from quant.config.trial import Trial
@@ -82,6 +83,9 @@ class Worker:
         assert corpus is not None
         self._left_over = getattr(self._session, "progress", None)
         with _reporting(capture) as outcome:
+            for each in (trial, *arguments):
+                if isinstance(each, Trial):
+                    introduce(each.method.method, each.implementation)
             self._stage = "fetching"
             if problem := self._fetch(trial, weights=call != "check"):
                 outcome.fault, outcome.error = "node", problem

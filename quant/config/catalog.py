@@ -5,7 +5,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -111,16 +111,22 @@ BUILT_IN = {
 }
 
 
+_introduced: dict[str, EntryPoint] = {}
+
+
+def introduce(name: str, implementation: str) -> None:
+    """Makes a planned method known on a node that was sent a plug-in's code, and lacks its entry point."""
+    _introduced[name] = EntryPoint(name, implementation, ENTRY_POINT_GROUP)
+
+
 @functools.cache
 def method_info(name: str) -> MethodInfo:
     """A built-in method, or one that an installed package offers through its entry point."""
     if name in BUILT_IN:
         return BUILT_IN[name]
-    offered = entry_points(group=ENTRY_POINT_GROUP)
-    if name not in offered.names:
-        raise InputError(
-            f"unknown method {name[:80]!r}; {suggest(name, [*BUILT_IN, *sorted(offered.names)])}"
-        )
+    installed = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if name not in (offered := _introduced | installed):
+        raise InputError(f"unknown method {name[:80]!r}; {suggest(name, [*BUILT_IN, *sorted(installed)])}")
     try:
         cls = offered[name].load()
         # An edit to the class's file must not be served the scores of the code before it.

@@ -58,7 +58,7 @@ def scored_windows(model, spec_path):
     spec = SweepSpec.from_file(spec_path)
     (corpus,) = make_plan(spec).corpora.values()
     ids = transformers.AutoTokenizer.from_pretrained(model)(corpus.scored.text)["input_ids"]
-    return torch.tensor(ids[: spec.eval.max_tokens]).view(-1, spec.eval.window)
+    return torch.tensor(ids[: spec.eval.max_tokens]).unfold(0, spec.eval.window, spec.eval.window)
 
 
 def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs_it(auto, model):

@@ -216,7 +216,6 @@ def test_a_wrong_token_or_a_dead_address_exits_2(cluster, sweep):
         )
 
 
-@pytest.mark.slow
 def test_a_plug_in_reaches_a_node_that_lacks_it(cluster, sweep, llama_dir):
     site = sweep.folder / "site"
     (site / "mine-1.dist-info").mkdir(parents=True)
