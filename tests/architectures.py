@@ -24,7 +24,7 @@ TEXT = {
     "qwen3_5_text": _HYBRID,
     "gemma3_text": dict(SIZES, sliding_window=16, layer_types=["sliding_attention", "full_attention"]),
     "gemma3n_text": dict(_SHARING, activation_sparsity_pattern=[0.0] * 4, laurel_rank=8),
-    "gemma4_text": dict(_SHARING, global_head_dim=16),
+    "gemma4_text": dict(_SHARING, global_head_dim=32),
     "phi3": SIZES,
     "gpt_oss": dict(SIZES, num_local_experts=4, num_experts_per_tok=2, sliding_window=16),
     "gpt2": dict(vocab_size=264, n_embd=32, n_layer=2, n_head=2, n_positions=128, initializer_range=0.1),

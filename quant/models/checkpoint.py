@@ -22,6 +22,10 @@ _HASHED = ("*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
 _HASHED_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _DTYPES: dict[str, Dtype] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _SETTLED_S = 2.0
+_HIDDEN = ("hidden_size", "n_embd", "d_model")
+_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "decoder_ffn_dim")
+_EXPERT_WIDTHS = ("moe_intermediate_size",)
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def folder_fingerprint(folder: Path) -> str:
@@ -102,16 +106,16 @@ def config_dtype(config: dict) -> Dtype | None:
 
 def config_shape(config: dict) -> ModelShape | None:
     """Reads the model's sizes, under any of the names that the common architectures give them."""
-    hidden = _size(config, "hidden_size", "n_embd", "d_model")
-    blocks = _size(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    hidden, blocks = _size(config, *_HIDDEN), _block_settings(config)
     if not hidden or not blocks:
         return None
-    widths = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "decoder_ffn_dim")
+    experts = _size(config, *_EXPERTS) or 1
+    widths = (_size(block, *_EXPERT_WIDTHS * (experts > 1), *_WIDTHS) for block in blocks)
     return ModelShape(
-        blocks=blocks + _size(config, "encoder_layers"),
+        blocks=len(blocks) + _size(config, "encoder_layers"),
         hidden=hidden,
-        intermediate=_size(config, *widths) or 4 * hidden,
-        experts=_size(config, "num_local_experts", "num_experts", "n_routed_experts") or 1,
+        intermediate=max(widths) or 4 * hidden,
+        experts=experts,
     )
 
 
@@ -119,13 +123,39 @@ def config_parameters(config: dict) -> int | None:
     """Estimates how many parameters a decoder of this configuration has in its projections and embeddings."""
     if (shape := config_shape(config)) is None:
         return None
-    text, heads = text_part(config), _size(config, "num_attention_heads", "n_head") or 1
-    head = _size(config, "head_dim") or shape.hidden // heads
-    attention = 2 * head * (heads + (_size(config, "num_key_value_heads") or heads))
-    gated = text.get("hidden_act") in ("silu", "swish") or "hidden_activation" in text
-    mlp = (3 if gated else 2) * shape.intermediate * shape.experts
-    embeddings = _size(config, "vocab_size") * (1 if text.get("tie_word_embeddings", True) else 2)
-    return shape.hidden * (shape.blocks * (attention + mlp) + embeddings)
+    text, blocks = text_part(config), _block_settings(config)
+    matrices = 3 if text.get("hidden_act") in ("silu", "swish") or "hidden_activation" in text else 2
+    rows = _size(config, "vocab_size") * (1 if text.get("tie_word_embeddings", True) else 2)
+    for number, block in enumerate(blocks + blocks[:1] * (shape.blocks - len(blocks))):
+        heads = _size(block, "num_attention_heads", "n_head") or 1
+        head = _size(block, "head_dim") or shape.hidden // heads
+        rows += 2 * head * (heads + (_size(block, "num_key_value_heads") or heads))
+        if shape.experts > 1 and number >= _size(config, "first_k_dense_replace"):
+            rows += matrices * shape.intermediate * shape.experts
+        else:
+            rows += matrices * (_size(block, *_WIDTHS) or shape.intermediate)
+    inputs = _size(config, "vocab_size_per_layer_input") * _size(config, "hidden_size_per_layer_input")
+    return shape.hidden * rows + shape.blocks * inputs
+
+
+def _block_settings(config: dict) -> list[dict]:
+    """The settings of each block. config.json has several ways to say that they differ."""
+    text, count = text_part(config), _size(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    lists = {key: value for key, value in text.items() if isinstance(value, list) and len(value) == count}
+    own = {str(key).lstrip("0") or "0": value for key, value in (text.get("per_layer_config") or {}).items()}
+    blocks = [
+        text | {key: value[n] for key, value in lists.items()} | own.get(str(n), {}) for n in range(count)
+    ]
+    for number, block in enumerate(blocks):
+        if block.get("layer_types") == "full_attention":
+            block["head_dim"] = _size(block, "global_head_dim", "head_dim")
+            if block.get("attention_k_eq_v"):
+                block["num_key_value_heads"] = _size(
+                    block, "num_global_key_value_heads", "num_key_value_heads"
+                )
+        if block.get("use_double_wide_mlp") and number >= count - _size(block, "num_kv_shared_layers"):
+            block["intermediate_size"] = 2 * _size(block, "intermediate_size")
+    return blocks
 
 
 def text_part(config: dict) -> dict:
