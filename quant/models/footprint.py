@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from quant.config.model import ModelShape
+from quant.models.blocks import block_heads
 
 USABLE_SHARE = (
     0.92  # of a GPU's free memory. The rest is for the allocator's gaps and the libraries' own needs.
@@ -53,7 +54,7 @@ class Footprint:
             largest_matrix=max(map(math.prod, matrices), default=0),
             widest=max(map(max, matrices), default=1),
             expert_hessians=max(experts, default=0),
-            score_heads=getattr(config, "num_attention_heads", 0) if eager else 0,
+            score_heads=max(each.heads for each in block_heads(config)) if eager else 0,
         )
 
     @classmethod

@@ -10,6 +10,7 @@ from quant.config.trial import Trial, digest
 from quant.data.conversations import ChatEncoder
 from quant.data.mixed import Amount, Start, starts
 from quant.errors import InputError
+from quant.models.blocks import block_heads
 from quant.models.sampling import Draft, sample
 from quant.products import accurate_to
 from quant.progress import advance, phase
@@ -56,11 +57,7 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
 
 def _token_bytes(config: Any, itemsize: int) -> int:
     """What the keys and values of one token take, if every block keeps them."""
-    config = config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    shared, size = (getattr(config, name, None) for name in ("num_key_value_heads", "head_dim"))
-    width = config.hidden_size // heads if not isinstance(size, int) else size
-    return 2 * config.num_hidden_layers * (shared if isinstance(shared, int) else heads) * width * itemsize
+    return itemsize * sum(each.kv_heads * (each.head_size + each.value_size) for each in block_heads(config))
 
 
 def _even_batches(drafts: list[Draft], fitting: float) -> list[list[Draft]]:

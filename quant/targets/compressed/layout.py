@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from quant.errors import UnsupportedError
+from quant.models.blocks import block_heads
 from quant.models.kv_cache import SCALES, quantized_caches
 from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_modules, stored_in, unquantized
 from quant.stored import StoredWeight
@@ -99,17 +100,17 @@ class CompressedLayout:
 
 def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> ServedModel:
     """What a runtime sees of a model with these layers."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
+    first, *others = dict.fromkeys(block_heads(model.config))
     return ServedModel(
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
         pluggable_attention=model.is_backend_compatible() or model._can_set_attn_implementation(),
         encoder_decoder=model.config.is_encoder_decoder,
         stateful=any(name.endswith((".D", ".time_decay")) for name, _ in model.named_parameters()),
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_size=getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads,
+        heads=first.heads,
+        kv_heads=first.kv_heads,
+        head_size=first.head_size,
+        other_heads=others,
         layers=layers,
         kv_cache=bool(quantized_caches(model)),
     )

@@ -7,6 +7,7 @@ import copy
 import re
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from quant.errors import InputError, UnsupportedError
+from quant.models.blocks import block_configs
 from quant.models.checkpoint import config_dtype, read_config
 from quant.models.foreign import quantization_config
 from quant.targets.base import Verdict
@@ -50,8 +52,8 @@ def check_config(folder: Path, model: Any) -> None:
         if type(model).__module__.startswith("transformers.models."):
             raise another_model(folder, "transformers does not know its architecture") from None
         own = type(model.config).from_pretrained(folder).get_text_config()
-    for key in _SETTINGS:
-        found, wanted = getattr(own, key, None), getattr(model.config.get_text_config(), key, None)
+    for key, blocks in product(_SETTINGS, zip(block_configs(own), block_configs(model.config), strict=False)):
+        found, wanted = (getattr(block, key, None) for block in blocks)
         if found != wanted:
             raise another_model(folder, f"its `{key}` is {found!r:.80}, and the model's is {wanted!r:.80}")
 

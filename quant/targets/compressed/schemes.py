@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from quant.errors import UnsupportedError
+from quant.models.blocks import Heads
 
 # Servers multiply by the layers of each of these at once, where they lie in one module.
 _FUSED = (
@@ -98,6 +99,12 @@ class ServedModel:
     kv_cache: bool = False
     """Whether its KV cache is quantized."""
     kv_number: str = "fp8"
+    other_heads: Sequence[Heads] = ()
+    """Those of the blocks that differ from the first."""
+
+    @property
+    def head_sizes(self) -> set[int]:
+        return {self.head_size, *(each.head_size for each in self.other_heads)}
 
 
 def check_fused(model: ServedModel) -> None:
@@ -120,5 +127,6 @@ def tensor_parallel(model: ServedModel, misfit: Callable[[ServedModel, int], str
     """The numbers of GPUs that the model can be split over, such as `TP 1/2`. `misfit` gives a cause against one."""
     if cause := misfit(model, 1):
         raise UnsupportedError(cause)
-    shared = (n for n in _DEGREES if not (model.heads % n or (model.kv_heads % n and n % model.kv_heads)))
+    counts = [(model.heads, model.kv_heads), *(each[:2] for each in model.other_heads)]
+    shared = (n for n in _DEGREES if not any(heads % n or (kv % n and n % kv) for heads, kv in counts))
     return "TP " + "/".join(str(degree) for degree in shared if not misfit(model, degree))

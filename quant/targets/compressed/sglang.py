@@ -16,7 +16,7 @@ def _support(model: ServedModel) -> Conditions:
     """The GPUs and tensor-parallel degrees with which SGLang computes what was scored."""
     if not model.pluggable_attention or model.encoder_decoder or model.stateful:
         raise UnsupportedError(f"it is not known to serve {model.architecture}")
-    if model.kv_cache and (model.kv_number != "fp8" or model.head_size < 32):
+    if model.kv_cache and (model.kv_number != "fp8" or min(model.head_sizes) < 32):
         raise UnsupportedError("a quantized KV cache must be FP8, with heads of 32 numbers or more")
     check_fused(model)
     needs = [_oldest_gpu(layer.scheme, layer.expert) for layer in model.layers if layer.scheme]

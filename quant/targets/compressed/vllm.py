@@ -97,9 +97,9 @@ def _experts(scheme: Scheme) -> _Gpus:
 def _cache(model: ServedModel) -> _Gpus:
     if model.kv_number != "fp8":
         raise UnsupportedError("its KV cache is not FP8")
-    if model.head_size < 32:
-        raise UnsupportedError(f"an FP8 KV cache needs heads of 32 numbers or more, not {model.head_size}")
-    return _Gpus(80 if model.head_size in _FLASHINFER_HEAD_SIZES else 89)
+    if (smallest := min(model.head_sizes)) < 32:
+        raise UnsupportedError(f"an FP8 KV cache needs heads of 32 numbers or more, not {smallest}")
+    return _Gpus(80 if model.head_sizes.issubset(_FLASHINFER_HEAD_SIZES) else 89)
 
 
 def _misfit(model: ServedModel, degree: int) -> str | None:
