@@ -17,13 +17,14 @@ from quant.config.trial import Trial
 from quant.errors import InputError
 from quant.formats.gguf import GgufFormat
 from quant.models.foreign import is_gguf
-from quant.models.modules import quantized_modules
+from quant.models.modules import QuantizedExperts, quantized_modules, stored_in
 from quant.stored import DenseWeight
 from quant.targets.base import Conditions
 from quant.targets.container import Container, code_block, escaped
 from quant.targets.foreign import ForeignCheckpoint
 from quant.targets.gguf import GGUF, LLAMA_CPP
 from quant.targets.gguf.description import description_of, padded
+from quant.targets.gguf.listing import value_of
 from quant.targets.gguf.llama_cpp import run_file
 from quant.targets.gguf.reader import read_gguf
 from quant.targets.gguf.tensors import GgufTensor
@@ -47,22 +48,24 @@ class GgufFile(Container):
 
     def write(self, model: Any, folder: Path, trial: Trial | None) -> None:
         """The file is named after the model and its mix."""
-        stored = {path: module.stored for path, module in quantized_modules(model).items()}
-        if other := next((path for path, weight in stored.items() if not _is_held(weight)), None):
-            raise InputError(f"{_HOLDS}, and {other} is stored otherwise")
-        description = description_of(model)
-        matrices = {tensor.parameter for tensor in description.tensors}
-        weights: dict[str, Any] = {
-            key: weight for path, weight in stored.items() if (key := f"{path}.weight") in matrices
+        stored = {
+            path if isinstance(module, QuantizedExperts) else f"{path}.weight": stored_in(module)
+            for path, module in quantized_modules(model).items()
         }
-        types = {parameter: weight.format_name for parameter, weight in weights.items()}
+        for parameter, each in stored.items():
+            if not all(map(_is_held, each)) or len({weight.format_name for weight in each}) > 1:
+                raise InputError(f"{_HOLDS}, and {parameter.removesuffix('.weight')} is stored otherwise")
+        description = description_of(model)
+        weights: dict[str, Any] = {key: each for key, each in stored.items() if key in description.matrices}
+        types = {parameter: each[0].format_name for parameter, each in weights.items()}
 
         def read(tensor: GgufTensor) -> Tensor:
-            if (weight := weights.get(tensor.parameter)) is None:
-                return model.get_parameter(tensor.parameter)
-            if isinstance(weight, DenseWeight):
-                return weight.matrix.T if tensor.transposed else weight.matrix
-            return weight.blocks
+            if (each := weights.get(tensor.parameter)) is None:
+                return value_of(model, tensor.parameter)
+            if isinstance(each[0], DenseWeight):
+                matrices = torch.stack([weight.matrix.cpu() for weight in each])
+                return matrices.mT if tensor.transposed else matrices
+            return torch.cat([weight.blocks.cpu() for weight in each])
 
         name, mix = (trial.model.name, trial.method.type) if trial else (None, None)
         commonest = Counter(types.values()).most_common(1)[0][0]

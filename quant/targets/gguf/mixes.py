@@ -17,6 +17,10 @@ _SMALL_BLOCKS = {
     "IQ4_XS": "IQ4_NL",
 }
 
+VALUE_ROLES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
+# With eight experts attention is a small part of a model, and these mixes give its output five bits.
+_FIVE_BIT_OUTPUT = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+
 
 class Fallback(NamedTuple):
     """A tensor's type before and after its width was taken into account."""
@@ -32,6 +36,9 @@ class Layout(NamedTuple):
     layers: int
     queries_per_key: int
     tied: bool
+    value_blocks: tuple[int, ...] = ()
+    """The blocks that have a value projection. Empty is all."""
+    experts: int = 0
 
 
 def base_type(name: str) -> str:
@@ -52,15 +59,19 @@ def fall_back(block_type: str, columns: int) -> str:
 def wanted_type(name: str, tensor: str, layout: Layout) -> str:
     """The type that a mix asks for in the matrix with this GGUF name, whatever its width."""
     mix, base = canonical_mix(name), base_type(name)
-    if tensor == ("token_embd.weight" if layout.tied else "output.weight"):
+    if tensor == "output.weight" or (layout.tied and tensor.endswith("token_embd.weight")):
         return "Q8_0" if base == "Q8_0" else "Q6_K"
     if not tensor.startswith("blk."):
         return base
-    _, layer, role, _ = tensor.split(".")
-    if role in ("attn_v", "attn_qkv"):
+    _, layer, role, *_ = tensor.split(".")
+    if layout.experts == 8 and role in (*VALUE_ROLES, "attn_k"):
+        return "Q8_0"
+    if layout.experts == 8 and role == "attn_output":
+        return "Q5_K" if mix in _FIVE_BIT_OUTPUT else base
+    if role in VALUE_ROLES:
         chosen = _value_types(int(layer), layout).get(mix, base)
         return "Q5_K" if chosen in ("Q3_K", "Q4_K") and _counts_as_70b(layout) else chosen
-    if role == "ffn_down":
+    if role.startswith("ffn_down"):
         return _down_types(int(layer), layout.layers).get(mix, base)
     if role == "attn_output":
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix, base)
@@ -69,12 +80,14 @@ def wanted_type(name: str, tensor: str, layout: Layout) -> str:
 
 def _value_types(layer: int, layout: Layout) -> dict[str, str]:
     """The mixes that give this layer's value projection more bits, and the type that each gives it."""
+    blocks = layout.value_blocks or range(layout.layers)
+    layer = blocks.index(layer)  # llama.cpp counts these projections, and not the blocks
     types = {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if layer < 2 else "Q4_K", "Q3_K_L": "Q5_K"}
     if layout.queries_per_key >= 4:
         types.update(Q2_K="Q4_K", Q2_K_S="Q4_K", IQ4_NL="Q5_K", IQ4_XS="Q5_K")
     if layer < 4:
         types.update(Q4_K_S="Q5_K")
-    if _is_favoured(layer, layout.layers):
+    if _is_favoured(layer, len(blocks)):
         types.update(Q4_K_M="Q6_K", Q5_K_M="Q6_K")
     return types
 

@@ -1,7 +1,9 @@
 """Writing a GGUF file, one tensor at a time."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -11,8 +13,9 @@ from torch import Tensor
 
 from quant.config.gguf_types import canonical_mix
 from quant.errors import InputError
+from quant.targets.gguf.arranging import arranged, picked
 from quant.targets.gguf.description import GgufModel
-from quant.targets.gguf.tensors import GgufTensor
+from quant.targets.gguf.tensors import GgufTensor, data_bytes
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -25,9 +28,9 @@ def write_gguf(
     """Writes a file of exactly `description.size(types)` bytes, which appears only once it is complete.
 
     `file_type` is the mix or floating-point type that llama.cpp shows for the file. `read` is called once for
-    each tensor, in order. For one that is stored in floating point, it gives the parameter as transformers
-    holds it. For one in a block type, it gives uint8 [rows, bytes per row], with a row for each output in the
-    order of transformers.
+    each parameter of each tensor, in order. For one that is stored in floating point, it gives the parameter as
+    transformers holds it. For one in a block type, it gives uint8 [rows, bytes per row], with a row for each output
+    of each expert in the order of transformers, and with the file's order of columns.
     """
     stored = list(zip(description.tensors, description.stored_types(types), strict=True))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -36,10 +39,11 @@ def write_gguf(
     writer.kv_data[0] = {**description.metadata, gguf.Keys.General.FILE_TYPE: label}
     for name, constant in description.constants.items():
         writer.add_tensor_info(name, constant.shape, constant.dtype, constant.nbytes)
-    for tensor, type_name in stored:
+    listed = [(tensor.name, tensor.shape, type_name, tensor.nbytes(type_name)) for tensor, type_name in stored]
+    listed += [(name, shape, kind, data_bytes(shape, kind)) for name, shape, kind, _ in description.carried]
+    for name, shape, type_name, size in listed:
         # With any dtype but uint8, the writer takes the shape to count weights and not bytes.
-        size, kind = tensor.nbytes(type_name), gguf.GGMLQuantizationType[type_name]
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("float32"), size, kind)
+        writer.add_tensor_info(name, shape, np.dtype("float32"), size, gguf.GGMLQuantizationType[type_name])
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -47,7 +51,9 @@ def write_gguf(
         for constant in description.constants.values():
             writer.write_tensor_data(constant)
         for tensor, type_name in stored:
-            writer.write_tensor_data(_file_bytes(tensor, type_name, read(tensor)))
+            writer.write_tensor_data(_file_bytes(tensor, type_name, read))
+        for each in description.carried:
+            writer.write_tensor_data(each.data())
         writer.close()
         partial.replace(path)
     finally:
@@ -61,23 +67,21 @@ def _file_type(name: str) -> gguf.LlamaFileType:
     return gguf.LlamaFileType[f"MOSTLY_{name if name in _DTYPES else canonical_mix(name)}"]
 
 
-def _file_bytes(tensor: GgufTensor, type_name: str, given: Tensor | np.ndarray) -> np.ndarray:
+def _file_bytes(tensor: GgufTensor, type_name: str, read: Reader) -> np.ndarray:
     """The tensor's data in llama.cpp's layout."""
-    value = torch.as_tensor(given).detach().cpu()
-    floating = type_name in _DTYPES
-    if floating:
-        shape = tensor.shape[:: -1 if tensor.transposed else 1]
-    else:
-        shape = (tensor.shape[0], tensor.nbytes(type_name) // tensor.shape[0])
-    if value.shape != shape or not (value.is_floating_point() if floating else value.dtype == torch.uint8):
-        raise ValueError(
-            f"{tensor.parameter} in {type_name} must be {'floating-point' if floating else 'uint8'} "
-            f"{list(shape)}, but it is {value.dtype} {list(value.shape)}"
-        )
-    if floating:
-        value = (value.T if tensor.transposed else value).to(_DTYPES[type_name])
+    parts = (replace(tensor, parameter=name, others=()) for name in tensor.parameters)
+    values = [torch.as_tensor(read(part)).detach().cpu() for part in parts]
+    if type_name in _DTYPES:
+        value = arranged(tensor, values).to(_DTYPES[type_name])
         if not value.isfinite().all():
             raise InputError(f"{tensor.parameter} has values that are not finite in {type_name}")
-    if (order := tensor.row_order()) is not None:
-        value = value[torch.from_numpy(order)]
-    return value.contiguous().view(torch.uint8).numpy()
+        return value.contiguous().view(torch.uint8).numpy()
+    rows = math.prod(tensor.shape[:-1])
+    width = tensor.nbytes(type_name) // rows
+    for value in values:
+        if value.dtype != torch.uint8 or value.shape[-1] != width:
+            raise ValueError(
+                f"{tensor.parameter} in {type_name} must be uint8 {[rows, width]}, "
+                f"but it is {value.dtype} {list(value.shape)}"
+            )
+    return picked(tensor, [value.reshape(-1, width) for value in values]).contiguous().numpy()
