@@ -1,6 +1,7 @@
 """What the methods share that give every matrix of a runtime's file a type, the embeddings and the head included."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
@@ -40,21 +41,32 @@ def weigh_lookups(method: "WholeFileMethod", work: Work) -> None:
 
 
 def fill_file(method: "WholeFileMethod", work: Work) -> None:
-    """Under `target_mb`, gives each tensor the type that lowers the expected KL most for its bytes."""
+    """Under `target_mb`, gives each tensor the type that lowers the expected KL most for its bytes.
+
+    A file holds the experts of one parameter as one tensor, so they get one type.
+    """
     if method.types:
         return
-    options: dict[Layer, list[Option]] = {}
-    names: dict[Layer, list[str]] = {}
+    totals: dict[str, dict[str, Option]] = defaultdict(dict)
     for layer, table in harms(method, work).items():
-        ranked = sorted(
-            (size, table[format] if format else 0.0, name)
-            for name, (format, size) in method.candidates(layer).items()
-        )
+        for name, (format, size) in method.candidates(layer).items():
+            before = totals[layer.path].get(name, Option(0, 0.0))
+            harm = table[format] if format else 0.0
+            totals[layer.path][name] = Option(before.size + size, before.harm + harm)
+    options: dict[str, list[Option]] = {}
+    names: dict[str, list[str]] = {}
+    for path, by_name in totals.items():
+        ranked = sorted((*option, name) for name, option in by_name.items())
         useful = [each for n, each in enumerate(ranked) if all(each[1] < other[1] for other in ranked[:n])]
-        options[layer] = [Option(size, harm) for size, harm, _ in useful]
-        names[layer] = [name for _, _, name in useful]
-    fixed = method.smallest_bytes(work.layers) - sum(each[0].size for each in options.values())
-    types = {layer: names[layer][n] for layer, n in allocate(options, method.budget - fixed).items()}
+        options[path] = [Option(size, harm) for size, harm, _ in useful]
+        names[path] = [name for _, _, name in useful]
+    room = method.budget - method.smallest_bytes(work.layers) + sum(each[0].size for each in options.values())
+    while True:  # a header that spells out offsets grows with the tensors
+        chosen = allocate(options, room)
+        types = {layer: names[layer.path][chosen[layer.path]] for layer in work.layers}
+        if (excess := method.size(types) - method.budget) <= 0 or not any(chosen.values()):
+            break
+        room = sum(options[path][n].size for path, n in chosen.items()) - excess
     method.types = {layer.name: name for layer, name in types.items()}
     if (waste := 1 - method.size(types) / method.budget) > _MOST_WASTE:
         method.notes.append(
