@@ -50,9 +50,9 @@ def fill_file(method: "WholeFileMethod", work: Work) -> None:
     totals: dict[str, dict[str, Option]] = defaultdict(dict)
     for layer, table in harms(method, work).items():
         for name, (format, size) in method.candidates(layer).items():
-            before = totals[layer.path].get(name, Option(0, 0.0))
+            before = totals[method.tensor_of(layer)].get(name, Option(0, 0.0))
             harm = table[format] if format else 0.0
-            totals[layer.path][name] = Option(before.size + size, before.harm + harm)
+            totals[method.tensor_of(layer)][name] = Option(before.size + size, before.harm + harm)
     options: dict[str, list[Option]] = {}
     names: dict[str, list[str]] = {}
     for path, by_name in totals.items():
@@ -63,7 +63,7 @@ def fill_file(method: "WholeFileMethod", work: Work) -> None:
     room = method.budget - method.smallest_bytes(work.layers) + sum(each[0].size for each in options.values())
     while True:  # a header that spells out offsets grows with the tensors
         chosen = allocate(options, room)
-        types = {layer: names[layer.path][chosen[layer.path]] for layer in work.layers}
+        types = {layer: names[method.tensor_of(layer)][chosen[method.tensor_of(layer)]] for layer in work.layers}
         if (excess := method.size(types) - method.budget) <= 0 or not any(chosen.values()):
             break
         room = sum(options[path][n].size for path, n in chosen.items()) - excess
@@ -90,6 +90,10 @@ class WholeFileMethod(CodebookMethod):
     @abstractmethod
     def candidates(self, layer: Layer) -> Mapping[str, Candidate]:
         """The types that the layer can have by name, from the smallest up."""
+
+    def tensor_of(self, layer: Layer) -> str:
+        """A name that is equal for the layers that must have one type."""
+        return layer.path
 
     def size(self, types: Mapping[Layer, str]) -> int:
         """The file's bytes when its layers have these types. A subclass adds whatever else the file holds."""
