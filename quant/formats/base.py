@@ -120,15 +120,20 @@ def looked_up(table: Tensor, places: Tensor) -> Tensor:
     return table.index_select(0, places.flatten().int()).view(places.shape)
 
 
+_BY_COLUMN = ("column_scale", "column_places")
+
+
 class CodedWeight(StoredWeight):
     """A matrix in a format's bytes, times a 16-bit scale for each column if it has a `column_scale`."""
 
     column_scale: Tensor | None
+    column_places: Tensor | None
+    """Each column's place among the codes, where a runtime's file has the columns in another order."""
 
     def __init__(self, format: Format, columns: int, tensors: dict[str, Tensor]) -> None:
         super().__init__(len(next(iter(tensors.values()))), columns, format.bits)
         self.format, self.group_size = format, min(format.group_size or columns, columns)
-        for name, tensor in {**tensors, "column_scale": tensors.get("column_scale")}.items():
+        for name, tensor in {**tensors, **{name: tensors.get(name) for name in _BY_COLUMN}}.items():
             self.register_buffer(name, tensor)
 
     @property
@@ -147,11 +152,16 @@ class CodedWeight(StoredWeight):
 
     def decoded(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Parameters]:
         """The codes and parameters of some rows."""
-        tensors = {name: part[rows] for name, part in self.named_buffers() if name != "column_scale"}
+        tensors = {name: part[rows] for name, part in self.named_buffers() if name not in _BY_COLUMN}
         return self.format.decode(tensors, self.columns)
 
     def restore_rows(self, index: Tensor | slice) -> Tensor:
-        weight = self.format.matrix(*self.decoded(index))
+        return self.matrix_of(*self.decoded(index))
+
+    def matrix_of(self, codes: Tensor, parameters: Parameters) -> Tensor:
+        """The rows that these would stand for."""
+        weight = self.format.matrix(codes, parameters)
+        weight = weight if self.column_places is None else weight[:, self.column_places]
         return weight if self.column_scale is None else weight * decode_scale(self.column_scale)
 
     def restore_plain(self) -> Tensor:

@@ -15,7 +15,6 @@ from quant.methods.work import Work
 from quant.models.head import SplitModel, float32_logits
 from quant.models.layers import Layer
 from quant.models.streaming import recomputed
-from quant.packing import decode_scale
 from quant.progress import advance, phase
 from quant.stored import StoredWeight
 
@@ -57,8 +56,7 @@ class _Trainable(StoredWeight):
         return codes, {name: rounded[name] + (part - part.detach()) for name, part in parameters.items()}
 
     def restore_rows(self, index: Tensor | slice) -> Tensor:
-        weight, scale = self.coded.format.matrix(*self._changed(index)), self.coded.column_scale
-        return weight if scale is None else weight * decode_scale(scale)
+        return self.coded.matrix_of(*self._changed(index))
 
     def restore(self) -> Tensor:
         return self.restore_rows(slice(None))
