@@ -140,7 +140,8 @@ def _kind(module: nn.Module) -> LayerKind:
     forward = type(module).forward
     if forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear"):
         return "linear"
-    return "embedding" if forward is nn.Embedding.forward else "other"
+    scaled = type(module).__name__.endswith("ScaledWordEmbedding") and "embed_scale" in module._buffers
+    return "embedding" if forward is nn.Embedding.forward or scaled else "other"
 
 
 def _is_router(model: nn.Module, path: str) -> bool:

@@ -56,9 +56,12 @@ class QuantizedLinear(_QuantizedModule):
 class QuantizedEmbedding(_QuantizedModule):
     """Replaces an `nn.Embedding`, and restores only the rows that are looked up."""
 
-    def __init__(self, stored: StoredWeight, like: Tensor) -> None:
+    def __init__(self, stored: StoredWeight, like: Tensor, embed_scale: Tensor | None = None) -> None:
+        """Gemma's embeddings multiply what they look up by an `embed_scale`."""
         super().__init__(like, transposed=False)
         self.stored = stored
+        self.embed_scale: Tensor | None
+        self.register_buffer("embed_scale", embed_scale, persistent=False)
         self.num_embeddings, self.embedding_dim = stored.rows, stored.columns
 
     @property
@@ -66,7 +69,8 @@ class QuantizedEmbedding(_QuantizedModule):
         return self.laid_out(self.stored)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
+        rows = narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
+        return rows if self.embed_scale is None else rows * self.embed_scale.to(rows.dtype)
 
 
 class QuantizedExperts(_QuantizedModule):

@@ -119,15 +119,15 @@ class Calibration:
         found = self._shared(f"fisher{seed}", layers, original.device, gather, size)
         return {group[0]: value for group, value in found}
 
-    def embedding_sensitivity(self, original: Original, seed: int) -> Tensor:
+    def embedding_sensitivity(self, original: Original, seed: int, path: str = "") -> Tensor:
         """The Fisher information of each column of one token's embedding."""
 
         def gather() -> Entries:
             with self.accurate_to("bfloat16"):
-                found = embedding_sensitivity(original.copy(), self.batches, seed)
+                found = embedding_sensitivity(original.copy(), self.batches, seed, path)
             yield [], found
 
-        ((_, found),) = self._shared(f"embedding{seed}", [], original.device, gather, 0)
+        ((_, found),) = self._shared(f"embedding{seed}{path}", [], original.device, gather, 0)
         return found
 
     def derived(
