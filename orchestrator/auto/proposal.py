@@ -83,12 +83,13 @@ def propose(
     trust_remote_code: bool = False,
     only_data: bool = False,
     local: bool = False,
+    gguf_template: str | None = None,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
 
     effort_name = effort_name or ("high" if node.gpus else "low")
-    source: Any = {"path": model, "trust_remote_code": True} if trust_remote_code else model
+    source = {"path": model, "trust_remote_code": trust_remote_code, "gguf_template": gguf_template}
     first = _checked(
         {
             "models": [source],

@@ -10,6 +10,7 @@ import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
 from orchestrator.text import count, describe_row, rough_duration
+from orchestrator.cli.spec_flags import TEMPLATE_HELP
 from quant.errors import InputError
 from quant.targets.registry import DEFAULT_RUNTIME, RUNTIME_CHOICES
 
@@ -73,10 +74,12 @@ def auto(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
+    gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.choice.goal import Goal, OutOfReachError
     from orchestrator.query.runtimes import runtime_name
+    from quant.targets.registry import RUNTIMES
 
     goal = Goal(runtime_name(runtime), max_size_mb, max_kl)
     for flag, limit in (("--max-size-mb", max_size_mb), ("--max-kl", max_kl)):
@@ -86,6 +89,8 @@ def auto(
             )
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
+    if gguf_template is not None and RUNTIMES[goal.runtime].container != "gguf":
+        raise InputError(f"--gguf-template is for llama.cpp's files, and does not go with --for {goal.runtime}")
     say(f"Reading {model}.")
 
     from orchestrator.auto.advice import own_advice
@@ -109,7 +114,7 @@ def auto(
     try:
         with own_advice():
             proposal = propose(
-                model, data or MIXED, goal, effort, node, trust_remote_code, only_data, local=not joined
+                model, data or MIXED, goal, effort, node, trust_remote_code, only_data, not joined, gguf_template
             )
     except OutOfReachError as error:
         print(error)

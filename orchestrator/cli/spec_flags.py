@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.spec import SweepSpec
 
 DEFAULT_DATA = "pydoc"
+TEMPLATE_HELP = "An unquantized GGUF file of the model, for an architecture that is otherwise refused."
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -66,6 +67,7 @@ def read_sweep(
     max_tokens: Annotated[
         int | None, _flag("--max-tokens", metavar="N", help="Score only the first N tokens. Default: all.")
     ] = None,
+    gguf_template: Annotated[str | None, _flag("--gguf-template", metavar="FILE", help=TEMPLATE_HELP)] = None,
 ) -> "SweepSpec":
     """Returns the sweep of the file or of the flags. It refuses a mixture, so that no flag is ignored."""
     from orchestrator.spec import SweepSpec
@@ -78,13 +80,13 @@ def read_sweep(
                 "--method, as in --model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
             )
         data = data or [DEFAULT_DATA]
-        return spec_from_flags(model, data, method, bits or (), window=window, max_tokens=max_tokens)
+        return spec_from_flags(model, data, method, bits or (), gguf_template, window=window, max_tokens=max_tokens)
     if spec.suffix.lower() not in _SPEC_SUFFIXES and (os.path.isdir(spec) or not os.path.exists(spec)):
         raise InputError(
             f"cannot read the spec {spec}: there is no such file; "
             f"if it is a model, write --model {shlex.quote(str(spec))} and name a --method"
         )
-    flags = {"--model": model, "--method": method, "--bits": bits, "--data": data}
+    flags = {"--model": model, "--method": method, "--bits": bits, "--data": data, "--gguf-template": gguf_template}
     given = [flag for flag, values in flags.items() if values]
     given += [
         flag for flag, value in [("--window", window), ("--max-tokens", max_tokens)] if value is not None

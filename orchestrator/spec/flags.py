@@ -22,9 +22,13 @@ def spec_from_flags(
     datasets: Sequence[str],
     methods: Sequence[str],
     bits: Sequence[str] = (),
+    gguf_template: str | None = None,
     **protocol: int | None,
 ) -> SweepSpec:
     """Checks the flags as the spec that they stand for. The keywords are those of its `eval` section."""
+    if gguf_template is not None and len(models) > 1:
+        raise InputError("--gguf-template is a file of one model, so it goes with one --model")
+    template = {} if gguf_template is None else {"gguf_template": gguf_template}
     entries = [method_entry(text) for text in methods]
     if bits:
         open_ended = [entry for entry in entries if _widths(entry)]
@@ -37,7 +41,7 @@ def spec_from_flags(
             entry["bits"] = [bare(width.strip()) for text in bits for width in text.split(",")]
     data = {
         "name": _NAME,
-        "models": list(models),
+        "models": [{"path": model, **template} if template else model for model in models],
         "datasets": list(datasets),
         "methods": entries,
         "eval": {key: value for key, value in protocol.items() if value is not None},

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, ValidationInfo
 
-from orchestrator.spec.paths import absolute, spec_folder
+from orchestrator.spec.paths import absolute, locate_checkpoint, spec_folder
 from orchestrator.spec.problems import Problem, problems_in, refuse
 from quant.config import CalibrationConfig, DatasetConfig, ModelConfig
 from quant.errors import InputError, suggest
@@ -127,6 +127,11 @@ def _check(kind: type[Source], entry: Any, presets: Collection[str], info: Valid
     if isinstance(path := fields.get("path"), str | os.PathLike):
         fields["path"], problem = _locate(path, spec_folder(info), presets)
         problems += [(("path",), str(path), problem)] if problem else []
+    if kind is ModelConfig and isinstance(template := fields.get("gguf_template"), str | os.PathLike):
+        try:
+            fields["gguf_template"] = _locate_template(template, spec_folder(info))
+        except InputError as error:
+            problems.append((("gguf_template",), str(template), str(error)))
     if "name" in kind.model_fields:
         fields.setdefault("name", _label(str(fields.get("path"))))
         if not str(fields["name"]).strip() or len(str(fields["name"])) > MAX_LABEL:
@@ -161,6 +166,13 @@ def _locate(given: str | os.PathLike[str], folder: Path, presets: Collection[str
     beside = os.listdir(parent) if os.path.isdir(parent) and os.access(parent, os.R_OK) else []
     hint = suggest(name, beside)
     return local, f"there is no {local}" + (f"; {hint}" if hint.startswith("did") else "")
+
+
+def _locate_template(given: str | os.PathLike[str], folder: Path) -> str:
+    found = locate_checkpoint(given, folder)
+    if not os.path.isfile(found) and (os.path.isabs(found) or not found.lower().endswith(".gguf")):
+        raise InputError("must name a GGUF file, by its path or as owner/repository/file.gguf")
+    return found
 
 
 def _label(path: str) -> str:

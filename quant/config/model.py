@@ -25,6 +25,8 @@ class ResolvedModel(ModelConfig):
     """The one floating-point type of the checkpoint, where it has only one."""
     config_dtype: Dtype | None = None
     """The type that config.json names. Unlike `checkpoint_dtype`, it is the same before a download."""
+    gguf_fingerprint: str | None = None
+    """A hash of its `gguf_template`, or the Hub's commit. It is part of the id of a trial that makes a GGUF file."""
     shape: ModelShape | None = None
     chat_template: str | None = None
     """A hash of its chat templates. It is part of the id of a trial on chats, and of no other."""

@@ -22,6 +22,8 @@ from quant.config.settings import (
 from quant.errors import InputError
 
 DEFAULT_WINDOW = 2048
+GGUF_TEMPLATE = "gguf_template"
+"""A key of `Trial.inputs`."""
 # Raise it when a change alters what a measurement means: stored rows are then measured again.
 PROTOCOL_VERSION = 1
 
@@ -150,6 +152,8 @@ def make_trial(
         raise InputError(f"{method.label} {method.params_label} needs calibration data")
     dtype = model.dtype or default_dtype(model, device)
     in_16_bits = DTYPE_BITS[dtype] == 16 or method.bits in method_info(method.method).bfloat16_bits
+    if model.gguf_fingerprint and method_info(method.method).export_format == "gguf":
+        inputs = {**(inputs or {}), GGUF_TEMPLATE: model.gguf_fingerprint}
     return Trial(
         model=model,
         dataset=dataset,

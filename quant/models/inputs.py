@@ -4,11 +4,12 @@ from pathlib import Path
 
 from quant.config import EvalConfig
 from quant.config.catalog import method_info
-from quant.config.trial import Trial, digest
+from quant.config.trial import GGUF_TEMPLATE, Trial, digest
 from quant.data.tasks import harness_version, read_task
 from quant.errors import InputError
 from quant.models.checkpoint import file_hash
 from quant.models.foreign import fetch_checkpoint
+from quant.models.gguf_template import fetch_template
 
 CHECKPOINT, TASKS = "checkpoint", "tasks"
 """The keys of `Trial.inputs`."""
@@ -22,6 +23,8 @@ def tasks_fingerprint(eval: EvalConfig) -> str:
 
 def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
     """Checks that this node has the inputs that were planned. The trial that it returns names local paths."""
+    if GGUF_TEMPLATE in trial.inputs and (download or Path(str(trial.model.gguf_template)).is_absolute()):
+        fetch_template(trial.model)
     if TASKS in trial.inputs and tasks_fingerprint(trial.eval) != trial.inputs[TASKS]:
         raise InputError(
             "the files of eval.tasks, or the version of lm-evaluation-harness, are not those that were planned"

@@ -26,6 +26,7 @@ from quant.models.files import (
     weight_files,
     weights_entry,
 )
+from quant.models.gguf_template import with_pinned_template
 from quant.models.hub import UnknownModelError, fetch_snapshot, is_offline, snapshot_folder
 from quant.models.hub import hub_cache as hub_cache
 
@@ -45,7 +46,8 @@ class ChangedError(InputError):
 def resolve_model(model: ModelConfig) -> ResolvedModel:
     """Reads a model's configuration and fingerprints the model, without downloading its weights."""
     model, folder = _pinned(model.model_copy(update={"path": MODEL_PRESETS.get(model.path, model.path)}))
-    return _resolve_adapter(model, folder) if is_adapter(folder) else _resolve_checkpoint(model, folder)
+    resolve = _resolve_adapter if is_adapter(folder) else _resolve_checkpoint
+    return with_pinned_template(resolve(model, folder))
 
 
 def _is_local(model: ModelConfig) -> bool:

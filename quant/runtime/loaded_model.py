@@ -1,6 +1,7 @@
 """The model that a worker holds, and the unquantized passes that its trials are compared with."""
 
 import math
+import weakref
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -17,12 +18,14 @@ from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.products import accurate_to
 from quant.progress import phase
+from quant.targets.gguf.template import use_template
 
 
 def model_key(trial: Trial) -> tuple[object, ...]:
     """Trials with the same key run on the same loaded model."""
     model = trial.model
-    return model.fingerprint, model.chat_template, model.path, model.trust_remote_code, trial.dtype
+    template = model.gguf_template, model.gguf_fingerprint
+    return model.fingerprint, model.chat_template, model.path, model.trust_remote_code, trial.dtype, template
 
 
 class LoadedModel:
@@ -53,6 +56,7 @@ class LoadedModel:
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()  # so that weights which stay do not split the allocator's old blocks
             original = Original(model, held_dtype, self.dtype, self.device, self.device_bytes)
+        use_template(original.model, self.model, weakref.ref(original.model))
         self.on_device.budget_bytes = original.spare_bytes
         return original
 

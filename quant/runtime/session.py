@@ -17,7 +17,8 @@ import transformers
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Forecast, Measurement, Progress, Validation
-from quant.config.trial import Trial
+from quant.targets.gguf.template import check_template
+from quant.config.trial import GGUF_TEMPLATE, Trial
 from quant.data import Data
 from quant.data.identity import fingerprint_for
 from quant.data.mixed import Amount
@@ -126,6 +127,8 @@ class Session:
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         evaluator.check(skeleton, calibration)
+        if GGUF_TEMPLATE in trial.inputs:  # only the weights tell which layers it has
+            return check_template(skeleton, trial.model)
         try:
             method_of(self.load(trial), trial).select(skeleton, trial.layers)
         except UnsupportedError:

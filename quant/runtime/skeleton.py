@@ -9,11 +9,12 @@ from quant.config.model import ResolvedModel
 from quant.config.trial import default_dtype
 from quant.methods.contract import method_class
 from quant.models.layers import find_layers
-from quant.models.loading import load_skeleton
+from quant.models.loading import load_skeleton, load_weights
 from quant.models.sources import fetch_model
 from quant.models.swap import install, shallow_copy
 from quant.models.whole import export_dtype, with_towers
 from quant.targets.container import Shipment
+from quant.targets.gguf.template import use_template
 from quant.targets.menu import Entry
 
 
@@ -26,6 +27,7 @@ class Skeleton:
         """The layers that a method quantizes by default."""
         self.parameters = sum(weight.numel() for weight in self.model.parameters())
         self._dtype = export_dtype(model, getattr(torch, model.dtype or default_dtype(model, device)))
+        use_template(self.model, model, lambda: load_weights(model, fetch_model(model), self._dtype)[0])
 
     def smallest_bytes(self, entry: Entry) -> int:
         """The least `target_mb` that the entry's method can meet, in bytes."""

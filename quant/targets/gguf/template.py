@@ -36,6 +36,12 @@ def use_template(model: Any, source: ResolvedModel, weights: Callable[[], Any]) 
         vars(model)[TEMPLATE] = Template(source, weights)
 
 
+def check_template(skeleton: Any, source: ResolvedModel) -> None:
+    """Refuses what a local template's header shows to be wrong. One on the Hub is downloaded when a trial starts."""
+    if Path(str(source.gguf_template)).is_absolute():
+        Template(source, lambda: skeleton).opened(skeleton)
+
+
 class Template:
     """It is read and checked once, however many trials use it."""
 
