@@ -30,6 +30,7 @@ from quant.config.hardware import cache_dir
 from quant.data import load_calibration, load_data
 from quant.data.corpus import TextData, evenly_spaced
 from quant.targets.gguf.description import describe
+from quant.targets.gguf.listing import value_of
 from quant.targets.gguf.writer import write_gguf
 
 WINDOW = 512
@@ -144,7 +145,7 @@ def float16_gguf(model: str, cache: Path) -> Path:
     def make(path: Path) -> None:
         loaded = load_as_stored(model)
         description = describe(loaded, folder, "F16")
-        write_gguf(path, description, {}, "F16", lambda tensor: loaded.get_parameter(tensor.parameter))
+        write_gguf(path, description, {}, "F16", lambda tensor: value_of(loaded, tensor.parameter))
 
     weights = [(str(path), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
     return once(cache / f"{Path(model).name}-{short_digest(weights)}" / "F16.gguf", make).path

@@ -161,11 +161,12 @@ def load_model(folder):
 def export_unquantized(folder, path, model=None, description=None):
     """Writes the folder's model, or the given one, as a float32 file."""
     from quant.targets.gguf.description import describe
+    from quant.targets.gguf.listing import value_of
     from quant.targets.gguf.writer import write_gguf
 
     model = model or load_model(folder)
     description = description or describe(model, folder, "F32")
-    write_gguf(path, description, {}, "F32", lambda tensor: model.get_parameter(tensor.parameter))
+    write_gguf(path, description, {}, "F32", lambda tensor: value_of(model, tensor.parameter))
     return path
 
 
@@ -245,3 +246,28 @@ def perplexities(path, folder, model=None, text=None, window=128, windows=8):
             for row in ids
         ]
     return Perplexities(theirs, math.exp(torch.stack(losses).mean().item()))
+
+
+def llama_cpp_kl(path, model, window=128, windows=4):
+    """The KL from a model's predictions to llama.cpp's for a file, on the tokens that llama.cpp reads.
+
+    llama.cpp saves log-probabilities in 16 bits, down to 16 below the largest.
+    """
+    import numpy as np
+    import torch
+
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = Path(scratch, "logits")
+        options = ["-c", window, "-b", window, "--chunks", windows, "-t", 1, "--no-warmup", "--fit", "off"]
+        options += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
+        run_on_text("llama-perplexity", path, sample_text(1, 600), "--save-all-logits", saved, *options)
+        content = saved.read_bytes()
+    _, vocabulary, _, *tokens = np.frombuffer(content, "i4", 3 + windows * window, offset=8).tolist()
+    position = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+    found = np.frombuffer(content, position, offset=20 + 4 * len(tokens))
+    theirs = torch.tensor(found["least"][:, None] + found["step"][:, None] * found["codes"][:, :vocabulary])
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor(tokens).view(windows, window), use_cache=False).logits
+    ours = logits[:, window // 2 : -1, :vocabulary].flatten(0, 1).double()
+    ours = ours.maximum(ours.amax(dim=1, keepdim=True) - 16).log_softmax(-1)
+    return (ours.exp() * (ours - theirs.double().log_softmax(-1))).sum(dim=1).mean().item()

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
-from orchestrator.text import count, describe_row, rough_duration
 from orchestrator.cli.spec_flags import TEMPLATE_HELP
+from orchestrator.text import count, describe_row, rough_duration
 from quant.errors import InputError
 from quant.targets.registry import DEFAULT_RUNTIME, RUNTIME_CHOICES
 
@@ -90,7 +90,9 @@ def auto(
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
     if gguf_template is not None and RUNTIMES[goal.runtime].container != "gguf":
-        raise InputError(f"--gguf-template is for llama.cpp's files, and does not go with --for {goal.runtime}")
+        raise InputError(
+            f"--gguf-template is for llama.cpp's files, and does not go with --for {goal.runtime}"
+        )
     say(f"Reading {model}.")
 
     from orchestrator.auto.advice import own_advice
@@ -114,7 +116,15 @@ def auto(
     try:
         with own_advice():
             proposal = propose(
-                model, data or MIXED, goal, effort, node, trust_remote_code, only_data, not joined, gguf_template
+                model,
+                data or MIXED,
+                goal,
+                effort,
+                node,
+                trust_remote_code,
+                only_data,
+                not joined,
+                gguf_template,
             )
     except OutOfReachError as error:
         print(error)

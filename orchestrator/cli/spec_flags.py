@@ -80,13 +80,21 @@ def read_sweep(
                 "--method, as in --model HuggingFaceTB/SmolLM2-135M --method woq,bits=4,8"
             )
         data = data or [DEFAULT_DATA]
-        return spec_from_flags(model, data, method, bits or (), gguf_template, window=window, max_tokens=max_tokens)
+        return spec_from_flags(
+            model, data, method, bits or (), gguf_template, window=window, max_tokens=max_tokens
+        )
     if spec.suffix.lower() not in _SPEC_SUFFIXES and (os.path.isdir(spec) or not os.path.exists(spec)):
         raise InputError(
             f"cannot read the spec {spec}: there is no such file; "
             f"if it is a model, write --model {shlex.quote(str(spec))} and name a --method"
         )
-    flags = {"--model": model, "--method": method, "--bits": bits, "--data": data, "--gguf-template": gguf_template}
+    flags = {
+        "--model": model,
+        "--method": method,
+        "--bits": bits,
+        "--data": data,
+        "--gguf-template": gguf_template,
+    }
     given = [flag for flag, values in flags.items() if values]
     given += [
         flag for flag, value in [("--window", window), ("--max-tokens", max_tokens)] if value is not None

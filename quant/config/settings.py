@@ -33,7 +33,7 @@ class ModelConfig(Frozen):
     """None is float32 on the CPU. On CUDA it is the 16-bit type that config.json names, or else bfloat16."""
     trust_remote_code: bool = False
     gguf_template: str | None = None
-    """An unquantized GGUF file of this model, for architectures that GGUF exports lack: a path, or owner/repository/file.gguf."""
+    """An unquantized GGUF file of it, whose metadata its GGUF files keep: a path, or owner/repository/file.gguf."""
 
 
 class DataSource(Frozen):

@@ -63,7 +63,9 @@ def fill_file(method: "WholeFileMethod", work: Work) -> None:
     room = method.budget - method.smallest_bytes(work.layers) + sum(each[0].size for each in options.values())
     while True:  # a header that spells out offsets grows with the tensors
         chosen = allocate(options, room)
-        types = {layer: names[method.tensor_of(layer)][chosen[method.tensor_of(layer)]] for layer in work.layers}
+        types = {
+            layer: names[method.tensor_of(layer)][chosen[method.tensor_of(layer)]] for layer in work.layers
+        }
         if (excess := method.size(types) - method.budget) <= 0 or not any(chosen.values()):
             break
         room = sum(options[path][n].size for path, n in chosen.items()) - excess

@@ -17,7 +17,6 @@ import transformers
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Forecast, Measurement, Progress, Validation
-from quant.targets.gguf.template import check_template
 from quant.config.trial import GGUF_TEMPLATE, Trial
 from quant.data import Data
 from quant.data.identity import fingerprint_for
@@ -40,6 +39,7 @@ from quant.runtime.weight_cache import save_weights
 from quant.runtime.writing import write_documents
 from quant.targets.compressed.layout import served_model
 from quant.targets.compressed.schemes import ServedModel
+from quant.targets.gguf.template import check_template
 
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())

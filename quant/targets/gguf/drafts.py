@@ -1,6 +1,6 @@
 """A checkpoint's multi-token prediction head, with which llama.cpp drafts tokens. transformers does not load it.
 
-Its errors cost only speed, since the model checks every draft. So it is rounded plainly, to the same types in all files.
+Its errors cost only speed, since the model checks every draft. So it is rounded plainly, alike in all files.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -31,7 +31,10 @@ def language_parameters(model: Any, buffers: tuple[str, ...] = ()) -> Iterator[t
     from quant.models.towers import language_path, tower_of
 
     language, head = language_path(model), model.get_output_embeddings().weight
-    named = [*model.named_parameters(), *(each for each in model.named_buffers() if each[0].endswith(buffers))]
+    named = [
+        *model.named_parameters(),
+        *(each for each in model.named_buffers() if each[0].endswith(buffers)),
+    ]
     for name, value in named:
         if tower_of(name, language) is None:
             yield name, f"model{name.removeprefix(language)}" if language else name, value

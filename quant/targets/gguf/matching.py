@@ -81,11 +81,13 @@ def match(model: Any, held: Iterable[gguf.ReaderTensor]) -> Matches:
         seen = _seen_rows(copies, sources)
         placed = {name for copy in copies for name in copy.parameters}
         loose = [source.rows for source in sources if not seen[source.name].all()]
-        loose_vectors = [(value - value.mean())[None] for name, value in vectors.items() if name not in placed]
+        loose_vectors = [
+            (value - value.mean())[None] for name, value in vectors.items() if name not in placed
+        ]
         for name, value in others.items():
-            if value.ndim > 1 and _is_near(value.flatten(0, -2), loose):
-                retrained.append(name)
-            elif value.ndim == 1 and _is_near((value - value.mean()).float()[None], loose_vectors):
+            if (value.ndim > 1 and _is_near(value.flatten(0, -2), loose)) or (
+                value.ndim == 1 and _is_near((value - value.mean()).float()[None], loose_vectors)
+            ):
                 retrained.append(name)
         found += sum(int(seen[source.name].sum()) * source.width for source in sources)
         total += sum(source.value.numel() for source in sources)

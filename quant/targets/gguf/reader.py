@@ -31,7 +31,12 @@ _JOINED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 # These limit a text's length, or repeat what other settings say.
-_UNCHECKED = ("context_length", "attention.recurrent_layers", "attention.rope_pattern", "rope.scaling.yarn_truncate")
+_UNCHECKED = (
+    "context_length",
+    "attention.recurrent_layers",
+    "attention.rope_pattern",
+    "rope.scaling.yarn_truncate",
+)
 _FLOATS = ("F32", "F16", "BF16", "F64")
 _NOISE = 1.6  # times 2^−bits is the relative error of a block type on normally distributed weights
 
@@ -138,16 +143,22 @@ def _check_settings(
     """The file is run with the model's settings, so those that its shapes do not show must be the same."""
     found = {key: field for key, field in reader.fields.items() if not key.startswith("tokenizer.")}
     own = found["general.architecture"].contents() if "general.architecture" in found else None
-    plain_mistral = own == "llama" and architecture.config.get("model_type") == "mistral"  # as it was converted at first
+    plain_mistral = (
+        own == "llama" and architecture.config.get("model_type") == "mistral"
+    )  # as it was converted at first
     if own != architecture.name and not plain_mistral:
         raise another_model(path, f"its architecture is {own}, and the model's is {architecture.name}")
     writer = gguf.GGUFWriter(None, architecture.name)  # it only collects the metadata
     architecture.add_keys(writer)
     constants, _ = add_rope(writer, architecture)
-    wanted = {key.removeprefix(f"{architecture.name}."): entry.value for key, entry in writer.kv_data[0].items()}
+    wanted = {
+        key.removeprefix(f"{architecture.name}."): entry.value for key, entry in writer.kv_data[0].items()
+    }
     del wanted["general.architecture"]
     given = {key.removeprefix(f"{own}."): field.contents() for key, field in found.items()}
-    if isinstance(drafts := given.get("nextn_predict_layers"), int) and isinstance(given.get("block_count"), int):
+    if isinstance(drafts := given.get("nextn_predict_layers"), int) and isinstance(
+        given.get("block_count"), int
+    ):
         given["block_count"] -= drafts
     assumed = _assumed(given, wanted)
     for key, ours in ({_SCALING: 1.0} | wanted).items():

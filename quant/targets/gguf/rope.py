@@ -47,7 +47,9 @@ def add_rope(writer: gguf.GGUFWriter, architecture: Architecture) -> tuple[dict[
     kind, share = rope["rope_type"], rope["partial_rotary_factor"]
     rotated = int(architecture.head_dim * (1 if kind == "proportional" else share))
     if rotated % 2:
-        raise not_covered(f"RoPE rotates {rotated} dimensions of each head, and llama.cpp needs an even number")
+        raise not_covered(
+            f"RoPE rotates {rotated} dimensions of each head, and llama.cpp needs an even number"
+        )
     writer.add_rope_dimension_count(rotated)
     writer.add_rope_freq_base(rope["rope_theta"])
     if kind == "default":

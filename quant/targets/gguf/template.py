@@ -127,7 +127,9 @@ class Template:
         self._outcome = self._outcome or self._compared(model())
         agrees, words = self._outcome
         if not agrees:
-            raise UnsupportedError(f"llama.cpp does not run the gguf_template as the model was scored: {words}")
+            raise UnsupportedError(
+                f"llama.cpp does not run the gguf_template as the model was scored: {words}"
+            )
         return words
 
     def _compared(self, model: Any) -> tuple[bool, str]:
@@ -180,5 +182,7 @@ def _carried(tensor: gguf.ReaderTensor, blocks: int) -> Carried:
 def _kept_note(kept: Sequence[Carried]) -> list[str]:
     kinds = Counter((re.sub(r"^blk\.\d+\.|\.weight$", "", each.name), each.type_name) for each in kept)
     listed = ", ".join(f"{count} {role} in {type_name}" for (role, type_name), count in kinds.items())
-    sentence = f"These matrices are no plain copies of the model's rows, and keep the template's type: {listed}."
+    sentence = (
+        f"These matrices are no plain copies of the model's rows, and keep the template's type: {listed}."
+    )
     return [sentence] * bool(kept)

@@ -39,7 +39,9 @@ def write_gguf(
     writer.kv_data[0] = {**description.metadata, gguf.Keys.General.FILE_TYPE: label}
     for name, constant in description.constants.items():
         writer.add_tensor_info(name, constant.shape, constant.dtype, constant.nbytes)
-    listed = [(tensor.name, tensor.shape, type_name, tensor.nbytes(type_name)) for tensor, type_name in stored]
+    listed = [
+        (tensor.name, tensor.shape, type_name, tensor.nbytes(type_name)) for tensor, type_name in stored
+    ]
     listed += [(name, shape, kind, data_bytes(shape, kind)) for name, shape, kind, _ in description.carried]
     for name, shape, type_name, size in listed:
         # With any dtype but uint8, the writer takes the shape to count weights and not bytes.

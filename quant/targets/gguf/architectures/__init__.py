@@ -2,7 +2,7 @@
 
 import contextlib
 
-from quant.targets.gguf.architectures import gemma, gpt, llama, phi, qwen
+from quant.targets.gguf.architectures import gemma, gpt, llama, phi, qwen  # noqa: F401
 from quant.targets.gguf.architectures.base import (
     ARCHITECTURES,
     TEMPLATE_ADVICE,
@@ -12,10 +12,7 @@ from quant.targets.gguf.architectures.base import (
     refusal,
 )
 
-__all__ = [
-    *("ARCHITECTURES", "TEMPLATE_ADVICE", "Architecture", "Config", "find_architecture", "not_covered"),
-    *("refusal", "gemma", "gpt", "llama", "phi", "qwen"),
-]
+__all__ = ["ARCHITECTURES", "TEMPLATE_ADVICE", "Architecture", "Config", "find_architecture", "not_covered", "refusal"]
 
 
 def find_architecture(config: Config, complete: bool = True) -> Architecture:

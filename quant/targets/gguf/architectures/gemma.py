@@ -27,7 +27,9 @@ class _Gemma(Architecture):
         super().check()
         local = self._window_rope
         if local["rope_type"] != "default" or local.get("partial_rotary_factor", 1) != 1:
-            raise not_covered(f"its sliding blocks scale their RoPE, which llama.cpp's {self.title} cannot do")
+            raise not_covered(
+                f"its sliding blocks scale their RoPE, which llama.cpp's {self.title} cannot do"
+            )
 
     def add_keys(self, writer: gguf.GGUFWriter) -> None:
         super().add_keys(writer)
@@ -110,7 +112,11 @@ class Gemma4(_Gemma):
         writer.add_embedding_length_per_layer_input(config["hidden_size_per_layer_input"] or 0)
         writer.add_sliding_window_pattern([kind == SLIDING for kind in config["layer_types"]])
         size = max(self._head_dims(SLIDING), default=config["head_dim"])
-        for add in (writer.add_key_length_swa, writer.add_value_length_swa, writer.add_rope_dimension_count_swa):
+        for add in (
+            writer.add_key_length_swa,
+            writer.add_value_length_swa,
+            writer.add_rope_dimension_count_swa,
+        ):
             add(size)
         keys = writer.kv_data[0]
         if len(set(heads := self._each("num_key_value_heads"))) > 1 or heads[0] != self.key_value_heads:
