@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,9 @@ class Candidate(NamedTuple):
 
 def weigh_lookups(method: "WholeFileMethod", work: Work) -> None:
     """Finds what an error in each column of the embeddings costs a token that looks it up."""
-    method.lookup_cost = work.calibration.embedding_sensitivity(work.original, method.seed)
+    model: Any = work.original.model
+    scale = float(getattr(model.get_input_embeddings(), "embed_scale", 1.0))  # as Gemma's have
+    method.lookup_cost = work.calibration.embedding_sensitivity(work.original, method.seed) * scale**2
 
 
 def fill_file(method: "WholeFileMethod", work: Work) -> None:

@@ -56,9 +56,14 @@ class QuantizedLinear(_QuantizedModule):
 class QuantizedEmbedding(_QuantizedModule):
     """Replaces an `nn.Embedding`, and restores only the rows that are looked up."""
 
-    def __init__(self, stored: StoredWeight, like: Tensor) -> None:
+    embed_scale: Tensor | None
+
+    def __init__(self, stored: StoredWeight, like: Tensor, embed_scale: Tensor | float | None = None) -> None:
+        """Gemma's embeddings multiply each row that is looked up by an `embed_scale`."""
         super().__init__(like, transposed=False)
         self.stored = stored
+        scale = None if embed_scale is None else torch.as_tensor(embed_scale, device=like.device)
+        self.register_buffer("embed_scale", scale, persistent=False)
         self.num_embeddings, self.embedding_dim = stored.rows, stored.columns
 
     @property
@@ -66,7 +71,8 @@ class QuantizedEmbedding(_QuantizedModule):
         return self.laid_out(self.stored)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
+        rows = narrowed(self.stored.restore_rows(ids.flatten()), self.like.dtype).view(*ids.shape, -1)
+        return rows if self.embed_scale is None else rows * self.embed_scale.to(rows.dtype)
 
 
 class QuantizedExperts(_QuantizedModule):

@@ -40,7 +40,7 @@ def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
                     config._experts_implementation = "eager"  # type: ignore[union-attr]
                 delattr(owner, name)
             elif isinstance(old, nn.Embedding | QuantizedEmbedding):
-                new = QuantizedEmbedding(stored[0], like)
+                new = QuantizedEmbedding(stored[0], like, getattr(old, "embed_scale", None))
             else:
                 was_linear = getattr(old, "was_linear", type(old) is nn.Linear)
                 new = QuantizedLinear(stored[0], old.bias, like, layer.transposed, was_linear)
