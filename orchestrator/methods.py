@@ -1,5 +1,6 @@
 """The two methods that reports measure the others against, and how a row names its method and runtimes."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,11 +17,12 @@ else:
 
 
 def has_one_width(row: Mapping[str, Any]) -> bool:
-    """False for a method that takes no `bits`, such as one that mixes types. Its `params` say what it is."""
+    """False under `target_mb`, and for a method that takes no `bits`. The row's `params` then say what it is."""
     from quant.config.catalog import BUILT_IN  # it loads pydantic, which `--help` does without
 
     info = BUILT_IN.get(row["method"])
-    return info is None or bool(info.bits) or row["method"] == BASE
+    takes_bits = info is None or bool(info.bits) or row["method"] == BASE
+    return takes_bits and not re.match(r"[\d.e+-]+MB(_|$)", row["params"] or "")
 
 
 def method_name(row: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from orchestrator.methods import BASE
+from orchestrator.methods import BASE, has_one_width
 from orchestrator.query.changes import (
     CAUSES,
     Change,
@@ -250,7 +250,8 @@ def _without_device(row: Row) -> tuple[object, ...]:
 
 def _labels(row: Row) -> tuple[object, ...]:
     labels = [row[c] for c in ("model", "dataset", "method", "params", "clip", "calibration", "protocol")]
-    return *labels, None if "_tb" in row["params"] else row["bits"]  # under target_bits, `bits` is a result
+    budgeted = "_tb" in row["params"] or not has_one_width(row)
+    return *labels, None if budgeted else row["bits"]  # under a budget, `bits` is a result
 
 
 def _difference(column: str, was: Row, now: Row) -> str:

@@ -69,7 +69,7 @@ def method_entry(text: str) -> dict[str, Any]:
 
 def _widths(entry: dict[str, Any]) -> int:
     """Counts the widths that an entry leaves open."""
-    if entry.keys() & {"bits", "target_bits"}:
+    if entry.keys() & {"bits", "target_bits", "target_mb"}:
         return 0
     with contextlib.suppress(InputError):  # the spec's own check names an unknown method
         names = (name.lower() if name.lower() in BUILT_IN else name for name in map(str, entry["method"]))
