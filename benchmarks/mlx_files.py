@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -89,12 +90,7 @@ def main() -> None:
         export_trial(trial, dataclasses.asdict(row), None, lambda: text, ours, "mlx", case.device)
         written = (ours / "model.safetensors").stat().st_size
         print(f"Their file has {size:,} bytes, ours {written:,}. Quantizing took {row.quantize_s:.0f} s.")
-        print(
-            "Types:",
-            dict(
-                zip(*(each.tolist() for each in np.unique(row.layer_types, return_counts=True)), strict=True)
-            ),
-        )
+        print("Types:", Counter(row.layer_types).most_common())
         receipt = read_receipt(ours)
         assert receipt and written / 1e6 == row.file_size_mb and written <= size
         print((run := run_export(ours, receipt)).sentence, flush=True)
@@ -119,9 +115,7 @@ def main() -> None:
         logits = mlx_lm.load(str(ours))[0](mx.array([window]))[0, :-1].astype(mx.float32)
         served, expected = torch.from_numpy(np.array(logits)).log_softmax(-1), predictions(models[1], window)
         drift, harm = divergence(expected, served), divergence(predictions(original, window), expected)
-        print(
-            f"On {len(window)} tokens, mlx-lm is a KL of {drift:.5f} from the scored model, which is {harm:.5f} from the original."
-        )
+        print(f"On {len(window)} tokens, the file has a KL of {harm:.5f}, and mlx-lm {drift:.5f} from that.")
     agrees = abs(row.kl_divergence / kl - 1) <= _MOST_ROW_ERROR and drift <= _MOST_RUNTIME_SHARE * harm
     sys.exit(0 if worst <= TARGET and agrees and not run.failed else 1)
 

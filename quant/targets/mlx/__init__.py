@@ -35,5 +35,5 @@ MLX = ContainerInfo(
             _BOTH, implementation="quant.targets.mlx.method:MlxConvert", settings=frozenset({"group_size"})
         ),
     },
-    origins={"mlx_convert": "The usual row imitates `mlx_lm.convert -q`, which uses no calibration text."},
+    origins={"mlx_convert": "The usual row imitates mlx_lm.convert -q, which uses no calibration text."},
 )

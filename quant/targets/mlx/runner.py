@@ -20,7 +20,7 @@ def _predict(job: dict[str, Any]) -> None:
     trust = {"trust_remote_code": job["trust"]}
     model, tokenizer = utils.load(job["folder"], tokenizer_config=trust, lazy=True)
     needed = utils.get_total_parameters(model) * utils.compute_bits_per_weight(model) / 8
-    if mx.default_device() == mx.cpu:  # where MLX's quantized products take seconds for each billion weights
+    if mx.default_device() == mx.cpu:  # where MLX's quantized products are far slower than its dense ones
         model.set_dtype(mx.float32)
         model = utils.dequantize_model(model)
         needed += 4 * utils.get_total_parameters(model)

@@ -100,7 +100,7 @@ def sharp_model(family, **settings):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """For each case: the scored logits, mlx-lm's, the size that a row would give, and the folder."""
+    """For each case: mlx-lm's logits, the scored ones, the original's, a row's size, and the folder."""
     root, found = tmp_path_factory.mktemp("architectures"), {}
     for case, settings in CASES.items():
         model, options = sharp_model(case.split()[0], **settings), dict(bits=5, group_size=32)
@@ -108,17 +108,15 @@ def exports(tmp_path_factory):
         save_quantized(quantized, root / case, format="mlx")
         method = MlxConvert(MethodConfig(method="mlx_convert", **options), torch.device("cpu"), torch.float32)
         size = method.smallest_bytes(method.select(model, LayerSelection()))
-        assert (logits(quantized, IDS) - logits(model, IDS)).abs().mean() < 0.25 * logits(model, IDS).std(), (
-            case
-        )
-        found[case] = logits(quantized, IDS).numpy(), size, root / case
+        found[case] = logits(quantized, IDS).numpy(), logits(model, IDS).numpy(), size, root / case
     served = served_logits([root / case for case in CASES], IDS)
     return {case: (theirs, *found[case]) for case, theirs in zip(CASES, served, strict=True)}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_mlx_lm_computes_what_was_scored(exports, case):
-    theirs, ours, size, folder = exports[case]
+    theirs, ours, original, size, folder = exports[case]
+    assert np.abs(ours - original).mean() < 0.25 * original.std()
     assert not isinstance(theirs, str), theirs
     np.testing.assert_allclose(theirs, ours, atol=2e-3)
     assert (folder / "model.safetensors").stat().st_size == size

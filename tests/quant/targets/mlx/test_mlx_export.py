@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,19 +12,25 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from orchestrator.query.labels import trial_name
+from orchestrator.spec.flags import spec_from_flags
 from quant import quantize, save_quantized
+from quant.algorithms.calibration.shared import Calibration
 from quant.config import MethodConfig
 from quant.errors import UnsupportedError
 from quant.export.receipt import read_receipt
 from quant.export.runtimes import run_export
+from quant.methods.whole_file import weigh_lookups
+from quant.methods.work import Work
+from quant.models.original import Original
 from quant.targets.mlx import WIDTHS
 from quant.targets.safetensors_file import safetensors_bytes
-from tests.architectures import random_model, save_model
-from tests.exports import IDS, command, export, logits, sweep
-from tests.llama_cpp import sample_text, tiny_gguf_model
+from tests.architectures import random_model
+from tests.exports import IDS, command, export, logits, perplexity, sweep
+from tests.llama_cpp import load_model, sample_text, tiny_gguf_model
 from tests.mlx_lm import convert, served_logits
 
-SIZES = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=1, vocab_size=736)
+SIZES = dict(hidden_size=128, intermediate_size=192, num_hidden_layers=1, vocab_size=737)
 BUDGET_MB = 0.14
 
 
@@ -95,6 +102,11 @@ def test_a_budget_is_filled_with_types_that_the_config_names(swept):
         assert name == f"{own['bits']}bit_g{own['group_size']}"
 
 
+def test_a_budget_is_not_shown_as_a_width(swept):
+    names = {trial_name(row._asdict()) for row in swept[1].values()}
+    assert {f"mlx, {BUDGET_MB}MB_fold", "mlx, 4 bits"} <= names
+
+
 def test_a_group_that_does_not_divide_a_layer_is_narrowed(swept):
     row = swept[1]["mlx", 3, "fixed_g128_fold"]
     assert sorted(row.layer_types) == ["3bit_g128"] * 7 + ["3bit_g64"]
@@ -117,6 +129,14 @@ def test_a_row_that_is_quantized_again_gives_the_same_file(swept, tmp_path, monk
     ).read_bytes()
 
 
+def test_the_hf_format_takes_a_row_too(swept):
+    folder, row = swept[0], swept[1]["mlx", 3, "fixed_g32_fold"]
+    out = export(folder, row, "hf")
+    assert perplexity(load_model(out), AutoTokenizer.from_pretrained(out), folder) == pytest.approx(
+        row.perplexity, rel=1e-4
+    )
+
+
 def test_other_containers_and_methods_are_refused(swept, tmp_path, capsys):
     folder, rows, _, _ = swept
     for format in ("packed", "gguf", "compressed-tensors"):
@@ -125,6 +145,11 @@ def test_other_containers_and_methods_are_refused(swept, tmp_path, capsys):
         assert not (tmp_path / "out").exists()
     with pytest.raises(ValueError, match="holds only what the methods mlx and mlx_convert make"):
         save_quantized(quantize(random_model("llama"), "woq", bits=4), tmp_path / "out", format="mlx")
+
+
+def test_the_bits_flag_passes_over_a_budget():
+    spec = spec_from_flags(["phi"], ["pydoc"], ["mlx,target_mb=80", "woq"], ["4"])
+    assert [entry.get("bits") for entry in spec.methods] == [None, [4]]
 
 
 def test_bad_settings_are_refused():
@@ -149,23 +174,37 @@ def test_experts_share_a_type_and_no_header_passes_the_budget(tmp_path):
     np.testing.assert_allclose(served_logits(folders, IDS), expected, atol=1e-3)
 
 
+def test_lookups_in_scaled_embeddings_cost_what_they_would_in_the_same_model_without_the_scale():
+    costs = []
+    for scale in (8.0, 1.0):
+        model = random_model("gemma3_text")
+        table = model.get_input_embeddings()
+        table.embed_scale.fill_(scale)
+        model.model.layers[0].register_forward_pre_hook(lambda _, x, more=8 / scale: (x[0] * more, *x[1:]))
+        original = Original(model, torch.float32, torch.float32, torch.device("cpu"))
+        work = Work(original=original, layers=[], calibration=Calibration([{"input_ids": IDS}]))
+        weigh_lookups(method := SimpleNamespace(seed=0), work)
+        costs.append(method.lookup_cost)
+    torch.testing.assert_close(*costs, rtol=0.05, atol=0)
+
+
 def test_mlx_convert_writes_the_tensors_of_the_real_converter(tmp_path):
-    wide = dict(hidden_size=64, intermediate_size=96, head_dim=32)
-    cases = [("llama", torch.bfloat16, bits, 64, wide) for bits in WIDTHS]
-    cases += [("qwen3", torch.float16, 4, 32, {}), ("gpt2", torch.float32, 3, 32, {})]
+    cases = [("llama", "bfloat16", bits, 64, {"intermediate_size": 96}) for bits in WIDTHS]
+    cases += [("granite", "float16", 4, 32, {}), ("gpt2", "float32", 3, 32, {"intermediate_size": None})]
     models, jobs = [], []
     for n, (family, dtype, bits, size, changes) in enumerate(cases):
-        source = save_model(tmp_path / f"source{n}", family, dtype, **changes)
-        config = json.loads((source / "config.json").read_text()) | {"n_ctx": 128}
+        source = tiny_gguf_model(tmp_path / f"source{n}", family, "gpt-2", dtype=dtype, **changes)
+        model = load_model(source).to(getattr(torch, dtype))
+        models.append(quantize(model, "mlx_convert", bits=bits, group_size=size))
+        # mlx-lm reads the keys and the names that published checkpoints have.
+        config = json.loads((source / "config.json").read_text()) | {"n_ctx": 1024, "rope_theta": 1e4}
         (source / "config.json").write_text(json.dumps(config))
-        if family == "gpt2":  # mlx-lm reads the names of the published checkpoint
-            tensors = load_file(source / "model.safetensors")
-            tensors = {name.removeprefix("transformer."): each.clone() for name, each in tensors.items()}
-            save_file(tensors, source / "model.safetensors")
-        jobs.append((source, tmp_path / f"theirs{n}", {"q_bits": bits, "q_group_size": size}))
-        models.append(
-            quantize(random_model(family, **changes).to(dtype), "mlx_convert", bits=bits, group_size=size)
+        tensors = load_file(source / "model.safetensors")
+        save_file(
+            {name.removeprefix("transformer."): each for name, each in tensors.items()}, tmp_path / "new"
         )
+        (tmp_path / "new").replace(source / "model.safetensors")
+        jobs.append((source, tmp_path / f"theirs{n}", {"q_bits": bits, "q_group_size": size}))
     convert(*jobs)
     for n, model in enumerate(models):
         save_quantized(model, tmp_path / f"ours{n}", format="mlx")
@@ -195,7 +234,7 @@ def test_auto_best_and_verify(tmp_path, monkeypatch, capsys):
     for words in (
         "mlx_lm.server --model ./pick",
         "Under mlx-lm its predictions are the scored model's",
-        "The usual row imitates `mlx_lm.convert -q`",
+        "The usual row imitates mlx_lm.convert -q",
         "--format mlx",
     ):
         assert words in out
