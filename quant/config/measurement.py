@@ -136,7 +136,7 @@ class Measurement:
     """Speech: reference words of each scored clip."""
     layer_errors: list[LayerError] | None = None
     layer_types: list[str] | None = None
-    """The GGUF type of each layer in `layer_errors`."""
+    """The `format_name` of each layer in `layer_errors`."""
 
     def note(self, sentence: str) -> None:
         """Adds to the row's notes."""

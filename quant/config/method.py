@@ -37,7 +37,7 @@ class MethodConfig(Frozen):
     column_scales: bool = False
     """Keeps one 16-bit scale per input column, so that important columns get finer steps."""
     fold_scales: bool = False
-    """Of `gguf`: evens out each layer's inputs by scales that are folded into the norm or the layer before it."""
+    """Evens out each layer's inputs by scales that are folded into the norm or the layer before it."""
     target_bits: float | None = Field(default=None, gt=2.0, le=9.0)
     """A budget of stored bits per weight, within which each layer gets its own width."""
     type: str | None = None

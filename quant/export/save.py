@@ -30,7 +30,7 @@ def save_quantized(
         folder: A new or empty folder.
         tokenizer: The tokenizer to save beside the model. For a speech model, pass its processor.
         format: `packed` for `load_quantized`, `hf` for plain transformers, `compressed-tensors` for vLLM,
-            or `gguf` for llama.cpp.
+            `gguf` for llama.cpp, or `mlx` for mlx-lm.
     """
     with staged(Path(folder).expanduser()) as staging:
         write(model, staging, tokenizer, format)

@@ -43,5 +43,5 @@ def test_contract(settings, check, device):
 
 def test_every_method_that_quantizes_is_under_the_contract():
     # The others need files of their own, and have tests of their own.
-    others = {"base", "gguf", "llama_quantize", "imatrix", "checkpoint"}
+    others = {"base", "gguf", "llama_quantize", "imatrix", "checkpoint", "mlx", "mlx_convert"}
     assert {settings["method"] for settings in METHODS} == BUILT_IN.keys() - others
