@@ -56,12 +56,14 @@ class QuantizedLinear(_QuantizedModule):
 class QuantizedEmbedding(_QuantizedModule):
     """Replaces an `nn.Embedding`, and restores only the rows that are looked up."""
 
-    def __init__(self, stored: StoredWeight, like: Tensor, embed_scale: Tensor | None = None) -> None:
-        """Gemma's embeddings multiply what they look up by an `embed_scale`."""
+    embed_scale: Tensor | None
+
+    def __init__(self, stored: StoredWeight, like: Tensor, embed_scale: Tensor | float | None = None) -> None:
+        """Gemma's embeddings multiply each row that is looked up by an `embed_scale`."""
         super().__init__(like, transposed=False)
         self.stored = stored
-        self.embed_scale: Tensor | None
-        self.register_buffer("embed_scale", embed_scale, persistent=False)
+        scale = None if embed_scale is None else torch.as_tensor(embed_scale, device=like.device)
+        self.register_buffer("embed_scale", scale, persistent=False)
         self.num_embeddings, self.embedding_dim = stored.rows, stored.columns
 
     @property
