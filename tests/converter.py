@@ -10,6 +10,7 @@ import pytest
 # It knows tokenizers by a hash, and so is told that a tiny one is GPT-2's. One process converts all the models.
 _SCRIPT = """
 import sys, convert_hf_to_gguf as program, conversion.base as base
+from pathlib import Path
 
 base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
 start = base.TextModel.__init__
@@ -22,12 +23,16 @@ base.TextModel.__init__ = started
 for job in sys.argv[1:]:
     folder, *options = job.split("\\n")
     sys.argv = ["", folder, "--outfile", folder + ".gguf", "--outtype", "f32", *options]
-    program.main()
+    try:
+        program.main()
+    except (Exception, SystemExit) as error:
+        print(folder, repr(error)[:500])
+        Path(folder + ".gguf").unlink(missing_ok=True)
 """
 
 
 def converted(jobs):
-    """Converts each folder, with its options, to a float32 file beside it."""
+    """Converts each folder, with its options, to a float32 file beside it. One that fails gets no file."""
     if not (source := os.environ.get("QUANTSWEEP_LLAMA_CPP_SOURCE")):
         pytest.skip("QUANTSWEEP_LLAMA_CPP_SOURCE does not name llama.cpp's source")
     done = subprocess.run(
@@ -38,4 +43,5 @@ def converted(jobs):
         env=os.environ | {"PYTHONPATH": os.pathsep.join([source, str(Path(source, "gguf-py"))])},
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    print(done.stdout)
     return {folder: Path(f"{folder}.gguf") for folder in jobs}

@@ -112,6 +112,20 @@ FAMILIES = {
     ),
     "GLM-4.5": Family("glm4_moe", dict(_ROUTED, head_dim=32, attention_bias=True, use_qk_norm=True)),
 }
+BUILT_IN = [
+    *(
+        "Qwen3-MoE",
+        "Qwen3-Next",
+        "Qwen3.5",
+        "Qwen3.5 with experts",
+        "Gemma 3",
+        "Gemma 4",
+        "Gemma 4 with experts",
+    ),
+    *("Mistral Nemo", "Mistral Small 3.1", "Ministral 8B", "Ministral 3", "Mixtral", "Phi-4-mini", "GPT-OSS"),
+    *("SmolLM3", "Granite 3", "Llama 3", "Qwen2.5", "Qwen3"),
+]
+TEMPLATED = ["OLMo 2", "LFM2", "DeepSeek-V3"]
 
 _VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 _PATCHES = dict(_VISION, image_size=28, patch_size=14)

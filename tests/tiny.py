@@ -136,7 +136,9 @@ def _tiny_whisper(folder, overrides):
     return folder
 
 
-def tiny_trial(model_dir, data_path, calibration_path=None, device="cpu", eval=None, layers=None, **method):
+def tiny_trial(
+    model_dir, data_path, calibration_path=None, device="cpu", eval=None, layers=None, template=None, **method
+):
     """A trial, its data and its calibration data."""
     from quant.config import CalibrationConfig, DatasetConfig, EvalConfig, MethodConfig, ModelConfig
     from quant.config.trial import make_trial
@@ -149,7 +151,10 @@ def tiny_trial(model_dir, data_path, calibration_path=None, device="cpu", eval=N
     data = load_data(dataset, settings.max_samples)
     source = calibration_path and CalibrationConfig(path=str(calibration_path), windows=8)
     calibration = source and load_calibration(dataset, source, data)
-    model = resolve_model(ModelConfig(name=Path(model_dir).name, path=str(model_dir)))
+    given = ModelConfig(
+        name=Path(model_dir).name, path=str(model_dir), gguf_template=template and str(template)
+    )
+    model = resolve_model(given)
     config = MethodConfig(**(method or {"method": "base"}))
     trial = make_trial(
         model,

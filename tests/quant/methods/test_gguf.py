@@ -16,8 +16,9 @@ from quant.errors import InputError
 from quant.export import trial as export
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.session import Session
+from tests.families import tiny_family
 from tests.llama_cpp import ARCHITECTURES, load_model, perplexities, sample_text, tiny_gguf_model
-from tests.tiny import tiny_model, tiny_trial
+from tests.tiny import tiny_trial
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
@@ -166,9 +167,9 @@ def test_a_model_that_llama_cpp_cannot_take_is_skipped_with_the_cause(
     session, text_file, calibration_file, tmp_path
 ):
     row = session.run(
-        *tiny_trial(tiny_model(tmp_path, "mixtral"), text_file, calibration_file, method="gguf", type="Q4_0")
+        *tiny_trial(tiny_family(tmp_path, "OLMo 2"), text_file, calibration_file, method="gguf", type="Q4_0")
     )
-    assert (row.status, "mixtral" in row.error.lower()) == ("skipped", True)
+    assert row.status == "skipped" and "'olmo2'" in row.error and "--gguf-template" in row.error
 
 
 @pytest.mark.parametrize(

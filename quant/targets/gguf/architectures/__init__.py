@@ -12,7 +12,15 @@ from quant.targets.gguf.architectures.base import (
     refusal,
 )
 
-__all__ = ["ARCHITECTURES", "TEMPLATE_ADVICE", "Architecture", "Config", "find_architecture", "not_covered", "refusal"]
+__all__ = [
+    "ARCHITECTURES",
+    "TEMPLATE_ADVICE",
+    "Architecture",
+    "Config",
+    "find_architecture",
+    "not_covered",
+    "refusal",
+]
 
 
 def find_architecture(config: Config, complete: bool = True) -> Architecture:
@@ -29,5 +37,8 @@ def find_architecture(config: Config, complete: bool = True) -> Architecture:
         raise not_covered(f"its architecture is {kind}, and the export covers {titles}")
     architecture = found(text)
     with contextlib.suppress(*() if complete else (KeyError,)):
+        if text is not config:
+            for key in found.lost_in_wrappers:
+                architecture.require(key, not text.get(key))
         architecture.check()
     return architecture

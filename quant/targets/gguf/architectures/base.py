@@ -43,6 +43,7 @@ class Architecture:
     arch: ClassVar[gguf.MODEL_ARCH]
     model_types: ClassVar[tuple[str, ...]]
     wrappers: ClassVar[tuple[str, ...]] = ()  # the image-and-text models that run it as it runs alone
+    lost_in_wrappers: ClassVar[tuple[str, ...]] = ()  # the settings that transformers then ignores
     activations: ClassVar[tuple[str, ...]] = SILU
     activation_key = "hidden_act"
     rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")

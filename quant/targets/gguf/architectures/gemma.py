@@ -44,6 +44,7 @@ class Gemma3(_Gemma):
     model_types = ("gemma3", "gemma3_text")
     rope_types = ("default", "linear")
     shifted_norms = True
+    lost_in_wrappers = ("final_logit_softcapping",)
     fixed: ClassVar[Config] = dict.fromkeys(
         ("attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
     )

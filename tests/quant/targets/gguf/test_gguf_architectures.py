@@ -72,7 +72,7 @@ def test_swapped_queries_and_keys_are_noticed(tmp_path, architecture):
 def test_a_missing_permutation_is_noticed(tmp_path, role):
     folder = tiny_gguf_model(tmp_path, "llama")
     right = describe(skeleton(folder), folder)
-    tensors = [dataclasses.replace(t, permuted_heads=0) if role in t.name else t for t in right.tensors]
+    tensors = [dataclasses.replace(t, rows=None) if role in t.name else t for t in right.tensors]
     wrong = dataclasses.replace(right, tensors=tuple(tensors))
     path = export_unquantized(folder, tmp_path / "model.gguf", description=wrong)
     assert perplexities(path, folder).gap > FAR

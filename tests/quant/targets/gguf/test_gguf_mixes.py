@@ -11,8 +11,10 @@ import transformers
 from quant.config.gguf_types import MIX_NAMES
 from quant.errors import InputError
 from quant.targets.gguf.description import describe
+from quant.targets.gguf.listing import value_of
 from quant.targets.gguf.mixes import Fallback, fall_back
 from quant.targets.gguf.writer import write_gguf
+from tests.families import loaded, tiny_family
 from tests.llama_cpp import load_model, run, run_on_text, sample_text, tiny_gguf_model
 
 WIDE = dict(hidden_size=256, intermediate_size=256)
@@ -81,6 +83,26 @@ def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(
     path = write_zeros(tmp_path / "F16.gguf", description)
     for name in names:
         assert by_gguf_name(description, description.mix(name)[0]) == dry_run(path, imatrix, name), name
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("Mixtral", dict(num_hidden_layers=8, intermediate_size=256)),
+        ("Qwen3-MoE", dict(num_hidden_layers=8, moe_intermediate_size=256, num_key_value_heads=1)),
+        ("Qwen3.5 with experts", dict(num_hidden_layers=8, shared_expert_intermediate_size=256)),
+        ("Gemma 4", dict(num_hidden_layers=8, layer_types=["sliding_attention", "full_attention"] * 4)),
+        ("GPT-OSS", dict(intermediate_size=256)),
+    ],
+)
+def test_experts_and_the_newer_tensors_get_llama_quantizes_types(tmp_path, imatrix, family, config):
+    folder = tiny_family(tmp_path, family, hidden_size=256, **config)
+    description = describe(model := loaded(folder), folder, "F16")
+    write_gguf(path := tmp_path / "F16.gguf", description, {}, "F16", lambda t: value_of(model, t.parameter))
+    for name in ("Q2_K", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "IQ4_XS"):
+        stored = description.stored_types(description.mix(name)[0])
+        ours = {t.name: kind for t, kind in zip(description.tensors, stored, strict=True) if kind != "F32"}
+        assert ours == dry_run(path, imatrix, name), name
 
 
 @pytest.mark.parametrize("name", ["Q2_K_S", "Q4_K", "IQ4_NL"])
