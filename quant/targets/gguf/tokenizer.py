@@ -3,8 +3,8 @@
 A `spec` here is the content of a tokenizer.json.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -17,23 +17,46 @@ SPACE = "▁"
 BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _DIGIT = r"\p{N}"
-_QWEN2 = "|".join([_WORDS, _DIGIT, _OTHERS])
-_LLAMA3 = "|".join([_WORDS, _DIGIT + "{1,3}", _OTHERS])
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_QWEN2 = "|".join([_SUFFIX, _LEAD + r"\p{L}+", _DIGIT, _SIGNS + r"[\r\n]*", _SPACES])
+_QWEN35 = "|".join([_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
+_LLAMA3 = "|".join([_SUFFIX, _LEAD + r"\p{L}+", _DIGIT + "{1,3}", _SIGNS + r"[\r\n]*", _SPACES])
+_TEKKEN = "|".join([*_CASED, _DIGIT, _SIGNS + r"[\r\n/]*", _SPACES])
+_GPT4O = "|".join(
+    [*(f"{word}{_SUFFIX}?" for word in _CASED), _DIGIT + "{1,3}", _SIGNS + r"[\r\n/]*", _SPACES]
+)
 # For the patterns that split the text in turn, `tokenizer.ggml.pre` by whether a word that is in the
 # vocabulary is taken whole, without merging (`ignore_merges`).
 _PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
     (_GPT2,): {False: "gpt-2"},
     (_DIGIT, _GPT2): {False: "smollm"},
     (_QWEN2,): {False: "qwen2"},
+    (_QWEN35,): {False: "qwen35"},
     (_LLAMA3,): {False: "dbrx", True: "llama-bpe"},
+    (_TEKKEN,): {True: "tekken"},
+    (_GPT4O,): {False: "gpt-4o"},
 }
+_BY_CASE = (
+    "This tokenizer splits words where their case changes, and llama.cpp knows the case of ASCII letters only, so "
+    "it can split a word with other capitals differently. Older builds, such as 9222, also cut words at combining "
+    "marks, which changes the tokens of Hindi, Thai and other scripts that use them."
+)
+_NFC = (
+    "llama.cpp does not normalize text to NFC, as this tokenizer does, so it tokenizes text in another "
+    "form, such as a letter followed by a combining accent, differently."
+)
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _MARK = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 # transformers adds this when it converts a tokenizer.model, so that a leading space gets a prefix too.
 _DOUBLE_FIRST = {"type": "Replace", "pattern": {"Regex": rf"\A{SPACE}"}, "content": 2 * SPACE}
+# Gemma's splits at spaces after it has marked them all, which does nothing.
+_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 _PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -44,6 +67,8 @@ class Scheme:
     model: str  # "gpt2" is byte-level BPE, and "llama" is SentencePiece's BPE
     pre: str = "default"
     add_space_prefix: bool = False
+    prepend_scheme: str | None = None  # where Metaspace puts a space, if llama.cpp cannot do quite the same
+    nfc: bool = False
     strips_as_phi3: bool = False
     scores: Mapping[str, float] = field(default_factory=dict, repr=False)
     differences: tuple[str, ...] = ()
@@ -63,7 +88,9 @@ def recognize(spec: Spec) -> Scheme:
     normalizers = list(_steps(spec.get("normalizer"), "normalizers"))
     splitters = list(_steps(spec.get("pre_tokenizer"), "pretokenizers"))
     byte_level = any(step["type"] == "ByteLevel" for step in splitters)
-    return (_byte_level if byte_level else _sentencepiece)(spec, normalizers, splitters)
+    scheme = (_byte_level if byte_level else _sentencepiece)(spec, normalizers, splitters)
+    as_phi3, kept_spaces = _stripping(spec)
+    return replace(scheme, strips_as_phi3=as_phi3, differences=(*scheme.differences, *kept_spaces))
 
 
 def merges(spec: Spec) -> list[Pair]:
@@ -90,14 +117,9 @@ def _byte_level(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> S
     if last.get("add_prefix_space"):
         raise refusal("its byte-level tokenizer sets `add_prefix_space`, which llama.cpp's cannot do")
     patterns = (*map(_pattern, before), *([_GPT2] if last.get("use_regex", True) else []))
-    if any(r"\p{Lu}" in pattern for pattern in patterns):
-        raise refusal(
-            "its pre-tokenizer splits words by case, as Tekken and GPT-4o's do, and llama.cpp only "
-            "approximates that: it splits text with combining marks or non-ASCII capitals differently"
-        )
     if patterns not in _PRE_TOKENIZERS:
         raise refusal(
-            "its pre-tokenizer is not GPT-2's, SmolLM's, Qwen2's or Llama 3's; "
+            "its pre-tokenizer is not GPT-2's, SmolLM's, Qwen2's, Qwen3.5's, Llama 3's, Tekken's or GPT-4o's; "
             f"it splits text at {' and then '.join(patterns) or 'nothing'}"
         )
     model, names = spec["model"], _PRE_TOKENIZERS[patterns]
@@ -106,16 +128,9 @@ def _byte_level(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> S
     whole = bool(model.get("ignore_merges"))
     if whole not in names:
         _check_merges_suffice(spec)
-    difference = (
-        "llama.cpp does not normalize text to NFC, as this tokenizer does, so it tokenizes text in another "
-        "form, such as a letter followed by a combining accent, differently."
-    )
-    return Scheme(
-        "gpt2",
-        pre=names.get(whole, names[False]),
-        strips_as_phi3=_strips_as_phi3(spec),
-        differences=(difference,) if normalizers else (),
-    )
+    differences = [_NFC] * bool(normalizers) + [_BY_CASE] * (patterns[0] in (_TEKKEN, _GPT4O))
+    pre = names.get(whole) or names[not whole]
+    return Scheme("gpt2", pre, nfc=bool(normalizers), differences=tuple(differences))
 
 
 def _pattern(step: Spec) -> str:
@@ -124,7 +139,7 @@ def _pattern(step: Spec) -> str:
         return _DIGIT
     if step["type"] == "Split" and "Regex" in step["pattern"]:
         pattern = step["pattern"]["Regex"]
-        matches_everything = pattern in (_GPT2, _QWEN2, _LLAMA3)
+        matches_everything = (pattern,) in _PRE_TOKENIZERS
         keeps_only_matches = step["behavior"] == "Removed" and step.get("invert")
         if step["behavior"] == "Isolated" or (keeps_only_matches and matches_everything):
             return pattern
@@ -135,7 +150,10 @@ def _sentencepiece(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -
     model = spec["model"]
     if not model.get("byte_fallback") or not model["vocab"].keys() >= BYTE_TOKENS:
         raise refusal("its tokenizer is neither byte-level nor has a token for each byte to fall back on")
-    prefix, differences = _space_prefix(spec, normalizers, splitters)
+    if splitters == [_AT_SPACES] and _MARK in normalizers:
+        splitters = []
+    prefix, prepend_scheme = _space_prefix(spec, normalizers, splitters)
+    differences = []
     if prefix and normalizers and any(token.get("normalized") for token in spec.get("added_tokens", ())):
         differences.append(
             "transformers looks for some of this tokenizer's added tokens after it has marked the spaces, and "
@@ -146,31 +164,25 @@ def _sentencepiece(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -
     return Scheme(
         "llama",
         add_space_prefix=prefix,
-        strips_as_phi3=_strips_as_phi3(spec),
+        prepend_scheme=prepend_scheme,
         scores=_scores(spec),
         differences=tuple(differences),
     )
 
 
-def _space_prefix(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> tuple[bool, list[str]]:
-    """Whether a space is put before the text, and how llama.cpp's way of doing that differs."""
+def _space_prefix(spec: Spec, normalizers: list[Spec], splitters: list[Spec]) -> tuple[bool, str | None]:
+    """Whether a space is put before the text, and Metaspace's scheme if it is not SentencePiece's own."""
     if not splitters and normalizers in ([_PREPEND, _MARK], [_MARK, _PREPEND], [_MARK]):
-        return _PREPEND in normalizers, []
+        return _PREPEND in normalizers, None
     if [(step["type"], step.get("replacement")) for step in splitters] == [("Metaspace", SPACE)]:
         step = splitters[0]
         if step.get("split", True) and any(SPACE in token[1:] for token in _ordinary_tokens(spec)):
             raise refusal("its tokenizer splits text at spaces, and llama.cpp's would merge across them")
         where = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
         if where == "always" and normalizers == [_MARK, _DOUBLE_FIRST]:
-            return True, []
+            return True, None
         if normalizers in ([], [_MARK]):
-            if where == "never":
-                return False, []
-            return True, [
-                "llama.cpp puts a space before the text and after each special token, as SentencePiece does. "
-                "transformers adds none where there is one already"
-                + (", and none after a special token." if where == "first" else ".")
-            ]
+            return (False, None) if where == "never" else (True, where)
     steps = ", ".join(step["type"] for step in normalizers + splitters) or "nothing"
     raise refusal(f"its tokenizer prepares text with {steps}, and llama.cpp's only marks the spaces")
 
@@ -217,18 +229,26 @@ def _check_merges_suffice(spec: Spec) -> None:
     for token, rank, pieces in _last_pairs(spec):
         if rank is None and pieces > 1:
             raise refusal(
-                f"its tokenizer sets `ignore_merges`, without which llama.cpp would split {token!r}"
+                f"llama.cpp cannot follow its tokenizer's `ignore_merges`, on which the token {token!r} depends"
             )
 
 
-def _strips_as_phi3(spec: Spec) -> bool:
-    """Whether added tokens swallow the whitespace after them, in the only pattern that llama.cpp knows."""
+def _stripping(spec: Spec) -> tuple[bool, list[str]]:
+    """Whether added tokens swallow whitespace in Phi-3's way, which alone llama.cpp knows, and what else they do."""
     added = spec.get("added_tokens", ())
-    stripping = {token["content"] for token in added if token.get("rstrip")}
+    if word := next((token["content"] for token in added if token.get("single_word")), None):
+        raise refusal(f"its token {word!r} sets `single_word`, which a GGUF file cannot record")
     contents = {token["content"] for token in added}
-    as_phi3 = contents >= {"</s>", *_PHI3_UNSTRIPPED} and stripping == contents - _PHI3_UNSTRIPPED
-    for token in added:
-        for key in ("lstrip", "single_word") if as_phi3 else ("lstrip", "rstrip", "single_word"):
-            if token.get(key):
-                raise refusal(f"its token {token['content']!r} sets `{key}`, which a GGUF file cannot record")
-    return as_phi3
+    before, after = ([token["content"] for token in added if token.get(key)] for key in ("lstrip", "rstrip"))
+    as_phi3 = contents >= {"</s>", *_PHI3_UNSTRIPPED} and set(after) == contents - _PHI3_UNSTRIPPED
+    return as_phi3, [
+        f"This tokenizer drops whitespace {side} {listed(tokens)}, and llama.cpp keeps it."
+        for side, tokens in (("before", before), ("after", [] if as_phi3 else after))
+        if tokens
+    ]
+
+
+def listed(tokens: Sequence[str]) -> str:
+    """The first few tokens, for a sentence."""
+    more = f" and {len(tokens) - 3} more" if len(tokens) > 3 else ""
+    return ", ".join(map(repr, tokens[:3])) + more

@@ -10,6 +10,7 @@ import transformers
 
 from quant.errors import InputError
 from quant.targets.gguf.description import check_exportable, describe
+from quant.targets.gguf.spaces import as_prompt
 from tests.llama_cpp import (
     ARCHITECTURES,
     SAMPLES,
@@ -20,8 +21,10 @@ from tests.llama_cpp import (
     sample_text,
     tiny_gguf_model,
 )
+from tests.tiny_tokenizers import tiny_tokenizer
 
 PLAIN = "\n".join([*SAMPLES, sample_text(seed=2, words=300)])
+WITHOUT_MARKS = PLAIN.replace("हिन्दी", "camelCase HTTPServer")
 CHAT = "<|im_start|>user\nHi <think> there<|im_end|>\n<|im_start|> bot</s>  x<|endoftext|> y<s><think>z"
 PRE = "tokenizer.ggml.pre"
 
@@ -51,12 +54,44 @@ def test_llama_cpp_gives_the_same_tokens(tmp_path, architecture, kind):
         assert llama_cpp_tokens(path, text) == tokenizer(text)["input_ids"]
 
 
-@pytest.mark.parametrize(("kind", "other"), [("gpt-2", "smollm"), ("llama-bpe", "qwen2"), ("dbrx", "gpt-2")])
+@pytest.mark.parametrize(
+    ("kind", "pre"),
+    [
+        *[("qwen35", "qwen35"), ("tekken", "tekken"), ("gpt-4o", "gpt-4o"), ("phi4", "gpt-4o")],
+        *[("smollm3", "llama-bpe"), ("gemma3", "default"), ("gemma4", "default")],
+    ],
+)
+def test_newer_tokenizers_give_the_same_tokens(tmp_path, kind, pre):
+    description, path, tokenizer = exported(tiny_gguf_model(tmp_path, "llama", kind))
+    assert description.metadata[PRE].value == pre
+    by_case = pre in ("tekken", "gpt-4o")
+    assert any("case changes" in sentence for sentence in description.differences) == by_case
+    text = (WITHOUT_MARKS if by_case else PLAIN) + "<|im_start|>user\nHi<|im_end|><s>a<think>b"
+    assert llama_cpp_tokens(path, text) == tokenizer(text)["input_ids"]
+
+
+@pytest.mark.parametrize(("kind", "side"), [("phi4", "after"), ("gpt-2", "before")])
+def test_whitespace_that_llama_cpp_keeps_is_named(tmp_path, kind, side):
+    folder = tiny_gguf_model(tmp_path, "llama", kind)
+    edit(folder / "tokenizer.json", lambda spec: spec["added_tokens"][-1].update(lstrip=side == "before"))
+    description, path, tokenizer = exported(folder)
+    assert llama_cpp_tokens(path, "a <think> b") != tokenizer("a <think> b")["input_ids"]
+    assert f"drops whitespace {side} " in description.differences[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "other"),
+    [
+        *[("gpt-2", "smollm"), ("llama-bpe", "qwen2"), ("dbrx", "gpt-2")],
+        *[("qwen35", "qwen2"), ("tekken", "gpt-2"), ("gpt-4o", "dbrx")],
+    ],
+)
 def test_a_wrong_pre_tokenizer_is_noticed(tmp_path, kind, other):
     right, path, tokenizer = exported(tiny_gguf_model(tmp_path, "llama", kind))
     metadata = {**right.metadata, PRE: gguf.GGUFValue(other, gguf.GGUFValueType.STRING)}
     export_unquantized(tmp_path, path, description=dataclasses.replace(right, metadata=metadata))
-    assert llama_cpp_tokens(path, PLAIN) != tokenizer(PLAIN)["input_ids"]
+    text = WITHOUT_MARKS if kind in ("tekken", "gpt-4o") else PLAIN
+    assert llama_cpp_tokens(path, text) != tokenizer(text)["input_ids"]
 
 
 def test_metaspace_differs_only_as_it_is_said_to(tmp_path):
@@ -65,6 +100,76 @@ def test_metaspace_differs_only_as_it_is_said_to(tmp_path):
     assert llama_cpp_tokens(path, "ba<|im_end|>ko") == tokenizer("ba<|im_end|> ko")["input_ids"]
     [sentence] = description.differences
     assert "after each special token" in sentence
+
+
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+MIXTRAL = (
+    "<s>{% for m in messages %}"
+    "{{ ' [INST] ' + m.content + ' [/INST]' if loop.index % 2 else ' ' + m.content + '</s>' }}{% endfor %}"
+)
+ZEPHYR = "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}</s>\n{% endfor %}"
+TURNS = [{"role": role, "content": "it's 12"} for role in ("user", "assistant") * 2]
+
+
+def with_template(folder, template, where="first"):
+    tiny_gguf_model(folder, "llama", "metaspace")
+    edit(folder / "tokenizer.json", lambda spec: spec["pre_tokenizer"].update(prepend_scheme=where))
+    (folder / "chat_template.jinja").write_text(template)
+    return exported(folder)
+
+
+@pytest.mark.parametrize("where", ["first", "always"])
+@pytest.mark.parametrize("template", [CHATML, MIXTRAL], ids=["chatml", "mixtral"])
+def test_a_sentencepiece_chat_has_the_tokens_that_it_was_trained_on(tmp_path, template, where):
+    description, path, tokenizer = with_template(tmp_path, template, where)
+    chat = tokenizer.apply_chat_template(TURNS, tokenize=False)
+    assert llama_cpp_tokens(path, chat) == tokenizer(chat)["input_ids"]
+    assert "the tokens that transformers does" in description.differences[0]
+    assert llama_cpp_tokens(path, as_prompt(path, PLAIN)) == tokenizer(PLAIN)["input_ids"]
+
+
+def test_a_chat_that_starts_with_plain_text_lacks_one_space(tmp_path):
+    description, path, tokenizer = with_template(tmp_path, ZEPHYR)
+    chat = tokenizer.apply_chat_template(TURNS, tokenize=False)
+    assert llama_cpp_tokens(path, chat) != tokenizer(chat)["input_ids"] == llama_cpp_tokens(path, f" {chat}")
+    assert "by 1 of its spaces" in description.differences[0]
+
+
+def test_a_template_that_fails_leaves_plain_text_exact(tmp_path):
+    _, path, tokenizer = with_template(tmp_path, "{{ raise_exception('only tools') }}")
+    assert llama_cpp_tokens(path, PLAIN) == tokenizer(PLAIN)["input_ids"]
+
+
+def test_a_token_for_a_run_of_spaces_is_found_and_printed_as_spaces(tmp_path):
+    folder = tiny_gguf_model(tmp_path, "llama", "gemma3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([transformers.AddedToken("▁" * 9, normalized=False)])
+    tokenizer.save_pretrained(folder)
+    description, path, _ = exported(folder)
+    [run] = tokenizer.convert_tokens_to_ids(["▁" * 9])
+    assert description.metadata["tokenizer.ggml.tokens"].value[run] == " " * 9
+    assert llama_cpp_tokens(path, "a" + " " * 9)[-1] == run
+
+
+def test_added_tokens_without_a_row_are_left_out(tmp_path):
+    tokenizer = tiny_tokenizer("gpt-2")
+    folder = tiny_gguf_model(tmp_path, "llama", "gpt-2", vocab_size=len(tokenizer))
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(folder)
+    check_exportable(folder)
+    description, path, _ = exported(folder)
+    assert "tokenizer.ggml.padding_token_id" not in description.metadata
+    assert llama_cpp_tokens(path, PLAIN) == tokenizer(PLAIN)["input_ids"]
+    assert "no row for '[PAD]'" in description.differences[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "cause"), [("gpt-2", 700, "no end-of-text"), ("tekken", 701, "starts each")]
+)
+def test_a_token_that_every_text_needs_must_have_a_row(tmp_path, kind, rows, cause):
+    folder = tiny_gguf_model(tmp_path, "llama", kind, vocab_size=rows)
+    with pytest.raises(InputError, match=cause):
+        describe(load_model(folder), folder)
 
 
 def test_a_tokenizer_without_a_space_prefix_is_exact(tmp_path):
@@ -121,12 +226,14 @@ def test_the_vocabulary_has_a_typed_token_for_each_row(tmp_path):
 def test_generation_stops_at_each_end_token(tmp_path):
     folder = tiny_gguf_model(tmp_path, "llama")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|im_start|>", "<think>", "<|endoftext|>", "a"])
+    ends = tokenizer.convert_tokens_to_ids(
+        ["<|im_end|>", "<|im_start|>", "<think>", "<|endoftext|>", *"dcba"]
+    )
     edit(folder / "generation_config.json", lambda config: config.update(eos_token_id=ends))
     description, path, _ = exported(folder)
     log = run_on_text("llama-tokenize", path, "a").stderr
     stops = {int(index) for index in re.findall(r"EOG token\s*= (\d+)", log)}
-    assert stops >= set(ends[:4])
+    assert stops >= set(ends[:-1])
     assert description.differences == ("llama.cpp does not stop generating at 'a'.",)
 
 
@@ -157,7 +264,8 @@ def unmerged_token(spec):
     ("kind", "change", "cause"),
     [
         ("dbrx", split_step(pattern={"Regex": r"\w+"}), r"splits text at \\w\+"),
-        ("dbrx", split_step(pattern={"Regex": r"\p{Lu}\p{Ll}*"}), "splits words by case"),
+        ("tekken", split_step(pattern={"Regex": r"\p{Lu}\p{Ll}*"}), "is not GPT-2's"),
+        ("gpt-4o", unmerged_token, "ignore_merges"),
         ("dbrx", split_step(behavior="MergedWithNext"), "has a step"),
         ("smollm", split_step(individual_digits=False), "has a step"),
         ("gpt-2", split_step(add_prefix_space=True), "add_prefix_space"),
@@ -168,8 +276,11 @@ def unmerged_token(spec):
             lambda spec: (spec["model"].update(ignore_merges=True), unmerged_token(spec)),
             "ignore_merges",
         ),
-        ("gpt-2", lambda spec: spec["added_tokens"][-1].update(lstrip=True), "'<think>' sets `lstrip`"),
-        ("sentencepiece", lambda spec: spec["added_tokens"][-1].update(rstrip=True), "sets `rstrip`"),
+        (
+            "gpt-2",
+            lambda spec: spec["added_tokens"][-1].update(single_word=True),
+            "'<think>' sets `single_word`",
+        ),
         ("sentencepiece", lambda spec: spec["model"].update(byte_fallback=False), "for each byte"),
         ("sentencepiece", lambda spec: spec.update(normalizer={"type": "NFKC"}), "NFKC"),
         ("sentencepiece", unmerged_token, "no merge"),
