@@ -1,10 +1,8 @@
 """Tiny models that llama.cpp can run, and its programs. A test that needs a missing program is skipped."""
 
-import functools
 import json
 import math
 import os
-import random
 import re
 import shutil
 import subprocess
@@ -14,7 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.tiny import WORDS
+from tests.tiny_tokenizers import SAMPLES as SAMPLES
+from tests.tiny_tokenizers import sample_text, tiny_tokenizer
 
 # Each architecture, with the kind of tokenizer that its published models have.
 ARCHITECTURES = {
@@ -26,91 +25,6 @@ ARCHITECTURES = {
     "phi3": "phi3",
     "gpt2": "gpt-2",
 }
-SAMPLES = [
-    "In 1984 there were 1234567 of them,  12 at $3.50 and   007 more; ½ of x² is ٣٤.",
-    "I'm sure they've said it's Tom's, but WE'LL see, and you'd say he'S o'clock.",
-    "two  spaces,   three,\ta tab \n a line\n\n\nand\r\nanother  \n\n    indented:\n\t\tend   ",
-    "日本語のテキストと中文，한국어 문장。Привет, мир! café naïve ß हिन्दी",
-    "Emoji 🙂🙂 👩‍👩‍👧 🇫🇷 and signs ≤ → … “quoted” (a+b)*c == d_e //\n#!/bin/sh \\n",
-]
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-
-def sample_text(seed=0, words=2500):
-    """Made-up words, with numbers and punctuation."""
-    rng = random.Random(seed)
-    drawn = rng.choices([*WORDS, "12", "1984", "it's"], k=words)
-    return "".join(word + rng.choice([" "] * 8 + [", ", ".\n"]) for word in drawn).strip()
-
-
-@functools.cache
-def _trained(kind):
-    """A tokenizer.json. Its training text has the samples, so that a wrong split changes their tokens."""
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, trainers
-    from tokenizers import pre_tokenizers as split
-
-    tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
-    corpus = [*sample_text().split("\n"), *SAMPLES[:3] * 30, SAMPLES[3][:20]]
-    if kind in ("sentencepiece", "metaspace", "phi3"):
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        settings = dict(vocab_size=700, special_tokens=reserved, max_token_length=6, show_progress=False)
-        tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(**settings))
-        spec = json.loads(tokenizer.to_str())
-        spec["added_tokens"] = spec["added_tokens"][:3]
-        spec["model"] |= {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
-        return json.dumps(spec)
-    pattern = _LLAMA3.replace("{1,3}", "") if kind == "qwen2" else _LLAMA3
-    own_pattern = kind in ("gpt-2", "smollm")
-    first = [split.Digits(individual_digits=True)] if kind == "smollm" else []
-    first += [] if own_pattern else [split.Split(Regex(pattern), "isolated")]
-    # Trained without splitting, it has merges that only the right pre-tokenizer keeps from being used.
-    tokenizer.pre_tokenizer = split.ByteLevel(add_prefix_space=False, use_regex=False)
-    settings = dict(vocab_size=700, initial_alphabet=split.ByteLevel.alphabet(), max_token_length=6)
-    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(**settings, show_progress=False))
-    last = split.ByteLevel(add_prefix_space=False, use_regex=own_pattern)
-    tokenizer.pre_tokenizer = split.Sequence([*first, last])
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer.to_str()
-
-
-def tiny_tokenizer(kind):
-    """A tokenizer of about 700 tokens, with two special tokens for chats and one ordinary added token.
-
-    `kind` is gpt-2, smollm, qwen2, dbrx or llama-bpe for byte-level BPE. For SentencePiece's BPE it is
-    sentencepiece, metaspace (as transformers builds it for Llama 2) or phi3 (whose tokens strip whitespace).
-    """
-    import transformers
-    from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers, processors
-
-    backend = Tokenizer.from_str(_trained(kind))
-    pieces = backend.model.byte_fallback
-    if kind == "metaspace":
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    if kind == "qwen2":
-        backend.normalizer = normalizers.NFC()
-    if pieces:
-        backend.decoder = decoders.Sequence(
-            [
-                decoders.Replace("▁", " "),
-                decoders.ByteFallback(),
-                decoders.Fuse(),
-                decoders.Strip(" ", left=1),
-            ]
-        )
-    added = functools.partial(AddedToken, normalized=False, rstrip=kind == "phi3")
-    backend.add_special_tokens([AddedToken("<|endoftext|>", normalized=False), "<s>"])
-    backend.add_special_tokens([added(name) for name in ("</s>", "<|im_start|>", "<|im_end|>")])
-    backend.add_tokens([added("<think>")])
-    if pieces or kind == "llama-bpe":
-        start = [("<s>", backend.token_to_id("<s>"))]
-        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=start)
-    special = dict(bos_token="<s>", eos_token="<|endoftext|>", unk_token="<unk>" if pieces else None)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
 
 
 def tiny_gguf_model(folder, architecture="llama", tokenizer=None, seed=0, dtype="float32", **config):

@@ -26,6 +26,7 @@ from quant.targets.gguf import GGUF, LLAMA_CPP
 from quant.targets.gguf.description import description_of, padded
 from quant.targets.gguf.llama_cpp import run_file
 from quant.targets.gguf.reader import read_gguf
+from quant.targets.gguf.spaces import as_prompt
 from quant.targets.gguf.tensors import GgufTensor
 from quant.targets.gguf.writer import write_gguf
 from quant.targets.predictions import Predictions
@@ -92,7 +93,7 @@ class GgufFile(Container):
         return None
 
     def run(self, path: Path, expected: Predictions, trust: bool) -> tuple[list[int], np.ndarray]:
-        return run_file(path, expected)
+        return run_file(path, expected.model_copy(update={"text": as_prompt(path, expected.text)}))
 
 
 def _is_held(weight: object) -> bool:

@@ -12,14 +12,16 @@ import gguf
 import numpy as np
 
 from quant.errors import InputError
+from quant.models.card import is_card_unread
 from quant.models.files import read_json
 from quant.targets.gguf import architectures
 from quant.targets.gguf.architectures import find_architecture, refusal, with_common_keys
+from quant.targets.gguf.metadata import add_metadata
 from quant.targets.gguf.mixes import FLOAT_TYPES, Fallback, Layout, base_type, fall_back, wanted_type
 from quant.targets.gguf.rope import add_rope, rope_parameters
 from quant.targets.gguf.tensors import GgufTensor, list_tensors
 from quant.targets.gguf.tokenizer import recognize
-from quant.targets.gguf.vocabulary import add_tokenizer, token_ids
+from quant.targets.gguf.vocabulary import token_ids
 
 _FLOAT_TYPE_OF = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 _Value = gguf.GGUFValueType
@@ -98,7 +100,9 @@ def _value_bytes(value: Any, kind: gguf.GGUFValueType) -> int:
     return _string_bytes(value) if kind == _Value.STRING else _VALUE_BYTES[kind]
 
 
-def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer: Any = None) -> GgufModel:
+def describe(
+    model: Any, folder: Path, float_type: str | None = None, tokenizer: Any = None, bare: bool = False
+) -> GgufModel:
     """Describes an unquantized transformers model, which may be on the meta device.
 
     `float_type` is F16, BF16 or F32, and defaults to the dtype in the folder's config.json. The tokenizer is
@@ -123,13 +127,12 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     differences = architectures.add_hyperparameters(writer, architecture, config)
     constants, rope_differences = add_rope(writer, architecture, config)
-    generation = folder / "generation_config.json"
-    configs = [read_json(generation) if generation.is_file() else config]
     if tokenizer is None:
         tokenizer = _load_tokenizer(folder)
-    differences += rope_differences + add_tokenizer(writer, tokenizer, config["vocab_size"], configs)
-
     tensors = list_tensors(model, architecture, config)
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
+    differences += rope_differences + add_metadata(writer, folder, config, tokenizer, shapes, bare)
+
     layout = Layout(
         architecture.name,
         layers=config["num_hidden_layers"],
@@ -147,14 +150,15 @@ def description_of(model: Any) -> GgufModel:
     if (folder := source_folder(model)) is None:
         raise refusal("it was not loaded from a folder or from the Hub, so its tokenizer is unknown")
     settings = json.dumps(model.config.to_dict() | {"dtype": None}, default=str)
-    key = (type(model), settings, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
+    bare = is_card_unread(model)
+    key = (type(model), settings, bare, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
     if key not in _latest:  # a large tokenizer takes seconds to read
         import torch
 
         with torch.device("meta"):
             skeleton = type(model)._from_config(copy.deepcopy(model.config))
         _latest.clear()
-        _latest[key] = describe(skeleton, folder)
+        _latest[key] = describe(skeleton, folder, bare=bare)
     return _latest[key]
 
 
@@ -180,8 +184,8 @@ def check_exportable(folder: Path) -> None:
 def _check_tokenizer_files(folder: Path, rows: int | None) -> None:
     path = folder / "tokenizer.json"
     if not path.is_file():
-        if not any((folder / name).is_file() for name in ("tokenizer.model", "merges.txt")):
-            raise refusal(f"{folder} holds no tokenizer.json, tokenizer.model or merges.txt")
+        if not any((folder / name).is_file() for name in ("tokenizer.model", "tekken.json", "merges.txt")):
+            raise refusal(f"{folder} holds no tokenizer.json, tokenizer.model, tekken.json or merges.txt")
         return
     spec = read_json(path)
     try:

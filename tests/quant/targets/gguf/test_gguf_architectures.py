@@ -135,7 +135,7 @@ def test_an_unused_sliding_window_leaves_the_context_whole(tmp_path):
         ("llama", dict(hidden_act="gelu"), "activation is 'gelu'"),
         ("llama", dict(rope_scaling={"type": "dynamic", "factor": 2.0}), "RoPE type is 'dynamic'"),
         ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
-        ("llama", dict(vocab_size=704), "embedding has 704 rows"),
+        ("llama", dict(vocab_size=640), "embedding has 640 rows"),
         ("qwen2", dict(rope_parameters=LLAMA3), "RoPE type is 'llama3'"),
         ("qwen2", dict(rope_parameters=YARN | {"beta_fast": 16.0}), "beta_fast"),
         ("qwen2", dict(rope_parameters=YARN | {"truncate": False}), "truncate"),
