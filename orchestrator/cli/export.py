@@ -159,7 +159,7 @@ def _unchanged(trial: "Trial") -> "Trial":
     """
     from quant.config.catalog import method_info
     from quant.models.checkpoint import template_fingerprint
-    from quant.models.inputs import holds_template
+    from quant.models.inputs import has_other_card, holds_template
     from quant.models.sources import ChangedError, fetch_model
 
     model = trial.model.model_copy(update={"chat_template": None})
@@ -170,6 +170,8 @@ def _unchanged(trial: "Trial") -> "Trial":
         raise _changed(f"the weights, configuration or tokenizer in {where} have") from None
     if (holds_template(trial) or "chat_template" in trial.inputs) and trial.model.chat_template != template:
         raise _changed(f"the chat template of {model.name} has")
+    if has_other_card(trial):
+        raise _changed(f"the front matter in the README.md of {model.name}, or its folder's name, has")
     info = method_info(trial.method.method)
     if trial.method_version not in (info.version, *info.earlier_versions):
         raise _changed(f"the method {trial.method.method} has")

@@ -67,7 +67,7 @@ class ReuseIndex:
         table = newest_per_key(table, ["trial_id", "trial_key", "status", "copy", *alike])
         table = table.append_column("rank", pa.arange(0, table.num_rows))
 
-        self._sources: dict[tuple[str, str | None], dict[Hardware, Row]] = defaultdict(dict)
+        self._sources: dict[tuple[str, object], dict[Hardware, Row]] = defaultdict(dict)
         self._newest: dict[str, Row] = {}
         self._pruned: dict[tuple[str, str], Row] = {}
         for row in table.to_pylist():
@@ -80,18 +80,19 @@ class ReuseIndex:
                 if not row["copy"] or (since is None and hardware not in sources):
                     sources[hardware] = row
 
-    def _work(self, row: Row) -> tuple[str, str | None]:
-        """A row's trial, with the chat templates that the size of its file counts."""
+    def _work(self, row: Row) -> tuple[str, object]:
+        """A row's trial, with the chat templates and the card that the size of its file counts."""
         if row["trial_id"] not in self._with_template:
             return row["trial_id"], None
         try:
-            return row["trial_id"], json.loads(row["settings"])["model"].get("chat_template")
+            model = json.loads(row["settings"])["model"]
+            return row["trial_id"], (model.get("chat_template"), model.get("card"))
         except (TypeError, ValueError, KeyError, AttributeError):
             return row["trial_id"], "unknown"
 
     def find(self, trial: Trial, hardware: Collection[Hardware]) -> Match | None:
         """The newest measurement of this trial on any of this hardware."""
-        work = trial.trial_id, trial.model.chat_template if holds_template(trial) else None
+        work = trial.trial_id, trial.model.unfingerprinted if holds_template(trial) else None
         sources = [row for made_on, row in self._sources.get(work, {}).items() if made_on in hardware]
         if not sources:
             return None

@@ -28,5 +28,12 @@ class ResolvedModel(ModelConfig):
     shape: ModelShape | None = None
     chat_template: str | None = None
     """A hash of its chat templates. It is part of the id of a trial on chats, and of no other."""
+    card: str | None = None
+    """A hash of its name and its card's facts, which a GGUF file holds. Rows of results formats 1 and 2 have none."""
     base: "ResolvedModel | None" = None
     """For a PEFT adapter, the model that it is merged into. The fingerprint then covers both."""
+
+    @property
+    def unfingerprinted(self) -> tuple[str | None, str | None]:
+        """What a file that holds the whole model has inside, beyond what the fingerprint covers."""
+        return self.chat_template, self.card

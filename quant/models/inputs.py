@@ -7,8 +7,10 @@ from quant.config.catalog import method_info
 from quant.config.trial import Trial, digest
 from quant.data.tasks import harness_version, read_task
 from quant.errors import InputError
+from quant.models.card import card_fingerprint
 from quant.models.checkpoint import file_hash
 from quant.models.foreign import fetch_checkpoint
+from quant.models.sources import fetch_model
 
 CHECKPOINT, TASKS = "checkpoint", "tasks"
 """The keys of `Trial.inputs`."""
@@ -26,6 +28,8 @@ def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
         raise InputError(
             "the files of eval.tasks, or the version of lm-evaluation-harness, are not those that were planned"
         )
+    if has_other_card(trial):
+        raise InputError(f"model {trial.model.name}: its name or its card is not the one that was planned")
     path = trial.method.path
     if path is None or not (download or Path(path).is_absolute()):
         return trial
@@ -34,11 +38,17 @@ def with_local_inputs(trial: Trial, download: bool = True) -> Trial:
 
 
 def holds_template(trial: Trial) -> bool:
-    """Whether the trial's file has the chat templates inside. They then change its size, though not its id."""
+    """Whether the trial's file has the chat templates and the card inside. They change its size, but not its id."""
     return method_info(trial.method.method).holds_template
+
+
+def has_other_card(trial: Trial) -> bool:
+    """Whether the trial's file would now hold another name or card than those that were planned."""
+    planned = holds_template(trial) and trial.model.card
+    return bool(planned) and card_fingerprint(fetch_model(trial.model, weights=False)) != planned
 
 
 def work_key(trial: Trial) -> str:
     """Equal for the trials that one measurement answers."""
-    template = holds_template(trial) and trial.model.chat_template
-    return f"{trial.trial_id} {template}" if template else trial.trial_id
+    inside = trial.model.unfingerprinted if holds_template(trial) else ()
+    return " ".join([trial.trial_id, *filter(None, inside)])

@@ -8,6 +8,7 @@ from quant.config.model import ResolvedModel
 from quant.config.trial import digest
 from quant.errors import InputError, suggest
 from quant.models.adapter import base_of, combined_folder
+from quant.models.card import card_fingerprint
 from quant.models.checkpoint import (
     config_dtype,
     config_parameters,
@@ -74,11 +75,17 @@ def _resolve_adapter(model: ModelConfig, folder: Path) -> ResolvedModel:
             raise InputError(f"{folder} holds no {' or '.join(ADAPTER_WEIGHTS)}")
         named, base_folder = _pinned(base_of(model, folder))
         base = _resolve_checkpoint(named, base_folder)
-        template = template_fingerprint(combined_folder(folder, base_folder))
+        combined = combined_folder(folder, base_folder)
+        template = template_fingerprint(combined)
     except InputError as error:
         raise InputError(f"adapter {model.name}: {error}") from error
     fingerprint = digest([_content(model, folder), base.fingerprint])
-    own = {"fingerprint": fingerprint, "chat_template": template, "base": base}
+    own = {
+        "fingerprint": fingerprint,
+        "chat_template": template,
+        "card": card_fingerprint(combined),
+        "base": base,
+    }
     return base.model_copy(update=model.model_dump() | own)
 
 
@@ -100,6 +107,7 @@ def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
         config_dtype=config_dtype(config),
         shape=config_shape(config),
         chat_template=template_fingerprint(folder),
+        card=card_fingerprint(folder),
     )
 
 

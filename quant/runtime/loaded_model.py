@@ -12,6 +12,7 @@ from quant.cache import Cache
 from quant.config.trial import Trial
 from quant.metrics import language
 from quant.metrics.layout import Windows, content_key, first_windows, scored_positions, widest
+from quant.models.card import leave_card_unread
 from quant.models.loading import load_preprocessor, load_weights, stored_dtype
 from quant.models.original import Original
 from quant.models.sources import fetch_model
@@ -22,7 +23,7 @@ from quant.progress import phase
 def model_key(trial: Trial) -> tuple[object, ...]:
     """Trials with the same key run on the same loaded model."""
     model = trial.model
-    return model.fingerprint, model.chat_template, model.path, model.trust_remote_code, trial.dtype
+    return model.fingerprint, model.unfingerprinted, model.path, model.trust_remote_code, trial.dtype
 
 
 class LoadedModel:
@@ -50,6 +51,8 @@ class LoadedModel:
     def original(self) -> Original:
         with phase("load"):
             model, held_dtype = load_weights(self.model, fetch_model(self.model), self.dtype)
+            if self.model.card is None:
+                leave_card_unread(model)
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()  # so that weights which stay do not split the allocator's old blocks
             original = Original(model, held_dtype, self.dtype, self.device, self.device_bytes)

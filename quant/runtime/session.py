@@ -109,7 +109,7 @@ class Session:
         """The trial's model, which takes the place of any other."""
         if self._loaded is None or self._loaded.key != model_key(trial):
             old, new = self._loaded and self._loaded.model, trial.model
-            if old and old.fingerprint == new.fingerprint and old.chat_template != new.chat_template:
+            if old and old.fingerprint == new.fingerprint and old.unfingerprinted != new.unfingerprinted:
                 self._cache.clear()  # their trials have the same ids, and files of different sizes
             self._loaded = LoadedModel(trial, self.device, self.device_name, self._cache, self._device_bytes)
         return self._loaded
