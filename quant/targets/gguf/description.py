@@ -12,11 +12,13 @@ import gguf
 import numpy as np
 
 from quant.errors import InputError
+from quant.models.card import is_card_unread
 from quant.models.checkpoint import config_dtype
 from quant.models.files import read_json
 from quant.targets.gguf.architectures import Architecture, find_architecture, not_covered, refusal
 from quant.targets.gguf.drafts import draft_head
 from quant.targets.gguf.listing import list_tensors
+from quant.targets.gguf.metadata import add_metadata
 from quant.targets.gguf.mixes import (
     FLOAT_TYPES,
     VALUE_ROLES,
@@ -29,7 +31,7 @@ from quant.targets.gguf.mixes import (
 from quant.targets.gguf.rope import add_rope, rope_parameters
 from quant.targets.gguf.tensors import Carried, GgufTensor, block_of, by_parameter, data_bytes
 from quant.targets.gguf.tokenizer import recognize
-from quant.targets.gguf.vocabulary import add_tokenizer, token_ids
+from quant.targets.gguf.vocabulary import token_ids
 
 TEMPLATE = "quantsweep_gguf_template"
 """The attribute in which a model holds its `Template`."""
@@ -127,7 +129,9 @@ def _value_bytes(value: Any, kind: gguf.GGUFValueType, inner: gguf.GGUFValueType
     return _string_bytes(value) if kind == _Value.STRING else _VALUE_BYTES[kind]
 
 
-def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer: Any = None) -> GgufModel:
+def describe(
+    model: Any, folder: Path, float_type: str | None = None, tokenizer: Any = None, bare: bool = False
+) -> GgufModel:
     """Describes an unquantized transformers model, which may be on the meta device.
 
     `float_type` is F16, BF16 or F32, and defaults to the dtype in the folder's config.json. The tokenizer is
@@ -151,19 +155,17 @@ def describe(model: Any, folder: Path, float_type: str | None = None, tokenizer:
     differences = architecture.differences()
     architecture.add_keys(writer)
     constants, rope_differences = add_rope(writer, architecture)
-    generation = folder / "generation_config.json"
-    configs = [read_json(generation) if generation.is_file() else config]
     if tokenizer is None:
         tokenizer = _load_tokenizer(folder)
-    differences += rope_differences + add_tokenizer(writer, tokenizer, config["vocab_size"], configs)
-
     tensors = list_tensors(model, architecture, float_type)
     if head := tuple(draft_head(folder, architecture, tensors)):
         _add_draft_block(writer, architecture)
         differences.append("It holds the model's head for drafts, which `--spec-type draft-mtp` turns on.")
+    shapes = {each.name: each.shape for group in (tensors, head) for each in group}
+    differences += rope_differences + add_metadata(writer, folder, config, tokenizer, shapes, bare)
     differences += projector_advice(folder)
     metadata, context = writer.kv_data[0], architecture.context_length
-    layout = layout_of(metadata, [each.name for group in (tensors, head) for each in group])
+    layout = layout_of(metadata, list(shapes))
     return GgufModel(layout, context, float_type, tuple(differences), tensors, constants, metadata, head)
 
 
@@ -218,14 +220,15 @@ def description_of(model: Any) -> GgufModel:
     if (folder := source_folder(model)) is None:
         raise refusal("it was not loaded from a folder or from the Hub, so its tokenizer is unknown")
     settings = json.dumps(model.config.to_dict() | {"dtype": None}, default=str)
-    key = (type(model), settings, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
+    bare = is_card_unread(model)
+    key = (type(model), settings, bare, folder, *sorted(path.stat().st_ctime_ns for path in folder.iterdir()))
     if key not in _latest:  # a large tokenizer takes seconds to read
         import torch
 
         with torch.device("meta"):
             skeleton = type(model)._from_config(copy.deepcopy(model.config))
         _latest.clear()
-        _latest[key] = describe(skeleton, folder)
+        _latest[key] = describe(skeleton, folder, bare=bare)
     return _latest[key]
 
 
@@ -251,8 +254,8 @@ def check_exportable(folder: Path) -> None:
 def _check_tokenizer_files(folder: Path, rows: int | None) -> None:
     path = folder / "tokenizer.json"
     if not path.is_file():
-        if not any((folder / name).is_file() for name in ("tokenizer.model", "merges.txt")):
-            raise refusal(f"{folder} holds no tokenizer.json, tokenizer.model or merges.txt")
+        if not any((folder / name).is_file() for name in ("tokenizer.model", "tekken.json", "merges.txt")):
+            raise refusal(f"{folder} holds no tokenizer.json, tokenizer.model, tekken.json or merges.txt")
         return
     spec = read_json(path)
     try:
