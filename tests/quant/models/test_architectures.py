@@ -16,22 +16,16 @@ from quant.models.original import Original
 from quant.models.sources import resolve_model
 from quant.runtime.pipeline import quantize_layers
 from quantsweep import load_quantized
-from tests.architectures import TEXT, random_model, save_model
+from tests.architectures import TEXT, marked, random_model, save_model
 from tests.exports import IDS, export, logits, perplexity, sweep
-
-QUICK = {"llama", "qwen3_moe", "gemma3n_text", "gpt2", "qwen3_5", "gemma3"}
-
-
-def marked(families):
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in families]
 
 
 @pytest.mark.parametrize("family", marked(TEXT))
 def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family):
     folder = save_model(tmp_path / "model", family)
-    base, gptq, mixed = sweep(
-        tmp_path, folder, {"method": "gptq", "bits": 4}, {"method": "woq", "target_bits": 6}
-    )
+    methods = {"method": "gptq", "bits": 4}, {"method": "nf4"}, {"method": "woq", "target_bits": 6}
+    base, gptq, plain, mixed = sweep(tmp_path, folder, *methods)
+    assert "unused" not in str(base.notes) and plain.kl_divergence > 0
     tokenizer = t.AutoTokenizer.from_pretrained(folder)
     assert base.perplexity == pytest.approx(perplexity(random_model(family), tokenizer, tmp_path), rel=1e-4)
     assert 0 < mixed.kl_divergence < gptq.kl_divergence
@@ -78,15 +72,16 @@ def test_with_shared_keys_and_changes_in_place_streaming_changes_no_weight(famil
     torch.testing.assert_close(streamed, whole, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", marked(["qwen3_5", "gemma3", "llava", "llama4"]))
+@pytest.mark.parametrize("family", marked(["qwen3_5", "gemma3", "gemma4", "mistral3", "llava", "llama4"]))
 def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
-    folder = save_model(tmp_path / "model", family)
+    changes = {"text_config": TEXT["llama4_text"] | {"moe_layers": []}} if family == "llama4" else {}
+    folder = save_model(tmp_path / "model", family, **changes)
     (folder / "preprocessor_config.json").write_text('{"size": 28}')
     base, gptq, mixed = sweep(
         tmp_path, folder, {"method": "gptq", "bits": 4}, {"method": "woq", "target_bits": 6}
     )
     assert not isinstance(base.notes, str) or "unused" not in base.notes
-    source, tokenizer = random_model(family), t.AutoTokenizer.from_pretrained(folder)
+    source, tokenizer = random_model(family, **changes), t.AutoTokenizer.from_pretrained(folder)
     towers = {
         name: w for name, w in source.state_dict().items() if "language" not in name and "lm_head" not in name
     }

@@ -2,9 +2,20 @@ import pytest
 import torch
 
 from quant.models.sampling import Draft, sample
-from tests.architectures import TEXT, random_model
+from tests.architectures import TEXT, marked, random_model
 
 DRAFTS = [Draft([5, 6], 1), Draft([7, 8, 9, 10, 11], 2), Draft([5, 6], 3)]
+CACHES = {
+    "llama",
+    "mistral",
+    "qwen3_5_text",
+    "gemma3n_text",
+    "gemma4_text",
+    "gpt_oss",
+    "deepseek_v3",
+    "lfm2",
+    "gpt2",
+}
 
 
 @torch.no_grad()
@@ -21,7 +32,7 @@ def plainly(model, draft, length, ends=()):
     return ids[:length]
 
 
-@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("family", marked(TEXT, CACHES))
 def test_a_batch_with_its_cache_writes_what_a_plain_loop_does(family):
     model = random_model(family)
     assert sample(model, DRAFTS, 10, (), 200) == [plainly(model, draft, 10) for draft in DRAFTS]
