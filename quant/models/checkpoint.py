@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from quant.config import DTYPE_BITS, Dtype, disk
 from quant.config.hardware import cache_dir
 from quant.config.model import ModelShape
 from quant.config.trial import digest
 from quant.errors import InputError
 from quant.models.files import CONFIG, chat_templates, read_json, weight_files
+from quant.models.files import text_part as text_part
+from quant.models.tensors import plain_tensors, stored_tensors
 
 # Stored rows are found by the fingerprint, so these stay as they are. Chat templates have a hash of their own.
 _HASHED = ("*.json", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py")
@@ -61,26 +61,19 @@ def file_hash(path: Path) -> str:
 
 
 def tensor_summary(folder: Path) -> tuple[int | None, Dtype | None]:
-    """Counts the numbers in the safetensors files, and names their floating-point type if they have only one."""
-    headers = _headers(folder).values()
-    return sum(math.prod(shape) for shape, _ in headers) or None, only_dtype({dtype for _, dtype in headers})
+    """Counts the numbers in the safetensors files, and names their floating-point type if they have only one.
+
+    Quantized tensors count as they are once restored.
+    """
+    tensors, restored = plain_tensors(folder).values(), restored_dtype(read_config(folder))
+    code = next(code for code, name in _DTYPES.items() if name == restored)
+    count = sum(math.prod(each.shape) for each in tensors)
+    return count or None, only_dtype({each.dtype or code for each in tensors})
 
 
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
     """The shape of each tensor in the safetensors files."""
-    return {name: shape for name, (shape, _) in _headers(folder).items()}
-
-
-def _headers(folder: Path) -> dict[str, tuple[list[int], str]]:
-    found = {}
-    for path in (path for path in weight_files(folder) if path.suffix == ".safetensors"):
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    found[name] = (tensor := file.get_slice(name)).get_shape(), tensor.get_dtype()
-        except (SafetensorError, FileNotFoundError) as error:
-            raise InputError(f"{path} is damaged or incomplete: {error}") from error
-    return found
+    return {name: each.shape for name, each in stored_tensors(folder).items()}
 
 
 def only_dtype(names: Iterable[str]) -> Dtype | None:
@@ -102,6 +95,11 @@ def config_dtype(config: dict) -> Dtype | None:
     names = [str(part.get(key)).removeprefix("torch.") for part in parts for key in ("dtype", "torch_dtype")]
     named = [dtype for name in names for dtype in _DTYPES.values() if dtype == name]
     return min(named, key=DTYPE_BITS.__getitem__, default=None)
+
+
+def restored_dtype(config: dict) -> Dtype:
+    """The type that the weights of a quantized checkpoint are restored to."""
+    return config_dtype(config) or "bfloat16"
 
 
 def config_shape(config: dict) -> ModelShape | None:
@@ -156,11 +154,6 @@ def _block_settings(config: dict) -> list[dict]:
         if block.get("use_double_wide_mlp") and number >= count - _size(block, "num_kv_shared_layers"):
             block["intermediate_size"] = 2 * _size(block, "intermediate_size")
     return blocks
-
-
-def text_part(config: dict) -> dict:
-    """The part of a configuration that describes the language model."""
-    return part if isinstance(part := config.get("text_config"), dict) and part else config
 
 
 def _size(config: dict, *keys: str) -> int:

@@ -18,6 +18,7 @@ WEIGHTS = (
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 RECEIPT = "quantsweep-receipt.json"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 MORE_TEMPLATES = "additional_chat_templates"
 
 TEMPLATES = ("chat_template.*", f"{MORE_TEMPLATES}/*")
@@ -38,6 +39,7 @@ _NOT_BESIDE = (
     *(".*", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index*.json", "params.json"),
     *("quantsweep.json", RECEIPT, "trainer_state.json"),
 )
+_OF_QUANTIZATION = ("*quant*config.json", "recipe.yaml")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -53,10 +55,11 @@ def is_side_file(name: str) -> bool:
 
 
 def side_files(folder: Path) -> dict[str, Path]:
-    """The files that a model has beside its weights, by name."""
+    """The files that a model has beside its weights, by name, without those that say how it was quantized."""
     paths = sorted([*folder.glob("*"), *folder.glob(f"{MORE_TEMPLATES}/*")])
     named = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
-    return {name: path for name, path in named.items() if is_side_file(name)}
+    stale = _OF_QUANTIZATION if quantization_of(read_json(folder / CONFIG)) else ()
+    return {name: path for name, path in named.items() if is_side_file(name) and not matches(name, stale)}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -70,6 +73,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object")
     return content
+
+
+def text_part(config: dict) -> dict:
+    """The part of a configuration that describes the language model."""
+    return part if isinstance(part := config.get("text_config"), dict) and part else config
+
+
+def quantization_of(config: dict) -> dict:
+    """The part of a configuration that says how its checkpoint is quantized, which is empty if it is not."""
+    found = (part.get(key) for part in (config, text_part(config)) for key in QUANTIZATION_KEYS)
+    return next((each for each in found if each and isinstance(each, dict)), {})
 
 
 def weights_entry(folder: Path, names: Collection[str] | None = None) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from quant.config.trial import digest
 from quant.errors import InputError
 from quant.models.checkpoint import file_hash, read_config
-from quant.models.files import weight_files
+from quant.models.files import quantization_of, weight_files
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -47,10 +47,7 @@ def checkpoint_files(path: Path) -> list[Path]:
 
 def quantization_config(folder: Path) -> dict:
     """The part of config.json that says how a checkpoint is quantized."""
-    config = read_config(folder)
-    parts = [config, config.get("text_config") or {}]
-    found = (part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
-    return next((each for each in found if isinstance(each, dict)), {})
+    return quantization_of(read_config(folder))
 
 
 def _check_config(folder: Path) -> None:

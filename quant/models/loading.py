@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,19 @@ from quant.config import Kind
 from quant.config.model import ResolvedModel
 from quant.errors import InputError
 from quant.models.adapter import ADAPTER, BASE
-from quant.models.checkpoint import tensor_shapes, tensor_summary
-from quant.models.files import ADAPTER_CONFIG, chat_templates
+from quant.models.checkpoint import read_config, tensor_shapes, tensor_summary
+from quant.models.dequantizing import plain_checkpoint, restoring_note
+from quant.models.files import ADAPTER_CONFIG, QUANTIZATION_KEYS, chat_templates, has_all_weights
 from quant.models.merging import merge_adapter, narrow_like
+from quant.models.tensors import mtp_root
+from quant.models.ties import correct_tie, has_own_head, untie
 from quant.models.towers import has_towers
 
 _NOTES = "quantsweep_notes"
 _CONSTANTS = re.compile(
     r"(inv_freq|position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
 )  # once saved
+_SCALES = re.compile(r"(\.weight_scale|_scale_inv)$")
 _LOST_UPDATE = 0.05
 
 
@@ -73,6 +78,8 @@ def auto_class(kind: Kind, config: Any, whole: bool = False) -> Any:
 def _class_and_config(model: ResolvedModel, folder: Path) -> tuple[Any, Any]:
     """An adapter is given the class that it was trained on, which the names of its tensors tell."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    for part, key in product((config, config.get_text_config()), QUANTIZATION_KEYS):
+        vars(part).pop(key, None)  # its weights are restored before they are loaded
     whole = model.base is not None and any(
         ".language_model." in name for name in tensor_shapes(folder / ADAPTER)
     )
@@ -97,9 +104,15 @@ def load_preprocessor(model: ResolvedModel, folder: Path) -> Any:
 def load_skeleton(model: ResolvedModel, folder: Path) -> nn.Module:
     """Builds the model on the meta device, so that it has its modules and shapes but no weights."""
     trust = model.trust_remote_code
-    with _explained(model, "architecture"), torch.device("meta"):
+    with _explained(model, "architecture"):
         auto, config = _class_and_config(model, folder)
-        return auto.from_config(config, trust_remote_code=trust)
+        with torch.device("meta"):
+            skeleton = auto.from_config(config, trust_remote_code=trust)
+        if not has_all_weights(folder) or not has_own_head(skeleton, folder):
+            return skeleton
+        untie(config)
+        with torch.device("meta"):
+            return auto.from_config(config, trust_remote_code=trust)
 
 
 def stored_dtype(folder: Path) -> torch.dtype | None:
@@ -131,10 +144,12 @@ def load_notes(model: nn.Module) -> list[str]:
 
 
 def _load(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> Any:
+    source = folder / BASE if model.base else folder
+    plain = plain_checkpoint(source)
     with _explained(model, "weights"):
         auto, config = _class_and_config(model, folder)
         loaded, report = auto.from_pretrained(
-            folder / BASE if model.base else folder,
+            plain,
             dtype=dtype,
             trust_remote_code=model.trust_remote_code,
             experts_implementation="eager",  # its quantized copies must run so, and their times must compare
@@ -148,9 +163,24 @@ def _load(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> Any:
             f"model {model.name}: its checkpoint lacks {', '.join(missing[:5])}, which would get random values"
         )
     loaded.eval().requires_grad_(False)
+    loaded.name_or_path = loaded.config.name_or_path = str(source)
+    if note := restoring_note(source):
+        load_notes(loaded).append(note)
+    if correct_tie(loaded):
+        load_notes(loaded).append(
+            "Its config.json ties the head to the embeddings, but the checkpoint has a head of its own, "
+            "which is measured and exported."
+        )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and has_towers(config):
         _check_causal(model, loaded)
-    unused = sorted(name for name in report["unexpected_keys"] if not _CONSTANTS.search(name))
+    settings = read_config(source)
+    unused = sorted(
+        n for n in report["unexpected_keys"] if not (_CONSTANTS.search(n) or mtp_root(n, settings))
+    )
+    if scales := [name for name in unused if _SCALES.search(name)]:
+        raise InputError(
+            f"model {model.name} is quantized, as {scales[0]} shows, but its config.json does not say how"
+        )
     if has_towers(config) and not has_towers(loaded.config):  # the other towers are left out on purpose
         unused = [
             name for name in unused if re.match(r"(model\.)?(language_model|text_model|layers)\.", name)

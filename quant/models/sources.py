@@ -15,6 +15,7 @@ from quant.models.checkpoint import (
     folder_fingerprint,
     only_dtype,
     read_config,
+    restored_dtype,
     template_fingerprint,
     tensor_summary,
 )
@@ -23,11 +24,13 @@ from quant.models.files import (
     WEIGHTS,
     has_all_weights,
     is_adapter,
+    quantization_of,
     weight_files,
     weights_entry,
 )
 from quant.models.hub import UnknownModelError, fetch_snapshot, is_offline, snapshot_folder
 from quant.models.hub import hub_cache as hub_cache
+from quant.models.tensors import check_form
 
 MODEL_PRESETS = {
     "llama3": "meta-llama/Meta-Llama-3-8B",
@@ -87,8 +90,13 @@ def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
     if _is_local(model) and weights_entry(folder) in (None, *ADAPTER_WEIGHTS):
         raise InputError(f"model {model.name}: {folder} holds none of {', '.join(WEIGHTS)}")
     _check_kind(model.name, config)
+    # Model Optimizer describes its checkpoints in a file of its own.
+    if (scheme := quantization_of(config)) or (folder / "hf_quant_config.json").exists():
+        check_form(model.name, scheme or {"quant_method": "modelopt"})
     downloaded = _is_local(model) or has_all_weights(folder)
     parameters, dtype = tensor_summary(folder) if downloaded else _hub_summary(model.path, folder.name)
+    if scheme and not downloaded:  # the Hub may count packed codes
+        parameters, dtype = max(parameters or 0, config_parameters(config) or 0), restored_dtype(config)
     sizes = config.get("text_config") or config
     return ResolvedModel(
         **model.model_dump(),
@@ -104,8 +112,6 @@ def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
 
 
 def _check_kind(name: str, config: dict) -> None:
-    if config.get("quantization_config"):
-        raise InputError(f"model {name} is quantized already; a sweep needs the original weights")
     architectures = config.get("architectures") or []
     # An encoder loads as a causal model without complaint, sees the next token, and scores far too well.
     masked = any(architecture.endswith("MaskedLM") for architecture in architectures)
