@@ -12,18 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.compressors.format import infer_module_format
-from compressed_tensors.quantization import QuantizationConfig
-from compressed_tensors.utils import match_name
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from quant.errors import InputError, UnsupportedError
+from quant.errors import InputError
 from quant.models.blocks import block_configs
 from quant.models.checkpoint import config_dtype, read_config
-from quant.models.foreign import quantization_config
+from quant.models.decompression import TABLE, decompressed, module_scheme, read_schemes
+from quant.models.tensors import ACTIVATION_PARTS
 from quant.targets.base import Verdict
 from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.activations import Activations
@@ -31,8 +28,6 @@ from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
 
 _PARTS = re.compile(r"weight_(packed|scale|zero_point|shape|g_idx|global_scale)|\w+_(scale|zero_point)")
-_ACTIVATION_PARTS = re.compile(r"(input|output|k|v|q)_(global_scale|scale|zero_point)")
-_TABLE = re.compile(r"(embed|wte|wpe)[^.]*$")
 _FLOAT_NOISE = {4: 0.11, 8: 0.03}
 _SETTINGS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
@@ -61,7 +56,7 @@ def check_config(folder: Path, model: Any) -> None:
 def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> ForeignCheckpoint:
     """Decodes the whole checkpoint into host memory, in this type."""
     folder = files[0].parent
-    config, modules = _config(folder), _modules(files)
+    config, modules = read_schemes(folder), _modules(files)
     tensor_bytes = sum(part.nbytes for parts in modules.values() for part in parts.values())
     cache, own_dtype = config.kv_cache_scheme, config_dtype(read_config(folder))
     activations = Activations(cache, dtype)
@@ -72,8 +67,8 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     layers: list[ServedLayer] = []
     reordered = any("weight_g_idx" in parts for parts in modules.values())
     for name, parts in modules.items():
-        own = {key: parts.pop(key) for key in list(parts) if _ACTIVATION_PARTS.fullmatch(key)}
-        scheme = _scheme(config, name, "weight_scale" in parts)
+        own = {key: parts.pop(key) for key in list(parts) if ACTIVATION_PARTS.fullmatch(key)}
+        scheme = module_scheme(config, name, "weight_scale" in parts)
         activations.add(name, scheme, own)
         if "weight_scale" in parts:
             if scheme is None or scheme.weights is None:
@@ -82,11 +77,11 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
                 )
             stored = {key: parts.pop(key) for key in list(parts) if key == "weight" or _PARTS.fullmatch(key)}
             quantized_bytes += sum(part.nbytes for key, part in stored.items() if key != "weight_shape")
-            weight = _decoded(stored, scheme, config.format)
+            weight = decompressed(stored, scheme, config.format)
             encodings[name], schemes[name] = _encoding(weight, stored, scheme.weights), scheme
             parts["weight"] = weight.to(dtype)
             quantized_count += weight.numel()
-        if "weight" in parts and parts["weight"].ndim == 2 and not _TABLE.search(name):
+        if "weight" in parts and parts["weight"].ndim == 2 and not TABLE.search(name):
             rows, columns = parts["weight"].shape
             layers.append(ServedLayer(name, rows, columns, scheme and _served(scheme)))
         dense |= {f"{name}.{key}".lstrip("."): part for key, part in parts.items()}
@@ -119,23 +114,6 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     )
 
 
-def _config(folder: Path) -> Any:
-    raw = copy.deepcopy(quantization_config(folder))
-    if raw.get("transform_config"):
-        raise UnsupportedError(f"the checkpoint {folder} rotates its weights, which cannot be simulated here")
-    if (raw.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise UnsupportedError(f"the checkpoint {folder} is stored sparse, which cannot be decoded here")
-    for group in (raw.get("config_groups") or {}).values():
-        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
-            group["weights"].pop("actorder", None)  # `weight_g_idx` holds all that it changes
-    known = {key: value for key, value in raw.items() if key in QuantizationConfig.model_fields}
-    try:
-        return QuantizationConfig.model_validate({"config_groups": {}, **known})
-    except ValueError as error:
-        cause = " ".join(str(error).split())[:400]
-        raise InputError(f"the checkpoint {folder} has an invalid `quantization_config`: {cause}") from None
-
-
 def _modules(files: list[Path]) -> dict[str, dict[str, Tensor]]:
     """The checkpoint's tensors, by the module that holds them."""
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -147,16 +125,6 @@ def _modules(files: list[Path]) -> dict[str, dict[str, Tensor]]:
         except SafetensorError as error:
             raise InputError(f"the checkpoint {file} is damaged or incomplete: {error}") from error
     return modules
-
-
-def _scheme(config: Any, name: str, quantized: bool) -> Any:
-    """The scheme that names a module most exactly: by its name, then by a pattern, then by its class."""
-    if not quantized:
-        return None
-    targets = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
-    named = sorted((t for t in targets if match_name(name, t)), key=lambda t: (t.startswith("re:"), t))
-    classes = ["Embedding", "Linear"] if _TABLE.search(name) else ["Linear"]
-    return next((targets[target] for target in [*named, *classes] if target in targets), None)
 
 
 def _served(scheme: Any) -> Scheme:
@@ -178,31 +146,6 @@ def _number(arguments: Any) -> str:
     if arguments.num_bits == 4:
         return "nvfp4" if arguments.group_size == 16 else "mxfp4"
     return "fp8"
-
-
-def _decoded(stored: dict[str, Tensor], scheme: Any, format: str) -> Tensor:
-    weight, scale = stored.get("weight"), stored["weight_scale"]
-    if scale.dtype in (torch.bfloat16, torch.float16):  # so that the products are not rounded
-        stored = stored | {"weight_scale": (scale := scale.float())}
-    if weight is not None and weight.element_size() > 1:  # it was saved before it was rounded
-        from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-
-        zero, outer = stored.get("weight_zero_point"), stored.get("weight_global_scale")
-        return fake_quantize(weight.float(), scale.float(), zero, scheme.weights, global_scale=outer)
-    format = scheme.format or (
-        infer_module_format(nn.Linear, scheme) if format == "mixed-precision" else format
-    )
-    decoder = BaseCompressor.get_value_from_registry(getattr(format, "value", format))
-    if (groups := stored.get("weight_g_idx")) is None:
-        return decoder.decompress(stored, scheme)["weight"]
-    # The library no longer reads groups that are not runs of columns, so it gives only the codes and zero points.
-    unit = stored | {"weight_scale": torch.ones_like(scale)}
-    symmetric = scheme.model_copy(update={"weights": scheme.weights.model_copy(update={"symmetric": True})})
-    codes = decoder.decompress({k: v for k, v in unit.items() if k != "weight_zero_point"}, symmetric)[
-        "weight"
-    ]
-    zero = (codes - decoder.decompress(unit, scheme)["weight"])[:, :: scheme.weights.group_size]
-    return (codes - zero[:, groups.long()]) * scale[:, groups.long()]
 
 
 def _encoding(weight: Tensor, stored: dict[str, Tensor], arguments: Any) -> Encoding:
