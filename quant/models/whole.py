@@ -9,10 +9,12 @@ from transformers.utils import cached_file
 
 from quant.config.model import ResolvedModel
 from quant.models.adapter import BASE
+from quant.models.dequantizing import plain_checkpoint
 from quant.models.files import CONFIG, has_all_weights, read_json
 from quant.models.loading import loading_errors, stored_dtype
 from quant.models.sources import fetch_model
 from quant.models.swap import place, shallow_copy
+from quant.models.ties import untie
 from quant.models.towers import has_towers, language_path, put_language_model
 
 
@@ -41,7 +43,7 @@ def with_towers(model: Any) -> Any:
         return model
     if not read_json(source / CONFIG).get("text_config") or model._auto_class is not None:
         return model
-    source = source / BASE if (source / BASE).is_dir() else source
+    source = plain_checkpoint(source / BASE if (source / BASE).is_dir() else source)
     with loading_errors(f"cannot load the other towers in {source}", "save its language model by itself"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -60,4 +62,6 @@ def with_towers(model: Any) -> Any:
         [whole.get_submodule(language_path(whole)), whole.get_output_embeddings()],
     )
     put_language_model(whole, shallow_copy(model))
+    if not getattr(model.config, "tie_word_embeddings", False):
+        untie(whole.config)
     return whole

@@ -12,6 +12,7 @@ from quant.errors import InputError
 from quant.methods.contract import method_class
 from quant.models.original import Original
 from quant.models.swap import shallow_copy
+from quant.models.ties import correct_tie
 from quant.runtime.pipeline import quantize_layers
 from quant.runtime.tokens import token_batches
 
@@ -53,7 +54,8 @@ def quantize(
         _check_tokens(model, data.batches)
 
     like = next(model.parameters())
-    original = Original(shallow_copy(model).eval(), like.dtype, like.dtype, like.device)
+    correct_tie(model := shallow_copy(model).eval())
+    original = Original(model, like.dtype, like.dtype, like.device)
     chosen = method_class(config)(config, like.device, like.dtype, seed, kernel)
     found = chosen.select(model, selection)
     return quantize_layers(original, found, chosen, data).model(original)

@@ -6,12 +6,13 @@ from quant.config.catalog import method_info
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
 from quant.models.checkpoint import weight_files
+from quant.models.foreign import quantization_config
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.models.whole import with_towers
 from quant.runtime.pipeline import Quantized
-from quant.targets.base import Verdict
-from quant.targets.compressed import COMPRESSED
+from quant.targets.base import Conditions, Verdict
+from quant.targets.compressed import COMPRESSED, TRANSFORMERS
 from quant.targets.compressed.layout import served_model
 from quant.targets.container import Plan, Shipment
 from quant.targets.registry import CONTAINERS
@@ -25,7 +26,9 @@ def describe_export(
     source = trial.model.base or trial.model  # an adapter is shipped merged, at the size of its base
     size = sum(path.stat().st_size for path in weight_files(fetch_model(source)))
     row.original_size_mb = size / 1e6
-    if not trial.method.quantizes:  # the runtimes of compressed-tensors load an original too
+    if not trial.method.quantizes and quantization_config(fetch_model(source)):
+        verdict = Verdict({TRANSFORMERS.name: Conditions()})  # no server is judged on another tool's weights
+    elif not trial.method.quantizes:  # the runtimes of compressed-tensors load an original too
         verdict = Verdict.of(COMPRESSED.runtimes, served_model(model, method.export_dtype, []))
     elif size := method.file_bytes(quantized.weights) or 0:
         verdict = Verdict.of(CONTAINERS[method_info(trial.method.method).export_format].runtimes, model)
