@@ -13,6 +13,7 @@ from quant.errors import UnsupportedError
 from quant.models.blocks import block_heads
 from quant.models.kv_cache import SCALES, quantized_caches
 from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_modules, stored_in, unquantized
+from quant.models.mtp import MtpHeads, mtp_heads
 from quant.stored import StoredWeight
 from quant.targets.compressed import served
 from quant.targets.compressed.schemes import ServedLayer, ServedModel
@@ -40,6 +41,7 @@ class CompressedLayout:
     dtype: torch.dtype
     casts: set[str]
     """The `tensors` that are saved as `dtype`."""
+    mtp: MtpHeads
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, held_dtype: torch.dtype | None = None) -> Self:
@@ -72,7 +74,9 @@ class CompressedLayout:
             if tensor.dtype in (model.dtype, held_dtype) or name.endswith(SCALES)
         }
         described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers])
-        return cls(described, pieces, tensors, list(dict.fromkeys([*matrices, *linears])), dtype, casts)
+        mtp = mtp_heads(model)
+        ignored = list(dict.fromkeys([*matrices, *linears, *mtp.ignored()]))
+        return cls(described, pieces, tensors, ignored, dtype, casts, mtp)
 
     def file_bytes(self) -> int:
         shapes: Shapes = {
@@ -83,7 +87,7 @@ class CompressedLayout:
             assert layer.scheme
             own = served.shapes(layer.scheme, layer.rows, layer.columns, self.dtype)
             shapes |= {f"{layer.name}.{name}": shape for name, shape in own.items()}
-        return safetensors_bytes(shapes, {"format": "pt"})
+        return safetensors_bytes(shapes | self.mtp.shapes(), {"format": "pt"})
 
     def state(self) -> dict[str, Tensor]:
         """All the tensors of the checkpoint, in host memory."""
@@ -95,7 +99,7 @@ class CompressedLayout:
             assert layer.scheme
             own = served.tensors(stored, layer.scheme, rows, self.dtype)
             found |= {f"{layer.name}.{name}": tensor for name, tensor in own.items()}
-        return found
+        return found | dict(self.mtp.tensors())
 
 
 def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> ServedModel:

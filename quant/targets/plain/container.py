@@ -13,6 +13,7 @@ from quant.errors import InputError
 from quant.formats.activations import WithRoundedInputs
 from quant.models.kv_cache import quantized_caches
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
+from quant.models.mtp import mtp_heads
 from quant.models.parts import fill, without_weights
 from quant.targets.container import HERE, Container, code_block
 
@@ -42,7 +43,8 @@ class Plain(Container):
             if key not in restored:
                 restored[key] = (layer.tensor() if fused else layer.weight).cpu().contiguous()  # type: ignore[operator]
             tensors[path if fused else f"{path}.weight"] = restored[key]
-        plain_copy(model, tensors).save_pretrained(folder)
+        plain = plain_copy(model, tensors)
+        plain.save_pretrained(folder, state_dict=plain.state_dict() | dict(mtp_heads(model).tensors()))
 
     def usage(self, model: Any, folder: Path) -> list[str]:
         return [loading_code(model)]
