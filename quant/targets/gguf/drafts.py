@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 
+from quant.models.files import has_all_weights
+from quant.models.tensors import Plain, plain_tensors
 from quant.targets.gguf.architectures import Architecture
 from quant.targets.gguf.tensors import PLUS_ONE, Carried, GgufTensor, block_of
 
@@ -27,13 +28,11 @@ def draft_tensor(name: str, shape: tuple[int, ...], values: Callable[[], np.ndar
 
 def draft_head(folder: Path, architecture: Architecture, tensors: Sequence[GgufTensor]) -> list[Carried]:
     """The head as one more block, which is built like a block with attention. It is empty without a whole head."""
-    from quant.models.checkpoint import tensor_shapes
-    from quant.models.files import has_all_weights
-
     attending = [block_of(tensor.name) for tensor in tensors if ".attn_v." in tensor.name]
     if not (architecture.drafts and attending and has_all_weights(folder)):
         return []
-    held = {name.removeprefix("model."): name for name in tensor_shapes(folder) if "mtp." in name}
+    stored = plain_tensors(folder)
+    held = {name.removeprefix("model."): name for name in stored if "mtp." in name}
     like, block, width = attending[0], f"blk.{architecture.blocks}", architecture.config["hidden_size"]
     wanted = [
         replace(
@@ -53,7 +52,7 @@ def draft_head(folder: Path, architecture: Architecture, tensors: Sequence[GgufT
     for tensor in wanted:
         if not (sources := _sources(tensor.parameter, architecture.experts, held)):
             return []
-        values = partial(_values, folder, tensor, sources)
+        values = partial(_values, folder, tensor, {name: stored[name] for name in sources})
         plain = Carried(tensor.name, tensor.shape, "F32", values)
         found.append(draft_tensor(tensor.name, tensor.shape, values) if tensor.quantized else plain)
     return found
@@ -68,19 +67,8 @@ def _sources(parameter: str, experts: int, held: Mapping[str, str]) -> list[str]
     return [held[name] for name in names] if all(name in held for name in names) else []
 
 
-def _values(folder: Path, tensor: GgufTensor, sources: list[str]) -> np.ndarray:
+def _values(folder: Path, tensor: GgufTensor, sources: Plain) -> np.ndarray:
+    from quant.models.dequantizing import read_tensors
     from quant.targets.gguf.arranging import arranged
 
-    return arranged(tensor, _read(folder, sources)).numpy()
-
-
-def _read(folder: Path, names: list[str]) -> list[Any]:
-    from safetensors import safe_open
-
-    from quant.models.files import weight_files
-
-    found = {}
-    for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            found |= {name: file.get_tensor(name).float() for name in set(names) & set(file.keys())}
-    return [found[name] for name in names]
+    return arranged(tensor, [value.float() for _, value in read_tensors(folder, sources)]).numpy()

@@ -17,6 +17,7 @@ from quant.targets.gguf.description import TEMPLATE, GgufModel, float_type_of, l
 from quant.targets.gguf.drafts import draft_tensor
 from quant.targets.gguf.llama_cpp import run_file
 from quant.targets.gguf.matching import match, shape_of, values_of
+from quant.targets.gguf.spaces import as_prompt
 from quant.targets.gguf.tensors import Carried, block_of, is_quantizable
 from quant.targets.predictions import has_same_tokens, log_probabilities, predict
 
@@ -138,8 +139,11 @@ class Template:
 
         tokenizer = load_preprocessor(self._source, fetch_model(self._source, weights=False))
         expected = predict(model, tokenizer, self.description.context_length, 0.0, None)
+        path = self._files[0]
         try:
-            tokens, theirs = run_file(self._files[0], expected)
+            tokens, theirs = run_file(
+                path, expected.model_copy(update={"text": as_prompt(path, expected.text)})
+            )
         except (UnsupportedError, FaultyExportError) as error:
             return True, (
                 f"Its template's predictions were not checked ({str(error).rstrip('.')}), so run "
