@@ -85,7 +85,7 @@ class WholeFileMethod(CodebookMethod):
     supported_bits = ()
     settings = ("target_mb", "tune", "damping", "fold_scales")
     calibrated = fits_weighted = rounds_by_gptq = True
-    transform_steps = (even_inputs,)
+    transform_steps: ClassVar[Sequence[Step]] = (even_inputs,)
     allocate_steps: ClassVar[Sequence[Step]] = (weigh_lookups, fill_file)
     lookup_cost: Tensor | None = None
 

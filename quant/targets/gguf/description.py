@@ -62,7 +62,10 @@ class GgufModel:
     def leaders(self) -> dict[str, GgufTensor]:
         """For each of `matrices`, the first of the tensors that share rows with it, and so must have one type."""
         found: dict[str, GgufTensor] = {}
-        for first in (tensor for tensor in self.tensors if tensor.quantized):
+        matrices = (tensor for tensor in self.tensors if tensor.quantized)
+        for first in sorted(
+            matrices, key=lambda tensor: tensor.name != "output.weight"
+        ):  # which needs more bits
             waiting = [name for name in first.parameters if name not in found]
             while waiting:
                 found[name := waiting.pop()] = first

@@ -1,6 +1,8 @@
 """Finds the model's rows in a template's tensors by their content, whatever the converter named or moved."""
 
+import itertools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -55,8 +57,9 @@ def shape_of(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
 
 
 def values_of(tensor: gguf.ReaderTensor) -> Tensor:
-    """A floating-point tensor of a file that was opened for copying on write. It stays on the disk."""
-    data = torch.from_numpy(tensor.data).view(_DTYPES[tensor.tensor_type.name])
+    """A floating-point tensor of a file. It stays on the disk, and must not be written to."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is read-only
+        data = torch.from_numpy(tensor.data).view(_DTYPES[tensor.tensor_type.name])
     return data.view(shape_of(tensor))
 
 
@@ -69,32 +72,35 @@ def match(model: Any, held: Iterable[gguf.ReaderTensor]) -> Matches:
     for tensor in (tensor for tensor in held if tensor.tensor_type.name in _DTYPES):
         blocks[block_of(tensor.name)][tensor.name] = values_of(tensor)
     tensors: list[GgufTensor] = []
-    retrained, found, total = [], 0, 0
+    retrained: list[str] = []
+    found = total = 0
     for block, own in parameters.items():
         sources = [_Source(n, value, is_transposed(model, n)) for n, value in own.items() if value.ndim > 1]
         vectors = {name: value.detach().cpu().float() for name, value in own.items() if value.ndim == 1}
-        copies, others = [], {}
-        for name, value in blocks[block].items():
-            copy = _vector(name, value.float(), vectors) if value.ndim == 1 else _matrix(name, value, sources)
-            copies += [copy] if copy else []
-            others |= {} if copy else {name: value}
-        seen = _seen_rows(copies, sources)
-        placed = {name for copy in copies for name in copy.parameters}
+        found_here = {
+            name: _vector(name, value.float(), vectors) if value.ndim == 1 else _matrix(name, value, sources)
+            for name, value in blocks[block].items()
+        }
+        copies = [copy for copy in found_here.values() if copy]
+        seen, placed = _seen_rows(copies, sources), {copy.parameter for copy in copies}
         loose = [source.rows for source in sources if not seen[source.name].all()]
-        loose_vectors = [
-            (value - value.mean())[None] for name, value in vectors.items() if name not in placed
-        ]
-        for name, value in others.items():
-            if (value.ndim > 1 and _is_near(value.flatten(0, -2), loose)) or (
-                value.ndim == 1 and _is_near((value - value.mean()).float()[None], loose_vectors)
-            ):
-                retrained.append(name)
+        loose_vectors = [_centred(value) for name, value in vectors.items() if name not in placed]
+        for name, value in blocks[block].items():
+            if found_here[name] is None and value.ndim > 1:
+                retrained += [name] * _is_near(value.flatten(0, -2), loose)
+            elif found_here[name] is None and "norm" in name:
+                retrained += [name] * _is_near(_centred(value), loose_vectors)
         found += sum(int(seen[source.name].sum()) * source.width for source in sources)
         total += sum(source.value.numel() for source in sources)
         # A converter may drop the last rows of the embeddings, which no token has.
         partial = {name for name, rows in seen.items() if not rows.all() and block is not None}
         tensors += _whole(copies, partial)
     return Matches(tensors, next(iter(retrained), None), found / max(1, total))
+
+
+def _centred(norm: Tensor) -> Tensor:
+    """A norm's weights as one row, without any constant that a converter has added."""
+    return (norm.float() - norm.float().mean())[None]
 
 
 def _whole(copies: list[GgufTensor], spoilt: set[str]) -> list[GgufTensor]:
@@ -163,7 +169,7 @@ def _order(rows: Tensor, keys: np.ndarray, pool: Tensor, pool_keys: np.ndarray) 
     order, taken = ranked[first], np.zeros(len(pool), bool)
     for row in np.flatnonzero(last - first > 1):
         rivals = ranked[first[row] : last[row]]
-        tried = (*rivals[~taken[rivals]], *rivals[taken[rivals]])
+        tried = itertools.chain(rivals[~taken[rivals]], rivals[taken[rivals]])
         order[row] = next((place for place in tried if _same(rows[row], pool[place]).all()), rivals[0])
         taken[order[row]] = True
     return order.astype(np.int32)

@@ -66,7 +66,7 @@ class Template:
     def opened(self, model: Any) -> tuple[dict[str, gguf.GGUFValue], list[gguf.ReaderTensor]]:
         """Its metadata and tensors, unless its header shows that it does not suit the model, which needs no weights."""
         try:
-            readers = [gguf.GGUFReader(file, "c") for file in self._files]
+            readers = [gguf.GGUFReader(file) for file in self._files]
             metadata = _metadata(readers[0])
             name = metadata[gguf.Keys.General.ARCHITECTURE].value
         except (ValueError, IndexError, KeyError, OverflowError) as error:
@@ -166,7 +166,7 @@ class Template:
 def _metadata(reader: gguf.GGUFReader) -> dict[str, gguf.GGUFValue]:
     """All but what tells how the file itself is laid out. gguf cannot write an empty list."""
     found = {
-        key: gguf.GGUFValue(field.contents(), field.types[0], (field.types[1:] or [None])[-1])
+        key: gguf.GGUFValue(field.contents(), field.types[0], *field.types[1:2])
         for key, field in reader.fields.items()
         if not key.startswith(("GGUF.", "split.", gguf.Keys.General.ALIGNMENT)) and field.data
     }

@@ -22,7 +22,7 @@ class Llama(Architecture):
 
 class Mistral(Llama):
     title = "Mistral"
-    model_types = ("mistral", "ministral")
+    model_types: ClassVar[tuple[str, ...]] = ("mistral", "ministral")
     lost_window = Architecture.lost_window
 
 
@@ -37,7 +37,7 @@ class Mistral3(Mistral):
     title = "Mistral 3"
     arch = gguf.MODEL_ARCH.MISTRAL3
     model_types = ("mistral3", "ministral3")
-    wrappers = ("mistral",)
+    wrappers = ("mistral",)  # here it is the language model that has another type
 
     def add_keys(self, writer: gguf.GGUFWriter) -> None:
         super().add_keys(writer)

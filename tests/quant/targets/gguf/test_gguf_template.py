@@ -67,7 +67,7 @@ def test_no_code_of_the_export_names_those_families():
 
 @pytest.mark.parametrize("family", ["Gemma 3", "GPT-OSS", "Qwen3.5 with experts", "Mixtral"])
 def test_rows_are_found_however_the_converter_moved_them(folder_of, converters, family):
-    model, held = loaded(folder_of(family)), gguf.GGUFReader(converters[family], "c").tensors
+    model, held = loaded(folder_of(family)), gguf.GGUFReader(converters[family]).tensors
     matches, data = match(model, held), {tensor.name: tensor.data for tensor in held}
     assert matches.retrained is None and matches.share > 0.9
     for tensor in matches.tensors:
