@@ -1,15 +1,19 @@
-"""Implements llama.cpp's block types. A row is held as exactly the bytes that a GGUF file holds for it."""
+"""Implements llama.cpp's block types. Those whose codes stand for vectors are in `iq`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quant.formats.base import CodedWeight, Format, Parameters, codebook_on
+from quant.formats.base import Parameters, codebook_on
+from quant.formats.blocks import GgufFormat
+from quant.formats.iq import GRID_FORMATS
 from quant.formats.levels import Levels
-from quant.stored import SIMULATED, narrowed
+from quant.stored import narrowed
+
+__all__ = ["GGUF_FORMATS", "GgufFormat"]
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
@@ -27,22 +31,11 @@ class _Field(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GgufFormat(Format):
+class ScalarFormat(GgufFormat):
     """A type whose block is one group, with a float16 `scale` and perhaps an `offset`."""
 
-    name: str
-    entries: Sequence[float]
     fields: tuple[_Field, ...]
     """The block's bytes, in order."""
-    block: int = 32
-
-    def codebook(self) -> Sequence[float]:
-        return self.entries
-
-    def stored(self, columns: int, tensors: dict[str, Tensor], **options: Any) -> CodedWeight:
-        weight = CodedWeight(self, columns, tensors)
-        weight.kernel = SIMULATED
-        return weight
 
     def encode(self, codes: Tensor, parameters: Parameters) -> dict[str, Tensor]:
         count = codes.numel() // self.block
@@ -76,7 +69,7 @@ class GgufFormat(Format):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SuperBlockFormat(GgufFormat):
+class SuperBlockFormat(ScalarFormat):
     """A type with blocks of 256 weights, whose groups' scales are small integers times the block's float16 `d`.
 
     Those integers are signed, unless the type `has_offset`. Then they are unsigned, and a group's offset is
@@ -181,7 +174,7 @@ def _shifts(field: _Field, device: torch.device) -> Tensor:
 def _simple(name: str, bits: int, entries: Sequence[float], *codes: _Field) -> GgufFormat:
     has_offset = entries[0] == 0
     numbers = [_Field("scale"), _Field("offset")][: 1 + has_offset]
-    return GgufFormat(bits, 32, has_offset, name=name, entries=entries, fields=(*numbers, *codes))
+    return ScalarFormat(bits, 32, has_offset, name=name, entries=entries, fields=(*numbers, *codes))
 
 
 def _super(
@@ -201,7 +194,7 @@ def _scales(bits: int, run: int = 1, first: int = 0) -> _Field:
 
 
 _D, _DMIN = _Field("d"), _Field("dmin")
-GGUF_FORMATS = {
+GGUF_FORMATS: dict[str, GgufFormat] = {
     format.name: format
     for format in (
         _simple("Q4_0", 4, range(-8, 8), _codes(4, 16)),
@@ -217,5 +210,6 @@ GGUF_FORMATS = {
         _super("Q5_K", 5, 32, range(32), 6, _D, _DMIN, _scales(8), _codes(1, 32, first=4), _codes(4, 32)),
         _super("Q6_K", 6, 16, range(-32, 32), 8, _codes(4, 64), _codes(2, 32, first=4), _scales(8), _D),
         _super("IQ4_XS", 4, 32, _IQ4_LEVELS, 6, _D, _scales(2, first=4), _scales(4), _codes(4, 16)),
+        *GRID_FORMATS,
     )
 }  # fmt: skip

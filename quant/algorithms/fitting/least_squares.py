@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
+from quant.algorithms.fitting.grid import fit_grid
 from quant.formats.base import Format, Parameters, looked_up
+from quant.formats.vectors import VectorFormat
 
 _REACHES = (0.82, 0.88, 0.94, 1.0, 1.06)  # the shares of a group's range that the levels are tried over
 _CELLS = 2048  # the size of the table that rounds weights to an uneven codebook during a fit
@@ -16,6 +18,8 @@ _CELLS = 2048  # the size of the table that rounds weights to an uneven codebook
 
 def least_squares(format: Format, groups: Tensor, importance: Tensor) -> Parameters:
     """Fits [rows, groups, size] for the least squared error, weighted by `importance` [rows or 1, groups, size]."""
+    if isinstance(format, VectorFormat):
+        return fit_grid(format, groups, importance)
     step = max(1, (1 << (18 if groups.is_cpu else 26)) // groups[0].numel())
     weights = importance.split(step) if len(importance) > 1 else repeat(importance)
     scales, offsets = zip(*map(functools.partial(_fit, format), groups.split(step), weights), strict=True)
