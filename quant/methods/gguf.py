@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from quant.algorithms.shrinkage import factor_for
 from quant.config import LayerSelection
+from quant.config.gguf_types import GRID_MIXES, GRID_TYPES
 from quant.errors import InputError, UnsupportedError
 from quant.formats.base import CodedWeight
 from quant.formats.gguf import GGUF_FORMATS
@@ -22,6 +23,9 @@ from quant.methods.work import Step, Work
 from quant.models.layers import Layer, find_layers
 from quant.stored import StoredWeight
 from quant.targets.gguf.description import TEMPLATE, description_of, padded
+from quant.targets.gguf.mixes import fall_back
+
+_GRID_BITS = 3.8  # above this, the types whose codes are vectors gain too little to be worth weighing
 
 
 class Gguf(WholeFileMethod):
@@ -55,6 +59,7 @@ class Gguf(WholeFileMethod):
     allocate_steps: ClassVar[Sequence[Step]] = (_weigh_tables, *WholeFileMethod.allocate_steps)
     _table_costs: Mapping[Layer, Tensor] = {}
     """As `lookup_cost`, for any further embeddings."""
+    _takes_grids = False
 
     def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
         try:
@@ -75,7 +80,22 @@ class Gguf(WholeFileMethod):
         self._parameters = {layer: name for layer, name in found.items() if leaders[name] not in incomplete}
         if not self._parameters:
             raise UnsupportedError("none of the selected layers is one that a GGUF file can quantize")
+        self._takes_grids = self.config.type in GRID_MIXES or self._is_tight(list(self._parameters))
         return list(self._parameters)
+
+    def _is_tight(self, layers: Sequence[Layer]) -> bool:
+        """Whether `target_mb` leaves under `_GRID_BITS` for each weight that could have a type of `GRID_TYPES`."""
+        if self.config.target_mb is None:
+            return False
+        wide = {layer for layer in layers if layer.columns % 256 == 0}
+        types = {layer: fall_back("Q2_K", layer.columns) for layer in layers}
+        spare_bits = _GRID_BITS - GGUF_FORMATS["Q2_K"].row_bytes(256) / 32
+        room = sum(layer.rows * layer.columns for layer in wide) * spare_bits / 8
+        return bool(wide) and self.budget < self.size(types) + room
+
+    @property
+    def harm_identity(self) -> list[object]:
+        return super().harm_identity + ["grids"] * self._takes_grids
 
     def tensor_of(self, layer: Layer) -> str:
         return self._description.leaders[self._parameters[layer]].name
@@ -102,6 +122,7 @@ class Gguf(WholeFileMethod):
         tensors = self._description.matrices[self._parameters[layer]]
         weights = layer.rows * layer.columns
         fitting = [name for name, format in GGUF_FORMATS.items() if layer.columns % format.block == 0]
+        fitting = [name for name in fitting if self._takes_grids or name not in GRID_TYPES]
         names = [*sorted(fitting, key=tensors[0].nbytes), HALF]
 
         def share(name: str) -> int:

@@ -81,7 +81,7 @@ class GgufModel:
         types, fallbacks = {}, {}
         for parameter in self.matrices:
             tensor = self.leaders[parameter]
-            wanted = base_type(name) if pure else wanted_type(name, tensor.name, self.layout)
+            wanted = base_type(name) if pure else wanted_type(name, tensor.name, self.layout, tensor.width)
             used = types[parameter] = fall_back(wanted, tensor.width)
             if used != wanted:
                 fallbacks[parameter] = Fallback(wanted, used)
@@ -204,6 +204,7 @@ def layout_of(metadata: Mapping[str, gguf.GGUFValue], names: Sequence[str]) -> L
     heads = first("attention.head_count")
     shared = first("attention.head_count_kv", heads)
     values = (name for name in names if name.endswith(tuple(f".{role}.weight" for role in VALUE_ROLES)))
+    downs = (name for name in names if ".ffn_down" in name and name.endswith(".weight"))
     return Layout(
         architecture,
         layers=first("block_count"),
@@ -211,6 +212,7 @@ def layout_of(metadata: Mapping[str, gguf.GGUFValue], names: Sequence[str]) -> L
         tied="output.weight" not in names,
         value_blocks=tuple(sorted(block_of(name) or 0 for name in values)),
         experts=first("expert_count"),
+        downs=tuple(sorted(downs, key=lambda name: (block_of(name) or 0, name))),
     )
 
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from quant.config.gguf_types import BLOCK_TYPES, canonical_mix
+from quant.config.gguf_types import BLOCK_TYPES, GRID_MIXES, GRID_TYPES, canonical_mix
 from quant.errors import InputError
+from quant.targets.gguf.grid_mixes import grid_base, grid_embeddings, grid_head, grid_type
 
 FLOAT_TYPES = ("F16", "BF16", "F32")
 
@@ -14,7 +15,7 @@ _SMALL_BLOCKS = {
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
-    "IQ4_XS": "IQ4_NL",
+    **dict.fromkeys(("IQ4_XS", *GRID_TYPES), "IQ4_NL"),
 }
 
 VALUE_ROLES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
@@ -39,11 +40,15 @@ class Layout(NamedTuple):
     value_blocks: tuple[int, ...] = ()
     """The blocks that have a value projection. Empty is all."""
     experts: int = 0
+    downs: tuple[str, ...] = ()
+    """The names of the down projections, in the order in which llama-quantize meets them."""
 
 
 def base_type(name: str) -> str:
     """The block type of most of a mix's tensors."""
     mix = canonical_mix(name)
+    if mix in GRID_MIXES:
+        return grid_base(mix)
     return mix if mix in BLOCK_TYPES else mix.rpartition("_")[0]
 
 
@@ -56,14 +61,24 @@ def fall_back(block_type: str, columns: int) -> str:
     return _SMALL_BLOCKS.get(block_type, block_type) if columns % 32 == 0 else "F16"
 
 
-def wanted_type(name: str, tensor: str, layout: Layout) -> str:
-    """The type that a mix asks for in the matrix with this GGUF name, whatever its width."""
+def wanted_type(name: str, tensor: str, layout: Layout, columns: int = 256) -> str:
+    """The type that a mix asks for in the matrix with this GGUF name, before any fallback."""
     mix, base = canonical_mix(name), base_type(name)
     if tensor == "output.weight" or (layout.tied and tensor.endswith("token_embd.weight")):
+        if mix in GRID_MIXES and columns % 256 == 0:
+            return grid_head(mix)
         return "Q8_0" if base == "Q8_0" else "Q6_K"
     if not tensor.startswith("blk."):
-        return base
+        return grid_embeddings(mix) if mix in GRID_MIXES and tensor.endswith("token_embd.weight") else base
     _, layer, role, *_ = tensor.split(".")
+    if mix in GRID_MIXES:
+        role = "attn_v" if role in VALUE_ROLES else role
+        before = layout.downs.index(tensor) if tensor in layout.downs else int(layer)
+        chosen = grid_type(
+            mix, role, int(layer), layout.layers, layout.queries_per_key, layout.experts, before
+        )
+        raised = role == "attn_v" and chosen == "Q4_K" and mix.startswith("IQ3") and _counts_as_70b(layout)
+        return "Q5_K" if raised else chosen
     if layout.experts == 8 and role in (*VALUE_ROLES, "attn_k"):
         return "Q8_0"
     if layout.experts == 8 and role == "attn_output":
