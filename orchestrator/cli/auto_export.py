@@ -67,10 +67,11 @@ class Destination:
         data = [
             (c.scored.fingerprint, c.calibration and c.calibration.fingerprint) for c in plan.corpora.values()
         ]
+        bits = [] if goal.max_bits is None else [goal.max_bits]
         search = {
             "model": proposal.model.fingerprint,
             "data": digest(data),
-            "goal": digest([goal.runtime, goal.max_size_mb, goal.max_kl, proposal.effort_name]),
+            "goal": digest([goal.runtime, goal.max_size_mb, goal.max_kl, proposal.effort_name, *bits]),
         }
         if (receipt := _receipt(folder)) and receipt.search:
             if changed := [text for key, text in _OTHER.items() if receipt.search.get(key) != search[key]]:
