@@ -144,7 +144,11 @@ def folder_name(model: str, goal: Goal) -> str:
     >>> folder_name("phi", Goal("vllm", 100, 0.05))
     'phi-vllm-100MB-kl0.05'
     """
-    limits = [goal.max_size_mb and f"{goal.max_size_mb:.12g}MB", goal.max_kl and f"kl{goal.max_kl:.12g}"]
+    limits = [
+        goal.max_size_mb and f"{goal.max_size_mb:.12g}MB",
+        goal.max_bits and f"{goal.max_bits:.12g}bits",
+        goal.max_kl and f"kl{goal.max_kl:.12g}",
+    ]
     return "-".join([model, goal.runtime, *(limit for limit in limits if isinstance(limit, str))])
 
 

@@ -38,6 +38,12 @@ def auto(
             metavar="N", help="Find the lowest KL that fits. Default: the size of the usual choice."
         ),
     ] = None,
+    max_bits: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N", help="The same, with the file's size in bits for each of the model's weights."
+        ),
+    ] = None,
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Find the smallest file with at most this KL.")
     ] = None,
@@ -81,8 +87,8 @@ def auto(
     from orchestrator.query.runtimes import runtime_name
     from quant.targets.registry import RUNTIMES
 
-    goal = Goal(runtime_name(runtime), max_size_mb, max_kl)
-    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-kl", max_kl)):
+    goal = Goal(runtime_name(runtime), max_size_mb, max_kl, max_bits)
+    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-bits", max_bits), ("--max-kl", max_kl)):
         if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
             raise InputError(
                 f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
@@ -170,7 +176,7 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
     default = (
         ""
         if limited
-        else f", the size of {candidates.usual_name}; --max-size-mb or --max-kl sets another goal"
+        else f", the size of {candidates.usual_name}; --max-size-mb, --max-bits or --max-kl sets another goal"
     )
     say(f"Looking for {goal} for {proposal.model.name} under {goal.runtime}{default}.")
     tuned = (
