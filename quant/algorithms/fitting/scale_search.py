@@ -1,6 +1,7 @@
 """Fits scales that are so coarse that every plausible one can be tried for its weighted error."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ def search_fp4_scales(
 ) -> Parameters:
     """Tries the scales that bring a group's largest weight near each of `ratios`, and keeps that of least error."""
 
-    def search(rows: Tensor) -> Tensor:
+    def search(rows: Tensor, importance: Tensor) -> Tensor:
         largest = rows.abs().amax(dim=-1)
         best, least = largest, torch.full_like(largest, torch.inf)
         for ratio in ratios:
@@ -26,4 +27,5 @@ def search_fp4_scales(
         return best
 
     step = max(1, (1 << (18 if groups.is_cpu else 26)) // groups[0].numel())
-    return format.rounded({"scale": torch.cat([search(rows) for rows in groups.split(step)])})
+    weights = importance.split(step) if len(importance) > 1 else repeat(importance)
+    return format.rounded({"scale": torch.cat(list(map(search, groups.split(step), weights)))})

@@ -87,10 +87,10 @@ def batch_rows(width: int, device: torch.device) -> int:
 
 
 def summed_batches(groups: Tensor, importance: Tensor | None) -> Iterator[RowSums]:
-    """Yields the sums of [rows, groups, size], one batch at a time. `importance` is [1, groups, size]."""
-    rows = groups.flatten(0, 1)
+    """Yields the sums of [rows, groups, size], one batch at a time. `importance` is [rows or 1, groups, size]."""
+    rows, weights = groups.flatten(0, 1), None if importance is None else importance.flatten(0, 1)
     step = batch_rows(rows.shape[1], rows.device)
     for start in range(0, len(rows), step):
         batch = rows[start : start + step]
-        places = torch.arange(start, start + len(batch), device=rows.device) % groups.shape[1]
-        yield RowSums(batch, None if importance is None else importance[0, places])
+        places = torch.arange(start, start + len(batch), device=rows.device)
+        yield RowSums(batch, None if weights is None else weights[places % len(weights)])
