@@ -47,7 +47,7 @@ class Awq(Woq):
             self.notes.append(f"There is nothing to fold scales into before {named(left)}, so each has none.")
         scales = {
             sites[layer]: self._search(work.original, sites[layer], found)
-            for layer, found in (work.hessians(self.config.damping) if sites else ())
+            for layer, found in (work.hessians(self.config.damping, experts=False) if sites else ())
             if layer in sites
         }
         fold(self, work, scales)

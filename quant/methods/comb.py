@@ -64,6 +64,9 @@ class Comb(CodebookMethod):
         functions = every if self.config.function == AUTO else [str(self.config.function)]
         return [CurvedFormat(bits, self.group_size, function=function) for function in functions]
 
+    def stacks(self, layer: Layer) -> bool:
+        return True
+
     def fit(
         self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Any]
     ) -> list[Parameters]:

@@ -67,6 +67,9 @@ class Nvfp4(_Fp4):
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         return [self._formats[layer]]
 
+    def stacks(self, layer: Layer) -> bool:
+        return True
+
     def quantize(self, job: Job) -> StoredWeight:
         if job.layer not in self._formats:  # it is given one matrix by itself
             self.survey([job.layer], lambda _: job.weight)

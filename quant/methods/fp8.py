@@ -20,6 +20,9 @@ class Fp8(CodebookMethod):
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         return [Fp8Format(scale_dtype=self.scale_dtype)]
 
+    def stacks(self, layer: Layer) -> bool:
+        return True
+
     def quantize(self, job: Job) -> StoredWeight:
         if self.config.for_serving or self.config.calibrated:
             return super().quantize(job)

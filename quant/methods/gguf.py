@@ -120,6 +120,9 @@ class Gguf(WholeFileMethod):
             job, hessian=(hessian := cost.diag()), factor=factor_for(hessian, None, self.config.damping)
         )
 
+    def stacks(self, layer: Layer) -> bool:
+        return self._description.leaders[self._parameters[layer]].columns is None
+
     def quantize(self, job: Job) -> StoredWeight:
         """A block is made of columns that are neighbours in the file."""
         if (order := self._column_order(job.layer)) is None:

@@ -131,6 +131,9 @@ class WholeFileMethod(CodebookMethod):
     def formats(self, layer: Layer, bits: int) -> Sequence[Format]:
         return [chosen] if (chosen := self.chosen_format(layer)) else []
 
+    def stacks(self, layer: Layer) -> bool:
+        return True
+
     def quantize(self, job: Job) -> StoredWeight:
         if self.chosen_format(job.layer):
             return super().quantize(job)
