@@ -40,6 +40,10 @@ class Effort:
         windows = -(-self.tokens_per_input * columns // self.window)
         return replace(self, calibration_windows=max(self.calibration_windows, windows))
 
+    def for_experts(self, columns: int, share: float) -> Self:
+        """The same for experts that each see this share of the tokens. They borrow, so a quarter as many will do."""
+        return self.for_width(round(columns / share / 4))
+
     def for_window(self, window: int) -> Self:
         """The same number of tokens in windows of another length."""
         return replace(

@@ -106,7 +106,7 @@ def propose(
     plan, (dataset,) = make_plan(first), first.datasets
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
     candidates = choose_candidates(skeleton, goal, local)
-    effort = _fitted(EFFORTS[effort_name].for_width(max(layer.columns for layer in skeleton.layers)), plan)
+    effort = _fitted(_for_layers(EFFORTS[effort_name], skeleton), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
@@ -200,6 +200,15 @@ def _plain(entry: Entry) -> Entry:
 
 def _bits(entry: Entry) -> Entry:
     return {"bits": entry["bits"]} if "bits" in entry else {}
+
+
+def _for_layers(effort: Effort, skeleton: "Skeleton") -> Effort:
+    from quant.models.layers import routed_share
+
+    layers = skeleton.layers
+    experts = max((layer.columns for layer in layers if layer.kind == "experts"), default=0)
+    effort = effort.for_width(max(layer.columns for layer in layers))
+    return effort.for_experts(experts, routed_share(skeleton.model, layers))
 
 
 def _fitted(effort: Effort, plan: Plan) -> Effort:

@@ -17,8 +17,8 @@ def statistics_bytes(trial: Trial) -> int:
     # Sequential statistics depend on the trial's own codes, so no other trial could use them.
     if shape is None or not method.needs_hessians or method.sequential:
         return 0
-    # Attention has two distinct inputs, and so has the MLP or each of its experts.
-    block = 2 * shape.hidden**2 + shape.experts * (shape.hidden**2 + shape.intermediate**2)
+    # Attention has two distinct inputs, and so has an MLP. The Hessians of experts are not kept.
+    block = 2 * shape.hidden**2 + (shape.experts == 1) * (shape.hidden**2 + shape.intermediate**2)
     return 4 * shape.blocks * block
 
 
