@@ -22,7 +22,7 @@ ROUNDING_S_PER_COLUMN = 5e-6  # a chain of dependent loads
 SORT_PASSES = 8  # over the keys and their indices
 
 _CONTAINERS = (tuple, list, dict)
-_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "_weight_int4pack_mm"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_weight_int4pack_mm"}
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
 _LOOKUPS = {"embedding", "index", "index_select", "gather"}  # these read only what they return
 
@@ -69,7 +69,7 @@ class Counter(TorchDispatchMode):
     def _launch(self, kernel: Any, grid: Any, device: Any, *arguments: Any, **options: Any) -> None:
         tensors, serial = _on_device((arguments, options)), 0.0
         if kernel.__name__ == "rounding_kernel":  # it touches one block of each operand
-            tensors, serial = [arguments[0]] * 6, len(arguments[0]) * ROUNDING_S_PER_COLUMN
+            tensors, serial = [arguments[0]] * 6, arguments[0].shape[-2] * ROUNDING_S_PER_COLUMN
         self.costs.launches += 1
         self._charge(tensors, max(serial, TRITON_LAUNCH_S))
 
@@ -179,7 +179,9 @@ def _layout(value: Any) -> Any:
 
 def _arithmetic_s(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> float:
     if name in _PRODUCTS:
-        left = inputs[1 if name.startswith("add") else 0]
+        left = inputs[1 if "add" in name else 0]
         rate = FLOPS_16_BIT if left.element_size() == 2 and "int4" not in name else FLOPS_32_BIT
         return 2 * outputs[0].numel() * left.shape[-1] / rate
-    return len(inputs[0]) ** 3 / 3 / FLOPS_FACTORING if name == "linalg_cholesky_ex" else 0.0
+    if name == "linalg_cholesky_ex":
+        return inputs[0].numel() * inputs[0].shape[-1] / 3 / FLOPS_FACTORING
+    return 0.0

@@ -30,6 +30,9 @@ def _shapes(hidden: int, intermediate: int, blocks: int, heads: int, vocabulary:
 SHAPES = {
     "8B": _shapes(4096, 14336, 32, 32, 128256),
     "70B": _shapes(8192, 28672, 80, 64, 128256),
+    "30B-A3B": _shapes(2048, 6144, 48, 32, 151936)
+    | {"num_key_value_heads": 4, "head_dim": 128}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "tiny": _shapes(128, 256, 2, 2, 512),
 }
 # Each method's settings, and the most bare forward passes that a warm trial of it may take.
@@ -53,11 +56,12 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
 
 
 def build(shapes: dict[str, int], device: str) -> Any:
-    """The model in bfloat16."""
+    """The model in bfloat16. With experts it is a Qwen3."""
     torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig if "num_experts" in shapes else transformers.LlamaConfig
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**shapes), dtype=torch.bfloat16
+            config(**shapes), dtype=torch.bfloat16, experts_implementation="eager"
         )
     return model.eval().requires_grad_(False)
 

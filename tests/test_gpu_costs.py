@@ -9,9 +9,13 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks import counter, gpu
-from benchmarks.costs import DEVICE_BYTES, HOST_BYTES, counted_worker
+from benchmarks.costs import DEVICE_BYTES, HOST_BYTES, counted_worker, experts_costs
 from benchmarks.counter import Costs
 from benchmarks.random_llama import SHAPES, TARGETS
+from quant.algorithms.shrinkage import factor_for
+from quant.config import MethodConfig
+from quant.methods.contract import Job, method_class
+from quant.models.layers import Layer
 
 BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 19
 
@@ -85,6 +89,37 @@ def test_70_billion_weights_go_through_80_gb():
     assert small.streamed and small.time_ms > 0
     assert warm.bytes_uploaded == pytest.approx(137e9, rel=0.01)
     assert max(cold.peak_bytes, warm.peak_bytes) <= DEVICE_BYTES
+
+
+def test_30_billion_weights_in_experts_go_through_80_gb_in_few_launches():
+    found = experts_costs("gguf")
+    print(found)
+    assert max(costs.peak_bytes for costs in found.values()) <= DEVICE_BYTES / 2
+    # One launch rounds 64 columns of 16 gate and up projections, or of 43 down projections.
+    experts, attention, ends = 8 * 2048 + 3 * 768, 3 * 2048 + 4096, 2 * 2048
+    assert found["trial"].launches == 48 * (experts + attention + ends) / 64
+    assert all(costs.operations < 48 * 128 * (2048 + 768) for costs in found.values())
+
+
+@pytest.mark.parametrize("name", ["gptq", "nvfp4-gptq"])
+def test_more_columns_cost_no_more_operations_with_many_experts_than_with_few(name):
+    def asked(experts, columns):
+        config, meta = MethodConfig(**TARGETS[name][0]), torch.device("meta")
+        method = method_class(config)(config, meta, torch.bfloat16)
+        layers = [Layer(f"w.{n}", "w", "experts", 64, columns, expert=n) for n in range(experts)]
+        method.survey(layers, lambda _: torch.ones(1))
+        hessians, held_out = (torch.empty(experts, rows, columns, device=meta) for rows in (columns, 256))
+        with (count := counter.Counter()).counting():
+            factor = factor_for(hessians, held_out)
+            method.quantize_together(
+                [Job(layer, held_out[n, :64], 4, hessians[n], factor[n]) for n, layer in enumerate(layers)]
+            )
+        assert count.costs.launches == columns / 64
+        return count.costs.operations
+
+    asked(2, 256)  # uploads the codebook
+    assert asked(32, 1024) - asked(32, 256) == asked(2, 1024) - asked(2, 256) == (1024 - 256) / 64
+    assert asked(32, 256) - asked(2, 256) <= 30 * 3  # copies of each expert's codes and scales
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a process's data")

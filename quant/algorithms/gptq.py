@@ -1,9 +1,12 @@
-"""Rounds weights to any levels by GPTQ, which spreads each column's error over the columns still to come."""
+"""Rounds weights to any levels by GPTQ, which spreads each column's error over the columns still to come.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Everything here takes one matrix, or several experts at once. Each tensor then has a further axis in front.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,15 +23,33 @@ Attention rests on the first token, so its inputs, and what an error in them cos
 """
 
 
+def diagonal_of(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def rows_at(matrix: Tensor, places: Tensor) -> Tensor:
+    """Some rows of a matrix, or other ones of each expert's."""
+    if places.ndim == 1:
+        return matrix[places]
+    return matrix.gather(1, places[..., None].expand(-1, -1, matrix.shape[-1]))
+
+
+def columns_at(matrix: Tensor, places: Tensor) -> Tensor:
+    """The same for columns."""
+    if places.ndim == 1:
+        return matrix[:, places]
+    return matrix.gather(2, places[:, None].expand(-1, matrix.shape[1], -1))
+
+
 def damped_diagonal(hessian: Tensor, damping: float = DAMPING) -> Tensor:
     """Returns the damped diagonal that makes a Hessian positive definite. A layer that saw no input gets ones."""
-    mean = hessian.diagonal().mean()
-    return hessian.diagonal() + torch.where(mean > 0, damping * mean, 1.0)
+    mean = diagonal_of(hessian).mean(dim=-1, keepdim=True)
+    return diagonal_of(hessian) + torch.where(mean > 0, damping * mean, 1.0)
 
 
 def check_finite(hessian: Tensor) -> None:
     """No entry of a Hessian is larger than the largest on its diagonal."""
-    if not hessian.diagonal().isfinite().all():
+    if not diagonal_of(hessian).isfinite().all():
         raise FloatingPointError("a layer's inputs on the calibration data are not finite")
 
 
@@ -38,11 +59,13 @@ def output_error(difference: Tensor, hessian: Tensor) -> Tensor:
 
 
 def _by_position(squares: Tensor) -> Tensor:
-    return torch.stack([squares[:FIRST_ROWS].sum(dim=0), squares[FIRST_ROWS:].sum(dim=0)])
+    return torch.stack(
+        [squares[..., :FIRST_ROWS, :].sum(dim=-2), squares[..., FIRST_ROWS:, :].sum(dim=-2)], dim=-2
+    )
 
 
 def _as_later(values: Tensor) -> Tensor:
-    return torch.stack([torch.zeros_like(values), values])
+    return torch.stack([torch.zeros_like(values), values], dim=-2)
 
 
 class Columns(NamedTuple):
@@ -56,7 +79,7 @@ class Columns(NamedTuple):
     groups: Tensor
     """The index of each column's group."""
     codebook: Tensor
-    """The entries in ascending order, as [codes] or [groups, rows, codes]."""
+    """The entries in ascending order, as [groups, rows, codes], or as [codes] that even experts share."""
     scale: Tensor
     """The scales [groups, rows]. `offset` has the same shape."""
     offset: Tensor
@@ -89,26 +112,39 @@ class HessianFactor:
     @classmethod
     def with_diagonal(cls, hessian: Tensor, diagonal: Tensor) -> Self:
         """The factor of a Hessian whose diagonal is replaced by a larger one."""
-        order = hessian.diagonal().argsort(descending=True, stable=True)
-        backwards = order.flip(0)
-        matrix = hessian.index_select(0, backwards).gather(1, backwards.expand_as(hessian))
-        matrix.diagonal().copy_(diagonal[backwards])
+        order = diagonal_of(hessian).argsort(descending=True, stable=True)
+        backwards = order.flip(-1)
+        matrix = rows_at(hessian, backwards).gather(-1, backwards[..., None, :].expand_as(hessian))
+        diagonal_of(matrix).copy_(diagonal.gather(-1, backwards))
         lower, failed = torch.linalg.cholesky_ex(matrix)
-        if failed:  # float32 is not always enough for a wide layer with a few huge inputs
+        if failed.max():  # float32 is not always enough for a wide layer with a few huge inputs
             check_finite(hessian)
-            lower = torch.linalg.cholesky(matrix.double()).float()
+            lower[failed > 0] = torch.linalg.cholesky(matrix[failed > 0].double()).float()
         del matrix
-        carry = lower.T.flip(0, 1)
+        carry = lower.mT.flip(-2, -1)
         del lower
-        pivots = carry.diagonal().clone()
-        return cls(order, carry.div_(pivots[:, None]).contiguous(), pivots.square()[order.argsort()])
+        pivots = diagonal_of(carry).clone()
+        cost = pivots.square().gather(-1, order.argsort())
+        return cls(order, carry.div_(pivots[..., None]).contiguous(), cost)
+
+    @classmethod
+    def stacked(cls, factors: Sequence["HessianFactor"]) -> Self:
+        """Those of several experts as one."""
+        found: list[Any] = [[getattr(each, field.name) for each in factors] for field in fields(cls)]
+        parts: list[Any] = [None if part[0] is None else torch.stack(part) for part in found]
+        return cls(*parts)
+
+    def __getitem__(self, expert: int) -> Self:
+        parts = (getattr(self, field.name) for field in fields(self))
+        own: list[Any] = [None if part is None else part[expert] for part in parts]
+        return type(self)(*own)
 
     def checked_on(self, held_out: Tensor) -> Self:
         """Adds held-out inputs, and `cost` on them: the part of each column that the later ones fail to predict."""
         left = torch.linalg.solve_triangular(
-            self.carry, held_out[:, self.order], upper=False, left=False, unitriangular=True
+            self.carry, columns_at(held_out, self.order), upper=False, left=False, unitriangular=True
         )
-        costs = _by_position(left.square_())[:, self.order.argsort()]
+        costs = columns_at(_by_position(left.square_()), self.order.argsort())
         return replace(self, held_out=held_out, held_out_costs=costs)
 
     @property
@@ -120,10 +156,10 @@ class HessianFactor:
         """`output_error` of [rows, columns] in the same way, as [2, rows]."""
         if self.held_out is None:
             return _as_later(output_error(difference, hessian))
-        return _by_position((self.held_out @ difference.T).square_())
+        return _by_position((self.held_out @ difference.mT).square_())
 
     def solve(self, matrix: Tensor) -> Tensor:
-        """Returns matrix · H⁻¹, where H is the damped Hessian."""
+        """Returns matrix · H⁻¹, where H is the damped Hessian of one layer."""
         options = {"left": False, "unitriangular": True}
         half = torch.linalg.solve_triangular(self.carry, matrix[:, self.order], upper=False, **options)
         whole = torch.linalg.solve_triangular(
@@ -134,28 +170,35 @@ class HessianFactor:
     def round(
         self, weight: Tensor, levels: Levels, group_size: int, column_scale: Tensor | None = None
     ) -> Tensor:
-        """Returns the uint8 codes of `weight`. The levels are multiplied by `column_scale` [rows or 1, columns]."""
+        """Returns the uint8 codes of `weight`. The levels are multiplied by `column_scale` [rows or 1, columns].
+
+        The `levels` of several experts lie one under the other.
+        """
+
+        def by_group(part: Tensor) -> Tensor:
+            rows = weight.ndim - 2
+            return part.unflatten(0, weight.shape[:-1]).transpose(rows, rows + 1).contiguous()
+
         shared = levels.codebook.ndim == 1
-        codebook, names = levels.codebook.sort() if shared else (levels.codebook.transpose(0, 1), None)
-        original = weight.T[self.order].contiguous()
+        codebook, names = levels.codebook.sort() if shared else (by_group(levels.codebook), None)
+        original = rows_at(weight.mT, self.order).contiguous()
         columns = Columns(
             original,
             torch.empty_like(original),
             torch.empty_like(original, dtype=torch.uint8),
             self.carry.contiguous(),
-            self.order // group_size,
-            codebook.contiguous(),
-            levels.scale.T.contiguous(),
-            levels.offset.T.contiguous(),
-            None if column_scale is None else column_scale.T[self.order].contiguous(),
+            (self.order // group_size).contiguous(),
+            codebook,
+            by_group(levels.scale),
+            by_group(levels.offset),
+            None if column_scale is None else rows_at(column_scale.mT, self.order).contiguous(),
         )
-        round_block = _block_rounder(columns)
-        for start in range(0, len(original), BLOCK):
+        round_block, carried = _block_rounder(columns), torch.addmm if weight.ndim == 2 else torch.baddbmm
+        for start in range(0, weight.shape[-1], BLOCK):
             block = slice(start, start + BLOCK)
-            round_block(
-                start, torch.addmm(original[block], self.carry[block, :start], columns.errors[:start])
-            )
-        codes = columns.codes[self.order.argsort()].T.contiguous()
+            shares, errors = self.carry[..., block, :start], columns.errors[..., :start, :]
+            round_block(start, carried(original[..., block, :], shares, errors))
+        codes = rows_at(columns.codes, self.order.argsort()).mT.contiguous()
         return codes if names is None else names.to(torch.uint8)[codes.int()]
 
 
@@ -170,28 +213,38 @@ def _block_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
 def _plain_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
     """Returns a function that rounds a block with torch's operations. The Triton kernel is checked against it."""
     weight, errors, codes, carry, _, codebook, scale, offset, column_scale = columns
-    groups = columns.groups.tolist()
+    groups: list[Any]
+    if weight.ndim == 2:
+        groups = columns.groups.tolist()
+    else:
+        experts = torch.arange(len(weight), device=weight.device)
+        groups = [(experts, own) for own in columns.groups.T]
     # In float64 a weight just past the midpoint of two levels is never taken for a tie.
     edges = ((codebook[..., 1:] + codebook[..., :-1]) / 2).double()
     wide_scale, wide_offset = scale.double(), offset.double()
 
+    def carried(target: Tensor, start: int, column: int) -> Tensor:
+        if weight.ndim == 2:
+            return torch.addmv(target, errors[start:column].T, carry[column, start:column])
+        shares = carry[:, column : column + 1, start:column]
+        return torch.baddbmm(target[:, None], shares, errors[:, start:column])[:, 0]
+
     def round_block(start: int, targets: Tensor) -> None:
-        for column, target in enumerate(targets, start):
-            group = groups[column]
-            target = torch.addmv(target, errors[start:column].T, carry[column, start:column])
+        for column, target in enumerate(targets.unbind(-2), start):
+            group, target = groups[column], carried(target, start, column)
             if column_scale is not None:
-                target /= column_scale[column]
+                target /= column_scale.select(-2, column)
             place = torch.sub(target, wide_offset[group]).div_(wide_scale[group])
             if codebook.ndim == 1:
                 code = torch.bucketize(place, edges)
                 entry = codebook[code]
             else:
-                code = torch.searchsorted(edges[group], place[:, None])[:, 0]
-                entry = codebook[group].gather(1, code[:, None])[:, 0]
+                code = torch.searchsorted(edges[group], place[..., None])[..., 0]
+                entry = codebook[group].gather(-1, code[..., None])[..., 0]
             value = torch.addcmul(offset[group], scale[group], entry)
             if column_scale is not None:
-                value *= column_scale[column]
-            torch.sub(weight[column], value, out=errors[column])
-            codes[column] = code
+                value *= column_scale.select(-2, column)
+            torch.sub(weight.select(-2, column), value, out=errors.select(-2, column))
+            codes.select(-2, column).copy_(code)
 
     return round_block

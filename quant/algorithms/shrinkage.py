@@ -7,7 +7,7 @@ into directions that only seem free. The more is added, the closer it comes to p
 import torch
 from torch import Tensor
 
-from quant.algorithms.gptq import FIRST_ROWS, HessianFactor, check_finite
+from quant.algorithms.gptq import FIRST_ROWS, HessianFactor, check_finite, columns_at, diagonal_of, rows_at
 
 # In units of the diagonal's median. Its mean can be hundreds of times that, for the sake of a few huge inputs.
 _SHRINKAGES = (1000.0, 30.0, 10.0, 5.0, 2.5, 1.2, 0.6, 0.3, 0.1, 0.02)
@@ -17,14 +17,18 @@ _NOISE = 0.08  # about the relative error with which one held-out row tells two 
 
 
 def factor_for(hessian: Tensor, held_out: Tensor | None, damping: float | None = None) -> HessianFactor:
-    """The factor with a fixed `damping`, or else with the shrinkage that suits the rows of a `Sketch`."""
+    """The factor with a fixed `damping`, or else with the shrinkage that suits the rows of a `Sketch`.
+
+    Several experts along a first axis each get their own.
+    """
     check_finite(hessian)
     if damping is not None:
         factor = HessianFactor.of(hessian, damping)
     else:
-        diagonal = hessian.diagonal()
-        unit = torch.where(diagonal.mean() > 0, diagonal.median().clamp(min=1e-5 * diagonal.mean()), 1.0)
-        share = _UNCHECKED if held_out is None else _best_share(hessian, unit, held_out[FIRST_ROWS:])
+        diagonal = diagonal_of(hessian)
+        mean, median = diagonal.mean(dim=-1, keepdim=True), diagonal.median(dim=-1, keepdim=True).values
+        unit = torch.where(mean > 0, median.clamp(min=1e-5 * mean), 1.0)
+        share = _UNCHECKED if held_out is None else _best_share(hessian, unit, held_out[..., FIRST_ROWS:, :])
         factor = HessianFactor.with_diagonal(hessian, diagonal + share * unit)
     return factor if held_out is None else factor.checked_on(held_out)
 
@@ -36,16 +40,19 @@ def _best_share(hessian: Tensor, unit: Tensor, held_out: Tensor) -> Tensor:
     column is then regressed on fewer others, and needs less shrinkage by about the root of that ratio. Large columns
     count relative to their size, or the one that happens to be in the sample would decide.
     """
-    step = -(-len(hessian) // _TRIED_COLUMNS)
-    columns = hessian.diagonal().argsort(stable=True)[step // 2 :: step]
-    sample, inputs = hessian[columns][:, columns], held_out[:, columns].T
-    weights, errors = 1 / sample.diagonal().clamp(min=unit), []
+    step = -(-hessian.shape[-1] // _TRIED_COLUMNS)
+    columns = diagonal_of(hessian).argsort(stable=True)[..., step // 2 :: step]
+    sample, inputs = columns_at(rows_at(hessian, columns), columns), columns_at(held_out, columns).mT
+    weights, errors = 1 / diagonal_of(sample).clamp(min=unit), []
     for share in _SHRINKAGES:
         shrunk = sample.clone()
-        shrunk.diagonal().add_(share / step**0.5 * unit)
+        diagonal_of(shrunk).add_(share / step**0.5 * unit)
         lower, failed = torch.linalg.cholesky_ex(shrunk)
-        left = torch.linalg.solve_triangular(lower, inputs, upper=False).square().sum(dim=1)
-        errors.append(torch.where(failed > 0, torch.inf, (left * lower.diagonal().square()) @ weights))
-    found = torch.stack(errors)
+        left = torch.linalg.solve_triangular(lower, inputs, upper=False).square().sum(dim=-1)
+        error = torch.linalg.vecdot(left * diagonal_of(lower).square(), weights)
+        errors.append(torch.where(failed > 0, torch.inf, error))
+    found = torch.stack(errors, dim=-1)
+    rows = held_out.any(dim=-1).sum(dim=-1, keepdim=True).clamp(min=1)  # experts' rows are padded with zeros
+    near = found <= (1 + _NOISE / rows.sqrt()) * found.amin(dim=-1, keepdim=True)
     shares = torch.tensor(_SHRINKAGES, device="cpu").to(hessian.device, non_blocking=True)
-    return shares[(found <= (1 + _NOISE / max(1, len(held_out)) ** 0.5) * found.min()).byte().argmax()[None]]
+    return shares[near.byte().argmax(dim=-1, keepdim=True)]

@@ -1,7 +1,10 @@
 """What joins any format to the shared algorithms: fit each group, choose the codes, and store them."""
 
+import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -27,10 +30,37 @@ def clipped(weight: Tensor, clip: float) -> Tensor:
     """Each row saturated at the interpolated (1 − clip) quantile of its magnitudes."""
     if not clip:
         return weight
-    place = clip * (weight.shape[1] - 1)  # counted from the largest
-    largest = weight.abs().topk(min(int(place) + 2, weight.shape[1]), dim=1).values
-    limit = largest[:, int(place), None].lerp(largest[:, -1:], place - int(place))
+    place = clip * (weight.shape[-1] - 1)  # counted from the largest
+    largest = weight.abs().topk(min(int(place) + 2, weight.shape[-1])).values
+    limit = largest[..., int(place), None].lerp(largest[..., -1:], place - int(place))
     return weight.clamp(-limit, limit)
+
+
+def stacked(jobs: Sequence[Job]) -> Job:
+    """Several experts' jobs as one, under the first layer. Its tensors have a further axis in front."""
+    if len(jobs) == 1:
+        return jobs[0]
+    hessians = [job.hessian for job in jobs if job.hessian is not None]
+    factors = [job.factor for job in jobs if job.factor is not None]
+    return replace(
+        jobs[0],
+        weight=torch.stack([job.weight for job in jobs]),
+        hessian=torch.stack(hessians) if hessians else None,
+        factor=HessianFactor.stacked(factors) if factors else None,
+    )
+
+
+def importance_of(cost: Tensor, group_size: int | None, rows: int) -> Tensor:
+    """The columns' costs as `fit` takes them. Those of several experts are repeated for each one's `rows`."""
+    groups = grouped(torch.atleast_2d(cost / cost.mean(dim=-1, keepdim=True)), group_size, fill=0.0)
+    return groups if cost.ndim == 1 else groups.repeat_interleave(rows, dim=0)
+
+
+def _places_by(keys: Iterable[Hashable]) -> list[list[int]]:
+    places: dict[Hashable, list[int]] = defaultdict(list)
+    for place, key in enumerate(keys):
+        places[key].append(place)
+    return list(places.values())
 
 
 class _Choice(NamedTuple):
@@ -38,6 +68,7 @@ class _Choice(NamedTuple):
 
     format: Format
     column_scale: Tensor | None
+    """[1, columns], for each expert if there are several."""
 
 
 class CodebookMethod(Method):
@@ -75,7 +106,7 @@ class CodebookMethod(Method):
     def fit(
         self, job: Job, groups: Tensor, importance: Tensor | None, formats: Sequence[Format]
     ) -> list[Parameters]:
-        """The parameters for [rows, groups, size] in each of the formats."""
+        """The parameters for [rows, groups, size] in each of the formats. `importance` has one row or as many."""
         if importance is None:
             return [format.covering(groups.amin(dim=-1), groups.amax(dim=-1)) for format in formats]
         return [self.weighted_fit(format, groups, importance) for format in formats]
@@ -90,8 +121,8 @@ class CodebookMethod(Method):
 
     def scale_candidates(self, weight: Tensor, cost: Tensor) -> list[Tensor]:
         """Column scales to try. If errors are noise, (the column's size / √cost)^½ is the best."""
-        size = weight.square().mean(dim=0)
-        ratio = ((size + 1e-3 * size.mean() + 1e-30) / cost).sqrt()
+        size = weight.square().mean(dim=-2)
+        ratio = ((size + 1e-3 * size.mean(dim=-1, keepdim=True) + 1e-30) / cost).sqrt()
         return [ratio**power for power in _SCALE_POWERS]
 
     def possible_formats(self, layer: Layer) -> list[Format]:
@@ -107,16 +138,33 @@ class CodebookMethod(Method):
         """The job with the statistics under which its errors are weighed."""
         return job
 
+    def stacks(self, layer: Layer) -> bool:
+        """Whether the layer may be `stacked` with other experts, past `quantize`.
+
+        A subclass that overrides `quantize` or `fit` gets one matrix at a time, unless it overrides this too.
+        """
+        return True
+
+    def alike(self, jobs: Sequence[Job], formats: Callable[[Job], Sequence[Format]]) -> list[list[int]]:
+        """The places of the jobs that can be `stacked`, which takes the same `formats`."""
+        nearest = next(
+            each for each in type(self).__mro__ if {"quantize", "fit", "stacks"} & vars(each).keys()
+        )
+        if len(jobs) == 1 or "stacks" not in vars(nearest):
+            return [[place] for place in range(len(jobs))]
+        return _places_by(
+            (self.stacks(job.layer) and tuple(formats(job))) or place for place, job in enumerate(jobs)
+        )
+
     def blank(self, layer: Layer, format: Format | None) -> StoredWeight:
         """A weight of the layer's shape in this format. Its rows are all one row, so it takes next to no memory."""
         if format is None:
             row = torch.zeros(1, layer.columns, dtype=torch.float16, device=self.device)
             return DenseWeight(row.expand(layer.rows, -1))
-        ones = grouped(torch.ones(1, layer.columns, device=self.device), format.group_size)
-        parameters = format.covering(ones.amin(dim=-1), ones.amax(dim=-1))
-        codes = torch.zeros(1, layer.columns, dtype=torch.uint8, device=self.device)
-        parts = format.encode(codes, parameters).items()
-        return format.stored(layer.columns, {name: p.expand(layer.rows, *p.shape[1:]) for name, p in parts})
+        parts = _blank_row(format, layer.columns, self.device).items()
+        # Layers that shared their memory would be counted once, as tied ones are.
+        own = {name: part.clone().expand(layer.rows, *part.shape[1:]) for name, part in parts}
+        return format.stored(layer.columns, own)
 
     @property
     def allowed_widths(self) -> list[int]:
@@ -139,93 +187,153 @@ class CodebookMethod(Method):
         return [self.fits_like, settings, method_info(self.fits_like).version, self.seed, self.scale_dtype]
 
     def quantize(self, job: Job) -> StoredWeight:
-        job = self.completed(job)
-        weight, formats = clipped(job.weight, self.config.clip), self.formats(job.layer, job.bits)
-        factor = None
+        return self._quantized([job])[0]
+
+    def quantize_together(self, jobs: Sequence[Job]) -> list[StoredWeight]:
+        """Experts with the same formats are fitted, rounded and checked at once, each under its own statistics."""
+        found: dict[int, StoredWeight] = {}
+        for places in self.alike(jobs, lambda job: self.formats(job.layer, job.bits)):
+            own = [jobs[place] for place in places]
+            found |= zip(places, self._quantized(own) if len(own) > 1 else [self.quantize(*own)], strict=True)
+        return [found[place] for place in range(len(jobs))]
+
+    def _quantized(self, jobs: Sequence[Job]) -> list[StoredWeight]:
+        jobs = [self.completed(job) for job in jobs]
+        job, weight, factor = self._prepared(jobs)
+        formats, scale = self._choose(job, weight, self.formats(job.layer, job.bits), factor)
+        if len(set(formats)) == 1:
+            return self._stored(job, weight, factor, _Choice(formats[0], scale))
+        del job, weight, factor
+        found: dict[int, StoredWeight] = {}
+        for places in _places_by(formats):
+            own = None if scale is None else scale[places if len(places) > 1 else places[0]]
+            prepared = self._prepared([jobs[place] for place in places])
+            found |= zip(places, self._stored(*prepared, _Choice(formats[places[0]], own)), strict=True)
+        return [found[place] for place in range(len(jobs))]
+
+    def _prepared(self, jobs: Sequence[Job]) -> tuple[Job, Tensor, HessianFactor | None]:
+        """The jobs as one, the weight to round, and the factor to round it by."""
+        job, factor = stacked(jobs), None
         if job.hessian is not None and self.rounds_by_gptq:
             factor = job.factor or HessianFactor.of(job.hessian)
-        format, column_scale = choice = self._choose(job, weight, formats, factor)
+        return job, clipped(job.weight, self.config.clip), factor
+
+    def _stored(
+        self, job: Job, weight: Tensor, factor: HessianFactor | None, choice: _Choice
+    ) -> list[StoredWeight]:
         (parameters,), codes = self._code(job, weight, [choice], factor)
         if factor is not None and factor.held_out is not None and self.config.damping is None:
             codes = self._unless_worse(codes, weight, choice, parameters, factor.held_out)
-        stored = format.stored(weight.shape[1], format.encode(codes, parameters), kernel=self.kernel)
-        if column_scale is not None:
-            stored.scale_columns(column_scale)
-        return stored
+        (format, scale), (rows, columns) = choice, weight.shape[-2:]
+        tensors, found = format.encode(codes.flatten(0, -2), parameters), []
+        for place in range(weight.shape[:-2].numel()):
+            own = tensors
+            if weight.ndim == 3:  # each expert owns its memory, as any layer does
+                own = {name: part.narrow(0, place * rows, rows).clone() for name, part in tensors.items()}
+            stored = format.stored(columns, own, kernel=self.kernel)
+            if scale is not None:
+                stored.scale_columns(scale.view(-1, columns)[place])
+            found.append(stored)
+        return list(found)
 
     def _unless_worse(
         self, codes: Tensor, weight: Tensor, choice: _Choice, parameters: Parameters, held_out: Tensor
     ) -> Tensor:
-        """GPTQ's codes, or those of plain rounding if they leave less error on the held-out inputs."""
+        """For each matrix, GPTQ's codes, or those of plain rounding if they leave less error on the held-out inputs."""
         format, scale = choice
         if scale is not None:
             weight, held_out = weight / scale, held_out * scale
-        step = max(1, (1 << (19 if weight.is_cpu else 26)) // weight.shape[1])
-        plain, gain = torch.empty_like(codes), weight.new_zeros(())
-        for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        experts, columns, flat = weight.shape[:-2], weight.shape[-1], weight.flatten(0, -2)
+        step = len(flat) if experts else max(1, (1 << (19 if weight.is_cpu else 26)) // columns)
+        plain, gain = codes.new_empty(flat.shape), weight.new_zeros(experts)
+        for rows in (slice(start, start + step) for start in range(0, len(flat), step)):
             own = {name: part[rows] for name, part in parameters.items()}
-            nearest = self.round(format, grouped(weight[rows], format.group_size), own)
-            plain[rows] = nearest.flatten(1)[:, : weight.shape[1]]
-            for sign, each in ((1, plain), (-1, codes)):
-                gain += sign * ((format.matrix(each[rows], own) - weight[rows]) @ held_out.T).square().sum()
-        return torch.where(gain < 0, plain, codes)
+            nearest = self.round(format, grouped(flat[rows], format.group_size), own)
+            plain[rows] = nearest.flatten(1)[:, :columns]
+            for sign, each in ((1, plain), (-1, codes.flatten(0, -2))):
+                change = (format.matrix(each[rows], own) - flat[rows]).unflatten(0, (*experts, -1))
+                gain += sign * (change @ held_out.mT).square().sum(dim=(-2, -1))
+        return torch.where(gain[..., None, None] < 0, plain.view(codes.shape), codes)
 
     def _choose(
         self, job: Job, weight: Tensor, formats: Sequence[Format], factor: HessianFactor | None
-    ) -> _Choice:
-        """Picks the column scales and then the format, by output error on a sample of the rows."""
-        choice = _Choice(formats[0], None)
+    ) -> tuple[list[Format], Tensor | None]:
+        """Picks each matrix's column scales and then its format, by output error on a sample of the rows."""
         if job.hessian is None or not (self.config.column_scales or len(formats) > 1):
-            return choice
-        hessian, sample = job.hessian, weight[evenly_spaced(len(weight), _SAMPLE_ROWS)]
+            return [formats[0]], None
+        hessian, sample = job.hessian, weight[..., evenly_spaced(weight.shape[-2], _SAMPLE_ROWS), :]
         error = job.factor.expected_errors if job.factor else output_error
 
-        def best(choices: list[_Choice]) -> _Choice:
+        def best(choices: list[_Choice]) -> Tensor:
             fitted, codes = self._code(job, sample, choices, factor)
             errors = []
             for (format, scale), parameters, part in zip(
-                choices, fitted, codes.split(len(sample)), strict=True
+                choices, fitted, codes.chunk(len(choices), dim=-2), strict=True
             ):
-                restored = format.matrix(part, parameters) * (1.0 if scale is None else scale)
-                errors.append(error(restored - sample, hessian).sum())
-            return choices[int(torch.stack(errors).argmin())]
+                restored = format.matrix(part.flatten(0, -2), parameters).reshape(sample.shape)
+                change = restored * (1.0 if scale is None else scale) - sample
+                errors.append(error(change, hessian).flatten(weight.ndim - 2).sum(dim=-1))
+            return torch.stack(errors).argmin(dim=0)
 
+        scale = None
         if self.config.column_scales:
             cost = factor.cost if factor else damped_diagonal(hessian)
-            choice = best([_Choice(formats[0], _storable(s)) for s in self.scale_candidates(weight, cost)])
-        if len(formats) > 1:
-            choice = best([_Choice(format, choice.column_scale) for format in formats])
-        return choice
+            scales = [_storable(each)[..., None, :] for each in self.scale_candidates(weight, cost)]
+            places = best([_Choice(formats[0], each) for each in scales])
+            scale = torch.stack(scales).take_along_dim(places[None, ..., None, None], dim=0)[0]
+        if len(formats) == 1:
+            return [formats[0]], scale
+        places = best([_Choice(format, scale) for format in formats])
+        return [formats[place] for place in places.view(-1).tolist()], scale
 
     def _code(
         self, job: Job, weight: Tensor, choices: list[_Choice], factor: HessianFactor | None
     ) -> tuple[list[Parameters], Tensor]:
         """Each choice's parameters, and their codes one under the other. They differ in scales or in format."""
-        size, columns = choices[0].format.group_size, weight.shape[1]
+        size, (rows, columns) = choices[0].format.group_size, weight.shape[-2:]
         scales = [choice.column_scale for choice in choices]
         shared = all(scale is scales[0] for scale in scales)
         fitted, codes = [], []
         for together in [choices] if shared else [[choice] for choice in choices]:
             scale, formats = together[0].column_scale, [choice.format for choice in together]
-            groups = grouped(weight if scale is None else weight / scale, size)
+            groups = grouped((weight if scale is None else weight / scale).flatten(0, -2), size)
             importance = None
             if self.fits_weighted and job.hessian is not None:
-                cost = damped_diagonal(job.hessian) * (1.0 if scale is None else scale.square())
-                importance = grouped((cost / cost.mean())[None], size, fill=0.0)
+                cost = damped_diagonal(job.hessian) * (1.0 if scale is None else scale[..., 0, :].square())
+                importance = importance_of(cost, size, rows)
             for format, parameters in zip(formats, self.fit(job, groups, importance, formats), strict=True):
                 fitted.append(parameters)
                 if factor is None:
-                    codes.append(self.round(format, groups, parameters).flatten(1)[:, :columns])
+                    nearest = self.round(format, groups, parameters).flatten(1)[:, :columns]
+                    codes.append(nearest.unflatten(0, weight.shape[:-1]))
         if factor is None:
-            return fitted, torch.cat(codes)
+            return fitted, torch.cat(codes, dim=-2)
         # One pass over the columns serves all the choices.
         levels = Levels.stacked([c.format.levels(p) for c, p in zip(choices, fitted, strict=True)])
-        rows = len(weight) if len(choices) > 1 else 1
-        by_row = [scale.expand(rows, -1) for scale in scales if scale is not None]
-        stacked = weight.repeat(len(choices), 1) if len(choices) > 1 else weight
-        return fitted, factor.round(stacked, levels, size or columns, torch.cat(by_row) if by_row else None)
+        by_row = [scale for scale in scales if scale is not None]
+        if len(choices) > 1:
+            levels = Levels(
+                *(_by_expert(part, len(choices), rows) if part.ndim > 1 else part for part in levels)
+            )
+            by_row = [scale.expand_as(weight) for scale in by_row]
+            weight = torch.cat([weight] * len(choices), dim=-2)
+        return fitted, factor.round(
+            weight, levels, size or columns, torch.cat(by_row, dim=-2) if by_row else None
+        )
+
+
+@functools.lru_cache(256)
+def _blank_row(format: Format, columns: int, device: torch.device) -> dict[str, Tensor]:
+    ones = grouped(torch.ones(1, columns, device=device), format.group_size)
+    codes = torch.zeros(1, columns, dtype=torch.uint8, device=device)
+    return format.encode(codes, format.covering(ones.amin(dim=-1), ones.amax(dim=-1)))
+
+
+def _by_expert(part: Tensor, choices: int, rows: int) -> Tensor:
+    """Reorders rows that go by choice and then by expert, so that each expert's choices lie together."""
+    return part.unflatten(0, (choices, -1, rows)).transpose(0, 1).flatten(0, 2)
 
 
 def _storable(scale: Tensor) -> Tensor:
-    scale = (scale / scale.log().mean().exp()).clamp(1 / _SCALE_RANGE, _SCALE_RANGE)
+    scale = (scale / scale.log().mean(dim=-1, keepdim=True).exp()).clamp(1 / _SCALE_RANGE, _SCALE_RANGE)
     return decode_scale(encode_scale(scale))

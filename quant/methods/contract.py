@@ -109,6 +109,10 @@ class Method(ABC):
     def quantize(self, job: Job) -> StoredWeight:
         """The stored form of one matrix, on the same device."""
 
+    def quantize_together(self, jobs: Sequence[Job]) -> list[StoredWeight]:
+        """Those of a batch of one tensor's experts, or of a single layer."""
+        return [self.quantize(job) for job in jobs]
+
 
 def method_class(config: MethodConfig, implementation: str | None = None) -> type[Method]:
     """The class behind a method's name, or behind `module:Class` on a node that lacks the entry point."""

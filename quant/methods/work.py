@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -43,7 +44,7 @@ class Rounded:
     errors: dict[Layer, Tensor] = field(default_factory=dict)
     """Each layer's squared error over its squared norm."""
     unreached: set[Layer] = field(default_factory=set)
-    """The layers that were rounded plainly, since calibration never or hardly reached them."""
+    """The layers that calibration never or hardly reached, so that nothing can be fitted to their own tokens."""
 
     def copy(self) -> "Rounded":
         """One that later steps leave as it is."""
@@ -66,9 +67,11 @@ class Work(Rounded):
     def __post_init__(self) -> None:
         self._held_bytes = held_bytes(*self.weights.values())
 
-    def hessians(self, damping: float | None = None) -> Iterator[tuple[Layer, Statistics]]:
-        """Each layer as it runs, with the statistics of its input before any transform."""
-        return self.calibration.hessians(self.original, self.layers, damping)
+    def hessians(
+        self, damping: float | None = None, experts: bool = True
+    ) -> Iterator[tuple[Layer, Statistics]]:
+        """Each layer with the statistics of its input before any transform. Stacked `experts` take a pass."""
+        return chain.from_iterable(self.calibration.hessians(self.original, self.layers, damping, experts))
 
     def transformed(self, layer: Layer, matrix: Tensor | None = None) -> Tensor:
         """The layer's weight, or another matrix in its place, after all the transforms."""

@@ -19,8 +19,14 @@ _MOST_STORED_BYTES = 9 / 8  # of one quantized weight
 _LEAST_TOKENS = 2048
 # Float32 copies of one matrix that exist while it is quantized, and of one Hessian while it is factored.
 _MATRIX_COPIES, _HESSIAN_COPIES = 12, 6
+MOST_BATCH_BYTES = 1 << 32  # for the experts that are quantized at once
 # Activations of the widest layer's size that a token has at the peak of a block.
 _ACTIVATION_COPIES = 6
+
+
+def quantizing_bytes(weights: int, hessian_entries: int) -> int:
+    """What it takes to quantize a matrix under its Hessian."""
+    return 4 * (_MATRIX_COPIES * weights + _HESSIAN_COPIES * hessian_entries)
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,11 @@ class Footprint:
         return widened + self.blocks * _MOST_STORED_BYTES
 
     def working_bytes(self, itemsize: int) -> int:
-        """What calibrating and quantizing one layer take beside the weights, or running them if that is more."""
-        numbers = _MATRIX_COPIES * self.largest_matrix + _HESSIAN_COPIES * self.widest**2
-        return max(4 * (numbers + self.expert_hessians), self.running_bytes(itemsize))
+        """What quantizing one layer or batch of experts takes beside the weights, or running them if that is more."""
+        one = quantizing_bytes(self.largest_matrix, self.widest**2)
+        batch = min(MOST_BATCH_BYTES, quantizing_bytes(self.largest_block, self.expert_hessians))
+        work = max(one, batch) + 4 * self.expert_hessians if self.expert_hessians else one
+        return max(work, self.running_bytes(itemsize))
 
     def running_bytes(self, itemsize: int) -> int:
         """What the smallest pass takes beside the weights."""

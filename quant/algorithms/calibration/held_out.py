@@ -33,15 +33,15 @@ class Sketch:
     """
 
     def __init__(self, columns: int, device: torch.device) -> None:
-        self._rows, self._counts = torch.zeros(SKETCH_ROWS, columns, device=device), [0, 0]
+        self.sums, self._counts = torch.zeros(SKETCH_ROWS, columns, device=device), [0, 0]
         self._signs = torch.Generator().manual_seed(0)
 
     def add(self, x: Tensor) -> None:
         """Takes [windows, positions, columns], or [tokens, columns] where the positions are lost."""
         if x.ndim == 3:
-            self._fold(x[:, 0], self._rows[:FIRST_ROWS], 0)
+            self._fold(x[:, 0], self.sums[:FIRST_ROWS], 0)
             x = x[:, 1:]
-        self._fold(x.flatten(0, -2), self._rows[FIRST_ROWS:], 1)
+        self._fold(x.flatten(0, -2), self.sums[FIRST_ROWS:], 1)
 
     def _fold(self, x: Tensor, rows: Tensor, part: int) -> None:
         signs = torch.randint(2, (len(x), 1), generator=self._signs, device="cpu") * 2.0 - 1
@@ -52,4 +52,4 @@ class Sketch:
         self._counts[part] += len(x)
 
     def rows(self) -> Tensor:
-        return self._rows[: FIRST_ROWS + self._counts[1]] / sum(self._counts) ** 0.5
+        return self.sums[: FIRST_ROWS + self._counts[1]] / sum(self._counts) ** 0.5

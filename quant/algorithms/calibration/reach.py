@@ -1,6 +1,7 @@
 """Which layers the calibration data reaches too seldom to say anything about them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from quant.algorithms.calibration.stream import Batches
 from quant.models.layers import Layer
@@ -8,6 +9,18 @@ from quant.models.layers import Layer
 _FEW_TOKENS = 32
 _RARE_SHARE, _AMPLE_SHARE = 1 / 256, 1 / 8
 _NAMED = 3
+
+
+@dataclass
+class Reach:
+    """The layers that lack statistics of their own."""
+
+    unreached: set[Layer] = field(default_factory=set)
+    """Those that have none at all, and are rounded plainly."""
+    borrowing: set[Layer] = field(default_factory=set)
+    """The experts that make up for them with their block's."""
+    rare: set[Layer] = field(default_factory=set)
+    """Those among them with fewer than `tokens_needed`, to which nothing can be fitted."""
 
 
 def tokens_needed(layer: Layer, batches: Batches) -> float:

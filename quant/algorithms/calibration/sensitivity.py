@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,32 +18,55 @@ from quant.progress import advance
 
 _EMBEDDING_WINDOWS = 2
 _SAMPLED, _FEWEST_TOKENS = 4, 2048  # one window in so many, and at least so many tokens
+_ENOUGH_ROUTED = 32  # tokens, for an expert to borrow no sensitivity
 _MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
 
 
 def sensitivities(
-    model: nn.Module, layers: Sequence[Layer], batches: Batches, seed: int, unscored: int = 0
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Batches,
+    seed: int,
+    unscored: int = 0,
+    borrows: bool = True,
 ) -> Iterator[tuple[list[Layer], Tensor]]:
     """For each output of each layer, the Fisher information: KL ≈ ½ Σ Fisher · mean squared change.
 
     It is the squared gradient of the loss, on tokens drawn from the model's own predictions. It has two rows,
     for the windows' first tokens and for the later ones, each as if all `summed_tokens` were of its sort.
     The loss leaves out so many `unscored` predictions at each window's start.
+
+    The experts of one tensor come together, along a further axis in front. If it `borrows`, see `_borrowed`.
     """
     stream = Stream(model, layers, batches)
     head, windows = stream.model.get_output_embeddings(), _sample(batches)
     watched = [
         head if getattr(head, "stored", None) is weight else weight for weight in stream.weights.values()
     ]
-    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored), strict=True))
+    routed = {
+        weight: torch.zeros((), device=stream.device)
+        for layer, weight in stream.weights.items()
+        if borrows and layer.kind == "experts"
+    }
+    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored, routed), strict=True))
     tokens = _tokens(windows)
-    for layer in layers:
+    for _, same in groupby(layers, key=lambda layer: layer.path):
+        layer, *_ = group = list(same)
         if layer.kind == "embedding":  # each row counts as often as it is looked up
             ids = torch.cat([window["input_ids"].flatten() for window in windows])
-            yield [layer], ids.bincount(minlength=layer.rows).float().to(stream.device).repeat(2, 1)
-        else:
-            first, everywhere = totals[layer].expand(2, layer.rows)
-            yield [layer], torch.stack([first * (tokens / len(windows)), (everywhere - first).clamp(min=0)])
+            yield group, ids.bincount(minlength=layer.rows).float().to(stream.device).repeat(2, 1)
+            continue
+        first, everywhere = torch.stack([totals.pop(each).expand(2, layer.rows) for each in group]).unbind(1)
+        found = torch.stack([first * (tokens / len(windows)), (everywhere - first).clamp(min=0)], dim=1)
+        if stream.weights[layer] in routed:
+            found = _borrowed(found, torch.stack([routed[stream.weights[each]] for each in group]))
+        yield group, found if layer.kind == "experts" else found[0]
+
+
+def _borrowed(fisher: Tensor, tokens: Tensor) -> Tensor:
+    """Moves an expert with few tokens towards the mean of its tensor, since other text may well need it more."""
+    enough = tokens.mean().clamp(1e-6, _ENOUGH_ROUTED)
+    return fisher.lerp(fisher.mean(dim=0), (1 - tokens / enough).clamp(min=0)[:, None, None])
 
 
 def embedding_sensitivity(model: Any, batches: Batches, seed: int, path: str = "") -> Tensor:
@@ -85,15 +109,28 @@ def _windows(batches: Batches) -> Batches:
 
 
 def _fisher(
-    stream: Stream, modules: Sequence[nn.Module], windows: Batches, seed: int, unscored: int = 0
+    stream: Stream,
+    modules: Sequence[nn.Module],
+    windows: Batches,
+    seed: int,
+    unscored: int = 0,
+    routed: dict[Any, Tensor] | None = None,
 ) -> list[Tensor]:
-    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0."""
+    """The squared gradient of each module's outputs, summed over the first tokens and over all. It may be 0.
+
+    For the modules in `routed`, only tokens whose input is not zero count, and their number is added there.
+    """
     totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
     starts: list[Tensor] = []
 
-    def watch(place: int, _: nn.Module, args: object, output: Tensor) -> Tensor:
+    def watch(place: int, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        own = args[0].flatten(0, -2).any(dim=1, keepdim=True) if routed and module in routed else None
+
         def add(gradient: Tensor) -> None:
             squares = gradient.flatten(0, -2).float().square()
+            if routed and own is not None:
+                squares *= own
+                routed[module] += own.sum()
             first = squares[: gradient.ndim == 3].sum(dim=0)
             totals[place] = totals[place] + torch.stack([first, squares.sum(dim=0)])
 

@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
+from quant.algorithms.calibration.experts import batch_bytes, expert_statistics
 from quant.algorithms.calibration.held_out import SKETCH_ROWS, divided
+from quant.algorithms.calibration.moments import mirrored
+from quant.algorithms.calibration.reach import Reach
 from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
 from quant.algorithms.calibration.stream import Batches
 from quant.algorithms.gptq import HessianFactor
@@ -22,6 +26,8 @@ from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
 from quant.progress import in_phase
 
+T = TypeVar("T")
+
 
 @dataclass
 class Statistics:
@@ -30,11 +36,17 @@ class Statistics:
     upper: Tensor
     """A square that equals the Hessian only on and above its diagonal."""
     factor: HessianFactor
+    whole: bool = False
+    """Whether `upper` equals it everywhere."""
 
     @cached_property
     def hessian(self) -> Tensor:
-        """The whole Hessian, which takes a copy."""
-        return statistics.mirrored(self.upper.clone())
+        """The whole Hessian, which may take a copy."""
+        return self.upper if self.whole else mirrored(self.upper.clone())
+
+
+Batch = list[tuple[Layer, Statistics]]
+"""One layer, or as many experts of one tensor as can be worked on at once."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +58,11 @@ class Calibration:
     """Names the model and the data, so that statistics are shared through the node's disk."""
     on_device: Cache | None = None
     """Keeps the statistics for this worker's next trial, if the device has room."""
-    unreached: set[Layer] = field(default_factory=set)
-    """The layers, among those whose statistics have been given out, that the data never or hardly reaches."""
+    reach: Reach = field(default_factory=Reach)
+    """It covers the layers whose statistics have been given out."""
     holds_out: bool = True
-    """Without it, all windows go into the Hessians, and every product is torch's own. That makes old rows again."""
+    """Without it, all windows go into the Hessians, every product is torch's own, and each expert is a layer like
+    any other. That makes old rows again."""
     unscored: int = 0
     """The predictions at a window's start that no score counts, as a prompt's first, and that so weigh nothing."""
 
@@ -62,20 +75,39 @@ class Calibration:
         return accurate_to(accuracy if self.holds_out else "plain")
 
     def hessians(
-        self, original: Original, layers: Sequence[Layer], damping: float | None = None
-    ) -> Iterator[tuple[Layer, Statistics]]:
-        """Each layer as it runs, with the statistics of its input in the unquantized model.
+        self, original: Original, layers: Sequence[Layer], damping: float | None = None, experts: bool = True
+    ) -> Iterator[Batch]:
+        """Each layer with the statistics of its input in the unquantized model.
 
         An unreached layer gets the identity, under which all columns count alike and GPTQ is plain rounding.
+        Stacked `experts` come last. Their Hessians are kept nowhere: they are many times the size of the model, and
+        a pass over the windows is quicker than reading them.
         """
+        stacked = [layer for layer in layers if self.holds_out and layer.kind == "experts"]
+        if others := [layer for layer in layers if not (self.holds_out and layer.kind == "experts")]:
+            yield from self._kept_hessians(original, others, damping)
+        if stacked and experts:
+            found = expert_statistics(
+                original.copy(), stacked, *self._divided, batch_bytes(original), damping, self.reach
+            )
+            for batch in in_phase("calibration", self._accurately(found)):
+                yield [(layer, Statistics(hessian, factor, whole=True)) for layer, hessian, factor in batch]
 
+    def _accurately(self, found: Iterator[T]) -> Iterator[T]:
+        """Makes each item with products of float32's accuracy, and leaves its user's products alone."""
+
+        def following() -> T | None:
+            with self.accurate_to("float32"):
+                return next(found, None)
+
+        return iter(following, None)
+
+    def _kept_hessians(
+        self, original: Original, layers: Sequence[Layer], damping: float | None
+    ) -> Iterator[Batch]:
         def gather() -> Entries:
             found = statistics.hessians(original.copy(), layers, *self._divided)
-            while True:
-                with self.accurate_to("float32"):
-                    group, hessian, held_out = next(found, ([], None, None))
-                if not group:
-                    return
+            for group, hessian, held_out in self._accurately(found):
                 yield (
                     group,
                     torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
@@ -88,10 +120,10 @@ class Calibration:
                 if damping is not None:
                     found.factor = factor_for(found.hessian, found.factor.held_out, damping)
             else:
-                self.unreached.update(group)
+                self.reach.unreached.update(group)
                 identity = torch.eye(group[0].columns, device=original.device)
                 found = Statistics(identity, HessianFactor.of(identity))
-            yield from ((layer, found) for layer in group)
+            yield from ([(layer, found)] for layer in group)
 
     def in_sequence(
         self,
@@ -99,12 +131,13 @@ class Calibration:
         layers: Sequence[Layer],
         quantize: statistics.Quantize,
         damping: float | None,
-    ) -> set[Layer]:
+    ) -> Reach:
         """Runs `quantize_in_sequence` on these windows."""
         fitted, held_out = self._divided
+        room = batch_bytes(original) if self.holds_out else None
         with self.accurate_to("float32"):
             return statistics.quantize_in_sequence(
-                original.copy(), layers, fitted, quantize, held_out, damping
+                original.copy(), layers, fitted, quantize, held_out, damping, room
             )
 
     def sensitivities(self, original: Original, layers: Sequence[Layer], seed: int) -> dict[Layer, Tensor]:
@@ -112,12 +145,18 @@ class Calibration:
 
         def gather() -> Entries:
             with self.accurate_to("bfloat16"):
-                found = list(sensitivities(original.copy(), layers, self.batches, seed, self.unscored))
+                found = list(
+                    sensitivities(original.copy(), layers, self.batches, seed, self.unscored, self.holds_out)
+                )
             yield from found
 
         size = sum(4 * layer.rows for layer in layers)
         found = self._shared(f"fisher{seed}", layers, original.device, gather, size)
-        return {group[0]: value for group, value in found}
+        return {
+            layer: own
+            for group, value in found
+            for layer, own in zip(group, value.view(len(group), 2, -1), strict=True)
+        }
 
     def embedding_sensitivity(self, original: Original, seed: int, path: str = "") -> Tensor:
         """The Fisher information of each column of one token's embedding."""
@@ -136,7 +175,7 @@ class Calibration:
         original: Original,
         layers: Sequence[Layer],
         damping: float | None,
-        work_out: Callable[[Layer, Statistics], Tensor],
+        work_out: Callable[[Batch], Sequence[Tensor]],
     ) -> dict[Layer, list[float]]:
         """A few numbers for each layer that follow from its statistics, and that are shared as they are.
 
@@ -144,15 +183,19 @@ class Calibration:
         """
 
         def gather() -> Entries:
-            found = {layer: work_out(layer, each) for layer, each in self.hessians(original, layers, damping)}
+            found = {
+                layer: value
+                for batch in self.hessians(original, layers, damping)
+                for (layer, _), value in zip(batch, work_out(batch), strict=True)
+            }
             yield [], torch.cat([found[layer] for layer in layers]).cpu()
             yield [], torch.tensor([len(found[layer]) for layer in layers], device="cpu")
-            yield [layer for layer in layers if layer in self.unreached], torch.empty(0, device="cpu")
+            yield [layer for layer in layers if layer in self.reach.unreached], torch.empty(0, device="cpu")
 
         (_, values), (_, counts), (unreached, _) = self._shared(
             f"derived{digest(about)}", layers, torch.device("cpu"), gather, 0
         )
-        self.unreached.update(unreached)
+        self.reach.unreached.update(unreached)
         return {
             layer: part.tolist() for layer, part in zip(layers, values.split(counts.tolist()), strict=True)
         }

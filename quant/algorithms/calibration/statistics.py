@@ -4,25 +4,22 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from quant.algorithms.calibration.held_out import Sketch
-from quant.algorithms.calibration.reach import tokens_needed
+from quant.algorithms.calibration.experts import BlockExperts
+from quant.algorithms.calibration.moments import Inputs, Moment
+from quant.algorithms.calibration.reach import Reach
 from quant.algorithms.calibration.stream import Batches, Stream
 from quant.algorithms.gptq import HessianFactor
 from quant.algorithms.shrinkage import factor_for
-from quant.models.head import multiplies_into_float32
 from quant.models.layers import Layer
 from quant.models.streaming import Lockstep
-from quant.products import add_product
 
 # The share of the drift's correction that is applied. It is a regression on few tokens, and overfits in full.
 CORRECTION = 0.25
-
-_BAND = 512  # of a symmetric sum, bands of so many rows are computed from the diagonal on
-_FEWEST_HELD_OUT = 16  # tokens, for an expert
 
 Hessians = Iterator[tuple[list[Layer], Tensor | None, Tensor | None]]
 """Layers with the same input, its Hessian, and its `Sketch` on the held-out windows.
@@ -33,72 +30,6 @@ Each is None where its data never or hardly reaches the layers.
 
 class _StopError(Exception):
     """Ends the rehearsal of a block that has given what was wanted of it."""
-
-
-class _Moment:
-    """The running mean of a·bᵀ over tokens."""
-
-    def __init__(self, layer: Layer, device: torch.device) -> None:
-        self.layer, self.total, self.count = (
-            layer,
-            torch.zeros(layer.columns, layer.columns, device=device),
-            0,
-        )
-
-    def add(self, a: Tensor, b: Tensor) -> None:
-        a, b = a.flatten(0, -2), b.flatten(0, -2)
-        if a.dtype == b.dtype and multiplies_into_float32(a):
-            self.total += torch.mm(a.T, b, out_dtype=torch.float32)
-        else:
-            self.total.addmm_(a.T.float(), b.float())
-        self.count += len(a)
-
-    def mean(self) -> Tensor:
-        return self.total.div_(max(1, self.count))
-
-
-class _Inputs(_Moment):
-    """A layer's Hessian, and beside it the inputs that are held out of it."""
-
-    def __init__(self, layer: Layer, device: torch.device) -> None:
-        super().__init__(layer, device)
-        self._sketch, self._banded = Sketch(layer.columns, device), device.type == "cpu"
-        self._seen: list[Tensor | int] = [0, 0]
-        """Some models give every expert all the tokens, with zeros for those that are routed elsewhere."""
-
-    def see(self, x: Tensor, held_out: bool) -> None:
-        whole, x = x, x.flatten(0, -2)
-        self._seen[held_out] += x.any(dim=1).sum() if self.layer.kind == "experts" else len(x)
-        if held_out:
-            self._sketch.add(whole)
-        elif self._banded:
-            x = x.float()
-            for start in range(0, x.shape[1], _BAND):
-                add_product(
-                    self.total[start : start + _BAND, start:], x[:, start : start + _BAND].T, x[:, start:]
-                )
-            self.count += len(x)
-        else:
-            self.add(x, x)
-
-    def found(self, batches: Batches) -> tuple[Tensor | None, Tensor | None]:
-        if not self._seen[0] >= tokens_needed(self.layer, batches):
-            return None, None
-        enough = self._seen[1] >= (_FEWEST_HELD_OUT if self.layer.kind == "experts" else 1)
-        return mirrored(self.mean()) if self._banded else self.mean(), self._sketch.rows() if enough else None
-
-
-def mirrored(matrix: Tensor) -> Tensor:
-    """Fills the lower triangle from the upper, in place and in tiles that the processor's cache holds."""
-    if not matrix.is_cpu:
-        return matrix.triu_().add_(matrix.triu(1).T)
-    for start in range(0, len(matrix), _BAND):
-        rows = slice(start, start + _BAND)
-        corner = matrix[rows, rows]
-        corner.copy_(corner.triu() + corner.triu(1).T)
-        for other in range(start + _BAND, len(matrix), _BAND):
-            matrix[other : other + _BAND, rows] = matrix[rows, other : other + _BAND].T
-    return matrix
 
 
 class _Sharing:
@@ -147,14 +78,14 @@ def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches, held_o
 
 def _gather(
     stream: Stream, passes: Lockstep, members: list[Layer], fitted: int
-) -> tuple[dict[Layer, list[Layer]], dict[Layer, _Inputs]]:
+) -> tuple[dict[Layer, list[Layer]], dict[Layer, Inputs]]:
     sharing = _Sharing()
-    inputs: dict[Layer, _Inputs] = {}
+    inputs: dict[Layer, Inputs] = {}
 
     def see(layer: Layer, x: Tensor) -> None:
         if sharing.leads(layer, x):
             if layer not in inputs:
-                inputs[layer] = _Inputs(layer, stream.device)
+                inputs[layer] = Inputs(layer, stream.device)
             inputs[layer].see(x, passes.running >= fitted)
 
     with stream.watching(members, see):
@@ -162,7 +93,17 @@ def _gather(
     return sharing.groups, inputs
 
 
-Quantize = Callable[[Layer, Tensor, Tensor, HessianFactor], Tensor]
+class Target(NamedTuple):
+    """A matrix to quantize in a layer's place, and the statistics of its inputs."""
+
+    layer: Layer
+    matrix: Tensor
+    hessian: Tensor
+    factor: HessianFactor
+
+
+Quantize = Callable[[Sequence[Target]], Sequence[Tensor]]
+"""Gives the restored matrices of one layer, or of a batch of one tensor's experts."""
 
 
 def quantize_in_sequence(
@@ -172,44 +113,61 @@ def quantize_in_sequence(
     quantize: Quantize,
     held_out: Batches = (),
     damping: float | None = None,
-) -> set[Layer]:
-    """Calls `quantize(layer, target, hessian, factor)`, which gives the restored matrix, as the layers run.
+    batch_bytes: float | None = None,
+) -> Reach:
+    """Calls `quantize` as the layers run.
 
     A layer's input x̃ has passed through the layers quantized before it, and has drifted from the original x.
     Its target moves towards the matrix that maps x̃ closest to the original output: W + W·E[(x − x̃)·x̃ᵀ]·H⁻¹.
+    The target of an unreached layer is its weight, and its Hessian is I.
 
-    Returns the layers that the data never or hardly reached. Their target is their weight, and their Hessian is I.
+    Without `batch_bytes`, each expert is a layer like any other, and borrows nothing.
     """
     original, quantized = (Stream(model, layers, [*batches, *held_out]) for _ in range(2))
-    device = original.device
+    device, reach = original.device, Reach()
     seen: set[Layer] = set()
-    unreached: set[Layer] = set()
 
     def known(group: list[Layer], hessian: Tensor | None) -> Tensor:
         if hessian is None:
-            unreached.update(group)
+            reach.unreached.update(group)
         return torch.eye(group[0].columns, device=device) if hessian is None else hessian
+
+    def weight_of(layer: Layer) -> Tensor:
+        return quantized.weights[layer].restore().float()
+
+    def replace(*targets: Target) -> None:
+        for target, matrix in zip(targets, quantize(targets), strict=True):
+            quantized.replace(target.layer, matrix)
+            seen.add(target.layer)
+
+    def replace_experts(passes: Lockstep, members: list[Layer], batch_bytes: float) -> None:
+        experts = BlockExperts(quantized, members)
+        for number, call in enumerate(passes.waiting):
+            with experts.watching(partial(bool, number >= len(batches))):
+                call.rehearse()
+        for found in experts.batches(batches, batch_bytes, damping, reach):
+            replace(*(Target(layer, weight_of(layer), hessian, factor) for layer, hessian, factor in found))
 
     with contextlib.closing(original.blocks()) as plain, contextlib.closing(quantized.blocks()) as changed:  # type: ignore[type-var]
         for (before, members), (after, _) in zip(plain, changed, strict=True):
             stages, inputs = _stages(original, before, members)
             for stage in stages:
+                if batch_bytes is not None and stage[0][0].kind == "experts":
+                    replace_experts(after, [layer for (layer,) in stage], batch_bytes)
+                    continue
                 for group, hessian, sketch, drift in _drifted(quantized, after, stage, inputs, batches):
                     factor = factor_for(hessian := known(group, hessian), sketch, damping)
                     correction = CORRECTION * factor.solve(drift)
                     for layer in group:
-                        weight = quantized.weights[layer].restore().float()
-                        quantized.replace(
-                            layer, quantize(layer, weight + weight @ correction, hessian, factor)
-                        )
-                    seen.update(group)
+                        weight = weight_of(layer)
+                        replace(Target(layer, weight + weight @ correction, hessian, factor))
             after.advance()
             for layer in members:
                 quantized.weights[layer].matrix = layer.matrix(model)  # frees the restored copy
     for (layer,), hessian, _ in _unseen(layers, seen, device):
         hessian = known([layer], hessian)
-        quantize(layer, layer.matrix(model).to(device).float(), hessian, HessianFactor.of(hessian))
-    return unreached
+        quantize([Target(layer, layer.matrix(model).to(device).float(), hessian, HessianFactor.of(hessian))])
+    return reach
 
 
 def _stages(
@@ -246,7 +204,7 @@ def _drifted(
     fitted: Batches,
 ) -> Iterator[tuple[list[Layer], Tensor | None, Tensor | None, Tensor]]:
     """Each group of a stage, with its statistics and its drift behind the layers that are quantized so far."""
-    moments = {first: (_Inputs(first, stream.device), _Moment(first, stream.device)) for first, *_ in stage}
+    moments = {first: (Inputs(first, stream.device), Moment(first, stream.device)) for first, *_ in stage}
     originals = inputs.pop(stage[0][0], [])
     one_each = len(originals) == len(passes.waiting)  # else it is an expert, or is called more than once
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,13 +46,12 @@ class Stream:
         """
         blocks = set(find_blocks(self.model))
         members: dict[nn.Module, list[Layer]] = {}
-        for layer in self.layers:
-            names = layer.path.split(".")
+        for (path, kind), layers in groupby(self.layers, key=lambda layer: (layer.path, layer.kind)):
+            names = path.split(".")
             lineage = [self.model.get_submodule(".".join(names[: n + 1])) for n in range(len(names))]
-            alone = lineage[-2] if layer.kind == "experts" and len(lineage) > 1 else lineage[-1]
-            members.setdefault(next((module for module in lineage if module in blocks), alone), []).append(
-                layer
-            )
+            alone = lineage[-2] if kind == "experts" and len(lineage) > 1 else lineage[-1]
+            block = next((module for module in lineage if module in blocks), alone)
+            members.setdefault(block, []).extend(layers)
         # The passes stop at the head too, so that no logits are made only to be thrown away.
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         stops, count = {*blocks, *members, *([] if head is None else [head])}, len(members)

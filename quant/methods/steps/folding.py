@@ -58,7 +58,7 @@ def even_inputs(method: Method, work: Work) -> None:
     )
     scales = {
         site: evening_scale(site, [*map(work.original.weight, site.layers)], found.upper, found.factor)
-        for layer, found in work.hessians(method.config.damping)
+        for layer, found in work.hessians(method.config.damping, experts=False)
         if (site := sites.get(layer))
     }
     fold(method, work, scales)

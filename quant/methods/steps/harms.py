@@ -1,15 +1,16 @@
 """What each of a layer's formats is expected to add to the loss. Budgets and forecasts go by it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Statistics
-from quant.algorithms.gptq import damped_diagonal
+from quant.algorithms.calibration.shared import Batch
+from quant.algorithms.gptq import columns_at, damped_diagonal, rows_at
 from quant.formats.base import Format
 from quant.formats.levels import grouped
-from quant.methods.codebook import CodebookMethod
+from quant.methods.codebook import CodebookMethod, importance_of, stacked
 from quant.methods.contract import Job
 from quant.methods.work import Work
 from quant.models.layers import Layer
@@ -28,28 +29,54 @@ def harms(method: CodebookMethod, work: Work) -> dict[Layer, dict[Format, float]
     formats = {layer: method.possible_formats(layer) for layer in layers}
     fisher = calibration.sensitivities(original, layers, method.seed)
 
-    def weigh(layer: Layer, found: Statistics) -> Tensor:
-        weight = original.weight(layer)
-        if not formats[layer]:
-            return weight.new_empty(0)
-        hessian = found.hessian if layer.looked_up else None  # the others need only its diagonal
-        job = method.completed(Job(layer, weight, 0, hessian, found.factor))
-        costs = (job.factor or found.factor).expected_costs
-        each = (costs.mean(dim=1) @ fisher[layer] * weight.square().sum(dim=1)).clamp_(min=1e-30)
-        shares = each.cumsum(dim=0)
-        marks = (torch.arange(_SAMPLE_ROWS, device=weight.device) + 0.5) / _SAMPLE_ROWS * shares[-1]
-        rows = torch.searchsorted(shares, marks).clamp_(max=len(weight) - 1)
-        diagonal, totals = damped_diagonal(found.upper if job.hessian is None else job.hessian), []
-        for format in formats[layer]:
-            groups = grouped(weight[rows], format.group_size)
-            importance = grouped((diagonal / diagonal.mean())[None], format.group_size, 0.0)
-            weighed = importance if method.fits_weighted else None
-            (parameters,) = method.fit(replace(job, bits=format.bits), groups, weighed, [format])
-            errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
-            harm = (costs @ errors[:, : layer.columns].square().T * fisher[layer][:, rows]).sum(dim=0)
-            totals.append((harm / each[rows]).mean() * shares[-1])
-        return torch.stack(totals)
+    def weigh(batch: Batch) -> list[Tensor]:
+        jobs, diagonals = [], []
+        for layer, found in batch:
+            hessian = found.hessian if layer.looked_up else None  # the others need only its diagonal
+            jobs.append(job := method.completed(Job(layer, original.weight(layer), 0, hessian, found.factor)))
+            diagonals.append(damped_diagonal(found.upper if job.hessian is None else job.hessian))
+        costs = [
+            (job.factor or found.factor).expected_costs for job, (_, found) in zip(jobs, batch, strict=True)
+        ]
+        parts = diagonals, costs, [fisher[layer] for layer, _ in batch]
+        table: dict[int, Tensor] = {}
+        for places in method.alike(jobs, lambda job: formats[job.layer]):
+            job = stacked([jobs[place] for place in places])
+            own = (torch.stack([part[place] for place in places]).squeeze(0) for part in parts)
+            table |= zip(places, torch.atleast_2d(_harms(method, job, formats[job.layer], *own)), strict=True)
+        return [table[place] for place in range(len(jobs))]
 
     about = ["harms", method.harm_identity]
     table = calibration.derived(about, original, layers, method.config.damping, weigh)
     return {layer: dict(zip(formats[layer], table[layer], strict=True)) for layer in layers}
+
+
+def _harms(
+    method: CodebookMethod,
+    job: Job,
+    formats: Sequence[Format],
+    diagonal: Tensor,
+    costs: Tensor,
+    fisher: Tensor,
+) -> Tensor:
+    """The harm in each format, of one layer or of each of several experts."""
+    weight, experts, (count, columns) = job.weight, job.weight.shape[:-2], job.weight.shape[-2:]
+    if not formats:
+        return weight.new_empty(*experts, 0)
+    each = (costs.mean(dim=-1)[..., None, :] @ fisher)[..., 0, :] * weight.square().sum(dim=-1)
+    shares = each.clamp_(min=1e-30).cumsum(dim=-1)
+    marks = (torch.arange(_SAMPLE_ROWS, device=weight.device) + 0.5) / _SAMPLE_ROWS * shares[..., -1:]
+    rows = torch.searchsorted(shares, marks).clamp_(max=count - 1)
+    sample, fisher, each = rows_at(weight, rows), columns_at(fisher, rows), each.gather(-1, rows)
+    totals = []
+    for format in formats:
+        groups = grouped(sample.flatten(0, -2), format.group_size)
+        importance = (
+            importance_of(diagonal, format.group_size, _SAMPLE_ROWS) if method.fits_weighted else None
+        )
+        (parameters,) = method.fit(replace(job, bits=format.bits), groups, importance, [format])
+        errors = (format.values(format.nearest(groups, parameters), parameters) - groups).flatten(1)
+        squares = errors[:, :columns].square().unflatten(0, rows.shape)
+        harm = (costs @ squares.mT * fisher).sum(dim=-2)
+        totals.append((harm / each).mean(dim=-1) * shares[..., -1])
+    return torch.stack(totals, dim=-1)

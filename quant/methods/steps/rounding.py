@@ -1,12 +1,13 @@
 """The step that has the method quantize each layer."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from quant.algorithms.calibration.reach import named
-from quant.algorithms.gptq import HessianFactor
+from quant.algorithms.calibration.reach import Reach, named
+from quant.algorithms.calibration.statistics import Target
 from quant.methods.contract import Job, Method
 from quant.methods.work import Work
 from quant.models.layers import Layer
@@ -17,32 +18,47 @@ def round_layers(method: Method, work: Work) -> None:
     """Goes through the layers without statistics, with those of the original, or in sequence."""
     original, layers, calibration, config = work.original, work.layers, work.calibration, method.config
 
-    def store(layer: Layer, weight: Tensor, target: Tensor, *statistics: Any) -> Tensor:
+    def job_of(weight: Tensor, layer: Layer, target: Tensor, *statistics: Any) -> Job:
         if not math.isfinite(original.squared_norm(layer, weight)):
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
         advance(len(work.weights), len(layers))
         for transform in work.transforms if statistics else ():
             statistics = transform.statistics(layer, *statistics)
-        bits = method.widths.get(layer.name) or config.bits or 0
-        return work.store(layer, method.quantize(Job(layer, target, bits, *statistics)), weight)
+        return Job(layer, target, method.widths.get(layer.name) or config.bits or 0, *statistics)
 
-    def store_corrected(layer: Layer, target: Tensor, hessian: Tensor, factor: HessianFactor) -> Tensor:
+    def store(targets: Sequence[Target], weights: Sequence[Tensor]) -> list[Tensor]:
+        jobs = [
+            job_of(weight, layer, work.transformed(layer, matrix), hessian, factor)
+            for weight, (layer, matrix, hessian, factor) in zip(weights, targets, strict=True)
+        ]
+        found = zip(jobs, method.quantize_together(jobs), weights, strict=True)
+        return [work.store(job.layer, stored, weight) for job, stored, weight in found]
+
+    def store_corrected(targets: Sequence[Target]) -> list[Tensor]:
         with phase("quantize"):
-            return store(layer, original.weight(layer), work.transformed(layer, target), hessian, factor)
+            return store(targets, [original.weight(each.layer) for each in targets])
 
+    reach = Reach()
     if not calibration.batches or not config.needs_hessians:
         for layer, target in method.fitted_weights(layers, work.transformed, work.siblings):
-            store(layer, original.weight(layer) if work.transforms else target, target)
+            weight = original.weight(layer) if work.transforms else target
+            work.store(layer, method.quantize(job_of(weight, layer, target)), weight)
     elif config.sequential:
         with phase("calibration"):
-            work.unreached = calibration.in_sequence(original, layers, store_corrected, config.damping)
+            reach = calibration.in_sequence(original, layers, store_corrected, config.damping)
     else:
-        for layer, found in work.hessians(config.damping):
-            weight = original.weight(layer)
-            store(layer, weight, work.transformed(layer, weight), found.hessian, found.factor)
-        work.unreached = calibration.unreached
-    if plain := [layer for layer in layers if layer in work.unreached]:
+        for batch in calibration.hessians(original, layers, config.damping):
+            targets = [Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch]
+            store(targets, [each.matrix for each in targets])
+            del batch, targets  # the next ones need their room
+        reach = calibration.reach
+    if plain := [layer for layer in layers if layer in reach.unreached]:
         method.notes.append(
             f"Calibration never or hardly reached {named(plain)}, so each is rounded plainly."
         )
+    if borrowing := [layer for layer in layers if layer in reach.borrowing]:
+        method.notes.append(
+            f"Calibration routed too few tokens to {named(borrowing)}, so each borrows from its block's statistics."
+        )
+    work.unreached = reach.unreached | reach.rare
     work.weights = {layer: work.weights[layer] for layer in layers}

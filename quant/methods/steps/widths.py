@@ -1,13 +1,15 @@
 """The step that gives each layer a width under `target_bits`."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from quant.algorithms.allocation import Option, allocate
 from quant.algorithms.calibration.reach import named
-from quant.algorithms.calibration.shared import Statistics
+from quant.algorithms.calibration.shared import Batch
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
 from quant.methods.codebook import CodebookMethod
@@ -34,17 +36,27 @@ def allocate_widths(method: Method, work: Work) -> None:
     allowed, widths = method.config.allowed_bits, method.allowed_widths
     tried = min(widths, key=lambda bits: abs(bits - round(target)))
 
-    def weigh(layer: Layer, found: Statistics) -> Tensor:
-        weight = work.original.weight(layer)
-        sample = weight[evenly_spaced(layer.rows, _HARM_ROWS)]
-        stored = method.quantize(Job(layer, sample, tried, found.hessian, found.factor))
-        # A row's error goes with its size, which is known for the rows outside the sample too.
-        error = found.factor.expected_errors(stored.restore() - sample, found.hessian).sum(dim=1)
-        relative = error / sample.square().sum().clamp(min=1e-30)
-        return (relative @ fisher[layer] @ weight.square().sum(dim=1))[None]
+    def weigh(batch: Batch) -> list[Tensor]:
+        weights = [work.original.weight(layer) for layer, _ in batch]
+        rows = torch.tensor(evenly_spaced(len(weights[0]), _HARM_ROWS), device="cpu").to(weights[0].device)
+        jobs = [
+            Job(layer, weight[rows], tried, found.hessian, found.factor)
+            for weight, (layer, found) in zip(weights, batch, strict=True)
+        ]
+        harms = []
+        for (layer, found), weight, job, stored in zip(
+            batch, weights, jobs, method.quantize_together(jobs), strict=True
+        ):
+            # A row's error goes with its size, which is known for the rows outside the sample too.
+            error = found.factor.expected_errors(stored.restore() - job.weight, found.hessian).sum(dim=1)
+            relative = error / job.weight.square().sum().clamp(min=1e-30)
+            harms.append((relative @ fisher[layer] @ weight.square().sum(dim=1))[None])
+        return harms
+
+    row_bytes = functools.cache(lambda format, columns: format.row_bytes(columns))
 
     def size(layer: Layer, bits: int) -> int:
-        row = method.formats(layer, bits)[0].row_bytes(layer.columns)
+        row = row_bytes(method.formats(layer, bits)[0], layer.columns)
         return 8 * (layer.rows * row + 2 * layer.columns * method.config.column_scales)
 
     about = ["widths", tried, method.harm_identity]
@@ -56,7 +68,9 @@ def allocate_widths(method: Method, work: Work) -> None:
     count = sum(layer.rows * layer.columns for layer in layers)
     if (least := sum(each[0].size for each in options.values()) / count) > target:
         raise UnsupportedError(f"target_bits is {target}, but {widths[0]}-bit codes take {least:.3f} here")
-    unknown = [layer for layer in layers if layer in calibration.unreached or not fisher[layer].any()]
+    felt = torch.stack([fisher[layer].any() for layer in layers]).tolist()
+    unreached = calibration.reach.unreached
+    unknown = [layer for layer, known in zip(layers, felt, strict=True) if layer in unreached or not known]
     # Layers that must have one width are weighed together, under the first of them.
     leaders: dict[str, Layer] = {}
     names = {

@@ -1,4 +1,4 @@
-"""Rounds a block of columns by GPTQ in one launch. Rows are independent, so each program takes a few."""
+"""Rounds a block of columns by GPTQ in one launch. Rows are independent, so each program takes a few of one matrix."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ def rounding_kernel(
     column_scale: tl.tensor,
     columns: tl.tensor,
     rows: tl.tensor,
+    group_count: tl.tensor,
     CODES: tl.constexpr,
     SEARCH_STEPS: tl.constexpr,
     OWN_CODEBOOKS: tl.constexpr,
@@ -37,11 +38,13 @@ def rounding_kernel(
     """The operands from `weight` to `column_scale` are the fields of `quant.algorithms.gptq.Columns`."""
     # Past the edge, the last row is rounded again, to the same result.
     row = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), rows - 1)
-    slot = tl.arange(0, BLOCK_COLUMNS).to(tl.int64)
+    slot, expert = tl.arange(0, BLOCK_COLUMNS).to(tl.int64), tl.program_id(1).to(tl.int64)
+    targets += expert * count * rows
     waiting = tl.load(targets + slot[:, None] * rows + row[None, :], mask=(slot < count)[:, None], other=0.0)
+    first = expert * columns + start  # of all the experts' columns, one after the other
     for step in range(count):
-        column = (start + step).to(tl.int64)
-        cell, group = column * rows + row, tl.load(groups + column) * rows + row
+        column = first + step
+        cell, group = column * rows + row, (expert * group_count + tl.load(groups + column)) * rows + row
         factor = tl.full((BLOCK_ROWS,), 1.0, tl.float32)
         if column_scale is not None:
             factor *= tl.load(column_scale + (cell if OWN_COLUMN_SCALES else column))
@@ -61,20 +64,21 @@ def rounding_kernel(
         tl.store(errors + cell, error)
         tl.store(codes + cell, code.to(tl.uint8))
         later = (slot > step) & (slot < count)
-        shares = tl.load(carry + (start + slot) * columns + column, mask=later, other=0.0)
+        shares = tl.load(carry + (first + slot) * columns + start + step, mask=later, other=0.0)
         waiting += shares[:, None] * error[None, :]
 
 
 def rounding_call(columns: Any, start: int, targets: Tensor) -> Call:
     """Rounds the columns from `start` on, whose `targets` already hold the errors of all earlier blocks."""
-    codes = columns.codebook.shape[-1]
+    codes, (count, rows) = columns.codebook.shape[-1], targets.shape[-2:]
     arguments = [
-        *(targets, start, len(targets), *columns, *columns.weight.shape),
+        *(targets.contiguous(), start, count, *columns, *columns.weight.shape[-2:], columns.scale.shape[-2]),
         *(codes, (codes - 1).bit_length(), columns.codebook.ndim > 1),
-        columns.column_scale is not None and columns.column_scale.shape[1] > 1,
-        *(triton.next_power_of_2(len(targets)), _BLOCK_ROWS),
+        columns.column_scale is not None and columns.column_scale.shape[-1] > 1,
+        *(triton.next_power_of_2(count), _BLOCK_ROWS),
     ]
-    return Call(rounding_kernel, (triton.cdiv(targets.shape[1], _BLOCK_ROWS),), arguments, 1, _BLOCK_ROWS)
+    grid = triton.cdiv(rows, _BLOCK_ROWS), targets.shape[:-2].numel()
+    return Call(rounding_kernel, grid, arguments, 1, _BLOCK_ROWS)
 
 
 def round_block(columns: Any, start: int, targets: Tensor) -> None:

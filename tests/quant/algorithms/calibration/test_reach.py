@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.calibration.statistics import hessians
+from quant.algorithms.calibration.stream import Stream
 from quant.config import MethodConfig
 from quant.methods.contract import method_class
 from quant.models.layers import find_layers
@@ -22,10 +23,10 @@ def build(arch, **config):
     return AutoModelForCausalLM.from_config(tiny_config(arch, initializer_range=0.15, **config)).eval()
 
 
-def quantized(model, ids=None, key=None, **settings):
+def quantized(model, ids=None, key=None, holds_out=True, **settings):
     config = MethodConfig(method="woq", **settings)
     original = Original(model, torch.float32, torch.float32, CPU)
-    data = None if ids is None else Calibration([{"input_ids": ids}], key)
+    data = None if ids is None else Calibration([{"input_ids": ids}], key, holds_out=holds_out)
     result = quantize_layers(
         original, find_layers(model), method_class(config)(config, CPU, torch.float32), data
     )
@@ -58,11 +59,11 @@ def kl(model, other):
     ("arch", "more"),
     [("mixtral", {}), ("mixtral", {"sequential": True}), ("gpt_oss", {"tune": 4}), ("llama4", {})],
 )
-def test_idle_and_rare_experts_are_rounded_plainly_and_the_row_says_so(arch, more):
+def test_rows_that_held_nothing_out_round_idle_and_rare_experts_plainly(arch, more):
     model = build(arch, num_local_experts=16, num_hidden_layers=1, intermediate_size=32)
     settings = dict(bits=4, symmetric=False)
     plain, _ = quantized(model, **settings)
-    found, _ = quantized(model, NARROW, rounding="gptq", **settings, **more)
+    found, _ = quantized(model, NARROW, holds_out=False, rounding="gptq", damping=0.01, **settings, **more)
     same = [
         layer
         for layer, w in found.weights.items()
@@ -74,14 +75,49 @@ def test_idle_and_rare_experts_are_rounded_plainly_and_the_row_says_so(arch, mor
     assert f"hardly reached {len(same)} layers ({same[0].name}, " in found.method.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("arch", "more"),
+    [("mixtral", {}), ("mixtral", {"sequential": True}), ("gpt_oss", {"tune": 2}), ("llama4", {})],
+)
+@torch.no_grad()
+def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_rare_expert(arch, more):
+    model = build(arch, num_local_experts=16, num_hidden_layers=1, intermediate_size=32)
+    # Tokens vary in few directions, as a trained model's do, and the router all but shuns the first experts.
+    table, block = model.get_input_embeddings().weight, model.model.layers[0]
+    table.copy_(torch.randn(len(table), 8) @ torch.randn(8, table.shape[1]) + 0.5 * torch.randn_like(table))
+    table[:, 0], table[200:, 0] = 8, -8
+    mlp = block.feed_forward if arch == "llama4" else block.mlp
+    (mlp.gate if arch == "mixtral" else mlp.router).weight[:3, 0] = -3
+    ids, other = BROAD % 197 + 3, BROAD % 56 + 200
+    found, _ = quantized(model, ids, bits=3, symmetric=False, rounding="gptq", **more)
+    plain, _ = quantized(model, bits=3, symmetric=False)
+    shunned = [layer for layer in found.weights if layer.kind == "experts" and layer.expert < 3]
+    assert len(shunned) == 6 and set(shunned) <= set(rare_experts(model, ids))
+    inputs = {}
+    Stream(model, find_layers(model), [{"input_ids": other}]).watch(inputs.__setitem__)
+    for name in ("gate_up_proj", "down_proj"):
+        ours, theirs = (
+            sum(
+                (inputs[layer] @ (each.weights[layer].restore() - layer.matrix(model)).T).square().sum()
+                for layer in shunned
+                if name in layer.name and layer in inputs
+            )
+            for each in (found, plain)
+        )
+        print(arch, name, ours / theirs)
+        assert 0 < ours < 0.95 * theirs, name
+    assert f"({shunned[0].name}, " in found.method.notes[0] and "borrows" in found.method.notes[0]
+    assert not any("plainly" in note for note in found.method.notes)
+
+
 def test_a_budget_spares_idle_experts_and_so_beats_a_smaller_even_width(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
     model = build("mixtral", num_local_experts=16, intermediate_size=32)
     (mixed, copy), (again, _) = (quantized(model, NARROW, "on-disk", target_bits=7) for _ in range(2))
-    assert min(mixed.weights[layer].bits for layer in rare_experts(model, NARROW)) >= 7
+    assert min(mixed.weights[layer].bits for layer in rare_experts(model, NARROW)) >= 5
     assert kl(model, copy) < kl(model, quantized(model, bits=6)[1])
-    assert "keeps at least 7 bits" in mixed.method.notes[0]
-    assert again.method.notes == mixed.method.notes
+    assert "borrows" in mixed.method.notes[0]
+    assert (again.method.notes, again.errors) == (mixed.method.notes, mixed.errors)
 
 
 @pytest.mark.parametrize("sequential", [False, True])

@@ -58,13 +58,14 @@ def test_block_by_block_hessians_equal_those_of_whole_passes(arch, whisper_dir):
 
 @pytest.mark.parametrize("sequential", [False, True])
 def test_held_out_windows_are_in_no_hessian_and_are_kept_beside_it(sequential, monkeypatch):
-    monkeypatch.setattr("quant.algorithms.calibration.statistics._BAND", 48)
+    monkeypatch.setattr("quant.algorithms.calibration.moments._BAND", 48)
     model, found = build(), {}
     layers, fitted, held_out = find_layers(model), [{"input_ids": IDS[:-1]}], [{"input_ids": IDS[-1:]}]
 
-    def unchanged(layer, target, hessian, factor):
+    def unchanged(targets):
+        ((layer, _, hessian, factor),) = targets
         found[layer] = hessian, factor.held_out
-        return layer.matrix(model)
+        return [layer.matrix(model)]
 
     if sequential:
         quantize_in_sequence(model, layers, fitted, unchanged, held_out)
@@ -91,9 +92,10 @@ def test_in_sequence_a_layer_sees_the_quantized_layers_and_aims_at_the_original_
     model, changed = build(), build()
     layers, given = find_layers(model), {}
 
-    def coarse(layer, target, hessian, factor):
+    def coarse(targets):
+        ((layer, target, hessian, _),) = targets
         given[layer] = target, hessian
-        return layer.matrix(changed).copy_((target * 20).round() / 20)
+        return [layer.matrix(changed).copy_((target * 20).round() / 20)]
 
     quantize_in_sequence(model, layers, BATCHES, coarse, damping=0.01)
     before, after = inputs_of(model, layers, BATCHES), inputs_of(changed, layers, BATCHES)

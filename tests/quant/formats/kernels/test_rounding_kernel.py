@@ -24,7 +24,7 @@ def case(kind):
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
 def test_the_check_passes_under_the_interpreter():
-    assert passed_under_the_interpreter(__file__, "textbook") == len(KINDS)
+    assert passed_under_the_interpreter(__file__, "textbook") == 2 * len(KINDS)
 
 
 @on_each_device
@@ -42,6 +42,29 @@ def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
     factor = gptq.HessianFactor.of(hessian.to(device))
     found = factor.round(weight.to(device), there, 64, None if scale is None else scale.to(device))
     assert torch.equal(found.cpu(), expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_of_several_experts_gets_the_textbook_algorithm(kind, device, monkeypatch):
+    from quant.formats.kernels.gpu.rounding import round_block
+
+    monkeypatch.setattr(gptq, "_block_rounder", lambda columns: partial(round_block, columns))
+    (weight, hessian), (levels, scale) = problem(), case(kind)
+    # The second has other weights, levels and scales, and rounds its columns in another order.
+    weights, hessians = torch.stack([weight, weight.flip(0)]), torch.stack([hessian, hessian.flip(0, 1)])
+    both = [levels, levels._replace(scale=0.75 * levels.scale.flip(1), offset=levels.offset.flip(0))]
+    scales = None if scale is None else torch.stack([scale, scale.flip(1)])
+    there = type(levels)(*(part.to(device) for part in type(levels).stacked(both)))
+    factor = gptq.HessianFactor.of(hessians.to(device))
+    found = factor.round(weights.to(device), there, 64, None if scales is None else scales.to(device))
+    for n, each in enumerate(both):
+        tables = each.scale[..., None] * each.codebook + each.offset[..., None]
+
+        def levels_of(j, n=n, tables=tables):
+            return tables[:, j // 64] * (1 if scales is None else scales[n, :, j, None])
+
+        assert torch.equal(found[n].cpu(), textbook(weights[n], hessians[n], levels_of))
 
 
 @pytest.mark.skipif(INTERPRETING, reason="the interpreter compiles nothing")
