@@ -110,9 +110,10 @@ class HessianFactor:
         return cls.with_diagonal(hessian, damped_diagonal(hessian, damping))
 
     @classmethod
-    def with_diagonal(cls, hessian: Tensor, diagonal: Tensor) -> Self:
-        """The factor of a Hessian whose diagonal is replaced by a larger one."""
-        order = diagonal_of(hessian).argsort(descending=True, stable=True)
+    def with_diagonal(cls, hessian: Tensor, diagonal: Tensor, order: Tensor | None = None) -> Self:
+        """The factor of a Hessian whose diagonal is replaced by a larger one, for rounding in any `order`."""
+        if order is None:
+            order = diagonal_of(hessian).argsort(descending=True, stable=True)
         backwards = order.flip(-1)
         matrix = rows_at(hessian, backwards).gather(-1, backwards[..., None, :].expand_as(hessian))
         diagonal_of(matrix).copy_(diagonal.gather(-1, backwards))

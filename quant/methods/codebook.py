@@ -5,17 +5,19 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from quant.algorithms.fitting.least_squares import least_squares
 from quant.algorithms.gptq import HessianFactor, damped_diagonal, output_error
+from quant.algorithms.vector_rounding import round_vectors
 from quant.config.catalog import method_info
 from quant.data.corpus import evenly_spaced
 from quant.formats.base import Format, Parameters
 from quant.formats.levels import Levels, grouped
+from quant.formats.vectors import VectorFormat
 from quant.methods.contract import Job, Method
 from quant.models.layers import Layer
 from quant.packing import decode_scale, encode_scale
@@ -290,6 +292,9 @@ class CodebookMethod(Method):
         self, job: Job, weight: Tensor, choices: list[_Choice], factor: HessianFactor | None
     ) -> tuple[list[Parameters], Tensor]:
         """Each choice's parameters, and their codes one under the other. They differ in scales or in format."""
+        if factor is not None and job.hessian is not None and isinstance(choices[0].format, VectorFormat):
+            found = [round_vectors(cast(VectorFormat, f), weight, job.hessian, factor, s) for f, s in choices]
+            return [parameters for parameters, _ in found], torch.cat([part for _, part in found], dim=-2)
         size, (rows, columns) = choices[0].format.group_size, weight.shape[-2:]
         scales = [choice.column_scale for choice in choices]
         shared = all(scale is scales[0] for scale in scales)
