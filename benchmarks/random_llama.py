@@ -42,6 +42,7 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
     "comb": ({"method": "comb", "function": "asinh", "bits": 4}, 3),
     "gptq": ({"method": "gptq", "bits": 4, "group_size": 128}, 10),
     "gguf": ({"method": "gguf", "type": "Q4_K_M"}, 15),
+    "gguf-iq2": ({"method": "gguf", "type": "IQ2_M"}, 20),
     "awq": ({"method": "awq", "bits": 4, "group_size": 128}, 3),
     "w8a8": ({"method": "woq", "bits": 8, "activations": "int8", "smoothquant": 0.5}, 3),
     "fp8-static-kv": (

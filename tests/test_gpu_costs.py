@@ -21,7 +21,7 @@ BLOCKS, LAYERS, COLUMNS, BATCHES = 32, 7 * 32, 1_245_184, 19
 
 
 # The quick tests count the rounding of activations and GPTQ in other number formats.
-SLOW = {"fp8-static-kv", "mxfp4-w4a4", "fp8-gptq", "nvfp4-gptq"}
+SLOW = {"fp8-static-kv", "mxfp4-w4a4", "fp8-gptq", "nvfp4-gptq", "gguf-iq2"}
 
 
 def counted(names):
