@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.fitting.grid import best_choices, spanning
-from quant.algorithms.gptq import BLOCK, HessianFactor
+from quant.algorithms.gptq import BLOCK, HessianFactor, diagonal_of
 from quant.formats.base import Parameters, codebook_on, looked_up
 from quant.formats.vectors import IMPORTANCE, VectorFormat
 
@@ -34,7 +34,7 @@ def round_vectors(
     size = format.group_size or columns
     pivots = factor.cost.gather(-1, factor.order)[..., None, :]
     diagonal = (pivots @ factor.carry.square())[..., 0, :].gather(-1, factor.order.argsort())
-    importance = hessian.diagonal(dim1=-2, dim2=-1).lerp(diagonal, _SHRUNK)
+    importance = diagonal_of(hessian).lerp(diagonal, _SHRUNK)
     if column_scale is not None:
         scale = column_scale.view(diagonal.shape)
         weight, hessian = weight / scale[..., None, :], hessian * scale[..., None] * scale[..., None, :]

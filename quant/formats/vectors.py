@@ -7,12 +7,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from quant.formats.base import Format, Parameters
+from quant.formats.base import Format, Parameters, codebook_on
+from quant.formats.kernels.cpu.grid import compiled_search
 
 SIGN_RUN = 8
 """The weights whose signs are stored together."""
 IMPORTANCE = "importance"
 """A parameter [rows, groups, size] that a fit adds, and that is not stored. Which point is nearest depends on it."""
+_MOST_SCORES = 1 << 28
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,39 +44,28 @@ class VectorFormat(Format):
 
     def nearest(self, groups: Tensor, parameters: Parameters) -> Tensor:
         """The codes of the nearest points, by the importance that the parameters were fitted under, if any."""
-        importance = parameters[IMPORTANCE] if IMPORTANCE in parameters else torch.ones_like(groups[:1])
-        if importance.stride(0) == 0:  # all rows share it
-            importance = importance[:1]
-        scales = self.levels(parameters).scale[None, ..., None]
-        return nearest_points(self, groups[None], importance[None], scales)[0][0]
+        importance = parameters.get(IMPORTANCE, groups.new_ones(()))
+        return nearest_points(self, groups, importance, self.levels(parameters).scale[..., None])[0]
 
 
 def nearest_points(
     format: VectorFormat, groups: Tensor, importance: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Finds which of its `scales` [matrices, rows, groups, tries] leaves each group the least error.
+    """Finds which of its `scales` [..., groups, tries] leaves each of `groups` [..., groups, size] the least error.
 
-    Returns the uint8 codes of `groups` [matrices, rows, groups, size] under those scales, and the places of the
-    scales. `importance` is [matrices, rows or 1, groups, size].
+    Returns the uint8 codes under those scales, and the places of the scales. `importance` broadcasts to the groups.
     """
-    points = _grid_on(format, groups.device)[0]
-    scores = groups[:, 0].numel() // points.shape[-1] * points[..., 0].numel()
-    step = max(1, (1 << (17 if groups.is_cpu else 28)) // scores)
-    norms = None if importance.shape[1] > 1 else _norms(format, importance)
+    points, values = _grid_on(format, groups.device)
+    variants, count, _ = points.shape
     negative = _negative(format, groups, importance)
-    pulls = groups * importance if negative is None else torch.where(negative, -groups, groups) * importance
-    found = [
-        _search(
-            format,
-            pulls[:, rows],
-            _norms(format, importance[:, rows]) if norms is None else norms,
-            scales[:, rows],
-        )
-        for rows in (slice(start, start + step) for start in range(0, groups.shape[1], step))
-    ]
-    places, tries = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
+    pulls = (groups if negative is None else torch.where(negative, -groups, groups)) * (-2 * importance)
+    places, best = (compiled_search if groups.is_cpu else plain_search)(values, pulls, importance, scales)
+    if variants > 1:
+        places, best = places + best % variants * count, best // variants
     codes = points.flatten(0, 1).index_select(0, places.flatten()).view(groups.shape)
-    return codes if negative is None else codes.add_(negative, alpha=len(format.codebook()) // 2), tries
+    return codes if negative is None else codes.add_(negative, alpha=len(format.codebook()) // 2), best[
+        ..., 0
+    ]
 
 
 def _negative(format: VectorFormat, groups: Tensor, importance: Tensor) -> Tensor | None:
@@ -87,40 +78,40 @@ def _negative(format: VectorFormat, groups: Tensor, importance: Tensor) -> Tenso
     return (negative ^ torch.zeros_like(negative).scatter_(-1, cheapest, odd)).flatten(-2)
 
 
-def _norms(format: VectorFormat, importance: Tensor) -> Tensor:
-    squares = _grid_on(format, importance.device)[2]
-    return importance.unflatten(-1, (-1, len(squares))) @ squares
+def plain_search(values: Tensor, pulls: Tensor, importance: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores all of a grid's `values` [variants, points, length] by two products, which serve all the scales.
 
+    Under the scale s, a point p adds s · (s · importance · p² + pulls · p) to the error. Returns each vector's point
+    within its variant, and [..., 1] with the place of each group's scale times `variants`, plus its variant.
+    """
+    variants, count, length = values.shape
+    table, size = values.flatten(0, 1).T, pulls.shape[-1]
+    step = max(1, _MOST_SCORES // (size // length * variants * count))
 
-def _search(format: VectorFormat, pulls: Tensor, norms: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Under the scale s, a point p adds s · (s · ‖p‖² − 2 · x · p) to the error, so one product serves all scales."""
-    points, doubled, _ = _grid_on(format, pulls.device)
-    variants, count, length = points.shape
-    cross = (pulls.reshape(-1, length) @ doubled).view(*pulls.shape[:-1], -1, variants, count)
-    norms, scores = norms.unflatten(-1, (variants, count)), torch.empty_like(cross)
-    best = torch.zeros_like(scales[..., :1], dtype=torch.int64)
-    if scales.shape[-1] * variants > 1:
-        least = [
-            torch.addcmul(cross, norms, scale, out=scores).amin(dim=-1)
-            for scale in scales[..., None, None, None].unbind(3)
-        ]
-        errors = torch.stack(least, dim=-2).sum(dim=-3) * scales[..., None]
-        best = errors.flatten(-2).argmin(dim=-1, keepdim=True)
-    tries = best // variants
-    torch.addcmul(cross, norms, scales.gather(-1, tries)[..., None, None], out=scores)
-    # numpy's vectorized argmin is many times faster than torch's on the CPU.
-    places = torch.from_numpy(scores.numpy().argmin(axis=-1)) if scores.is_cpu else scores.argmin(dim=-1)
-    if variants > 1:
-        variant = (best % variants)[..., None].expand(*places.shape[:-1], 1)
-        places = places.gather(-1, variant) + variant * count
-    return places, tries[..., 0]
+    def search(pulls: Tensor, importance: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        shape = (len(pulls), -1, variants, count)
+        cross = (pulls.reshape(-1, length) @ table).view(shape)
+        norms = (importance.reshape(-1, length) @ table.square()).view(shape)
+        scores, best = torch.empty_like(cross), torch.zeros_like(scales[:, :1], dtype=torch.int64)
+        if scales.shape[1] * variants > 1:
+            least = [
+                torch.addcmul(cross, norms, scale, out=scores).amin(dim=-1)
+                for scale in scales[..., None, None, None].unbind(1)
+            ]
+            errors = torch.stack(least, dim=2).sum(dim=1) * scales[..., None]
+            best = errors.flatten(1).argmin(dim=1, keepdim=True)
+        torch.addcmul(cross, norms, scales.gather(1, best // variants)[..., None, None], out=scores)
+        return scores.argmin(dim=-1).take_along_dim(best[..., None] % variants, dim=2)[..., 0], best
+
+    parts = (each.flatten(0, -2).split(step) for each in (pulls, importance.expand_as(pulls), scales))
+    places, best = (torch.cat(found) for found in zip(*map(search, *parts), strict=True))
+    return places.unflatten(0, pulls.shape[:-1]), best.unflatten(0, pulls.shape[:-1])
 
 
 @functools.cache
-def _grid_on(format: VectorFormat, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The grid's codes, and as [length, all points] its values times −2 and their squares. It is uploaded once."""
+def _grid_on(format: VectorFormat, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The grid's codes and their values, which are uploaded once."""
     with torch.inference_mode(False):
-        grid = format.grid()
-        values = torch.tensor(format.codebook(), dtype=torch.float32, device="cpu")[grid.long()]
-        values = values.flatten(0, 1).T.contiguous()
-        return grid.to(device, torch.uint8), (-2 * values).to(device), values.square().to(device)
+        points = format.grid()
+        values = codebook_on(format, torch.device("cpu"))[points.long()]
+        return points.to(device, torch.uint8), values.to(device)

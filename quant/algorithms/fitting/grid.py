@@ -16,8 +16,8 @@ _GAIN = 1.07  # the best scale is typically so much larger, since some points li
 def fit_grid(format: VectorFormat, groups: Tensor, importance: Tensor) -> Parameters:
     """Fits [rows, groups, size] for the least squared error, weighted by `importance` [rows or 1, groups, size]."""
     parameters = spanning(format, groups, importance)
-    _, chosen = best_choices(format, groups[None], importance[None], format.scale_choices(parameters)[None])
-    return format.with_choices(parameters, chosen[0]) | {IMPORTANCE: importance.expand_as(groups)}
+    _, chosen = best_choices(format, groups, importance, format.scale_choices(parameters))
+    return format.with_choices(parameters, chosen) | {IMPORTANCE: importance.expand_as(groups)}
 
 
 def spanning(format: VectorFormat, groups: Tensor, importance: Tensor) -> Parameters:
@@ -29,7 +29,7 @@ def spanning(format: VectorFormat, groups: Tensor, importance: Tensor) -> Parame
 def best_choices(
     format: VectorFormat, groups: Tensor, importance: Tensor, choices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The codes of [matrices, rows, groups, size], and the place of each group's scale among its `choices`."""
+    """The codes of [..., groups, size], and the place of each group's scale among its `choices`."""
     count = choices.shape[-1]
     tried = max(1, round(count * _TRIED))
     below = (choices < _expected_scale(format, groups, importance)[..., None]).sum(dim=-1)

@@ -15,6 +15,7 @@ from benchmarks.llama_cpp import read_back, score, score_file
 from orchestrator.auto.effort import EFFORTS
 from orchestrator.spec import SweepSpec
 from orchestrator.store import read_manifests
+from quant.config.gguf_types import GRID_MIXES, GRID_TYPES
 from quant.data.prompts import CALIBRATED, UNSEEN
 from quant.errors import InputError
 from quant.models.files import RECEIPT
@@ -194,6 +195,32 @@ def test_a_size_that_nothing_fits_is_answered_at_once_with_one_that_works(auto, 
     assert the_pick()[0].file_size_mb <= float(smallest)
 
 
+def test_max_bits_limits_the_whole_file_and_only_a_low_one_brings_in_the_types_with_vectors(auto, tmp_path):
+    wide = tiny_gguf_model(tmp_path / "wide", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    weights = sum(each.numel() for each in load_model(wide).parameters())
+    done = auto("--max-bits", "2.9", model=wide)
+    assert done.code == 0, done.err
+    (file,) = Path("wide-llama.cpp-2.9bits").glob("*.gguf")
+    assert 2.7 < 8 * file.stat().st_size / weights <= 2.9
+    assert set(the_pick()[0].layer_types) & set(GRID_TYPES)
+    assert "another runtime, limit" in auto("--max-bits", "3", "--out", file.parent, model=wide).err
+    assert auto("--dry-run", "--out", "usual", model=wide).code == 0
+    assert not {
+        entry.get("type") for entry in yaml.safe_load(Path("usual.yaml").read_text())["methods"]
+    } & set(GRID_MIXES)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", "vllm"])
+def test_too_few_bits_are_answered_with_enough(auto, model, runtime):
+    done = auto("--for", runtime, "--max-bits", "0.5")
+    assert done.code == 3
+    bits = re.findall(r"or ([\d.]+) bits for each weight", done.out)[0]
+    assert auto("--for", runtime, "--max-bits", bits, "--dry-run", "--out", "small").code == 0
+    weights = sum(each.numel() for each in load_model(model).parameters())
+    limit = SweepSpec.from_file("small.yaml").search.max_size_mb
+    assert limit == pytest.approx(float(bits) * weights / 8e6, abs=0.001)
+
+
 def test_the_pick_is_not_quantized_again_where_it_outgrows_the_default_cache(auto, monkeypatch):
     monkeypatch.setattr("quant.runtime.weight_cache._DEFAULT_GB", 1e-6)
     monkeypatch.setattr(os, "environ", os.environ | {"QUANTSWEEP_CACHE": str(Path("cache").absolute())})
@@ -259,6 +286,7 @@ def test_a_dry_run_saves_a_spec_and_never_replaces_an_edited_one(model, tmp_path
         (["--out", "new/" + "x" * 300], "cannot write"),
         (["--out", "dangling"], "exists already"),
         (["--data", "columns.csv"], "give that name to one of"),
+        (["--max-bits", "0"], "--max-bits is 0"),
         (["--out", "notes.txt"], "exists already"),
         (["--out", "notes.txt/inside"], "cannot"),
         (["--out", "new", "--results", "new/results"], "would hold the results"),

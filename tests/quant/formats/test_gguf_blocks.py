@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quant.algorithms.fitting.least_squares import least_squares
-from quant.config.gguf_types import BLOCK_TYPES
+from quant.config.gguf_types import BLOCK_TYPES, GRID_TYPES
 from quant.formats.gguf import GGUF_FORMATS
 from quant.formats.levels import grouped
 
@@ -47,6 +47,8 @@ def test_the_gguf_package_decodes_our_bytes_to_exactly_our_weights(name, fitted)
     assert torch.equal(theirs(found.blocks, name), meant)
     assert torch.equal(found.restore(), meant)
     errors = (meant - weight).norm(dim=1) / (weight.norm(dim=1) + 1e-3)
+    if name in GRID_TYPES:  # a grid has no point for eight equal weights, nor a zero beside an outlier
+        errors = errors[6:]
     assert errors.max() < 2.6 / 2**found.bits + 0.01
 
 
@@ -58,6 +60,14 @@ def test_we_decode_any_bytes_as_the_gguf_package_does(name):
     )
     blocks[(blocks == 128) | (blocks % 128 > 123)] = 5  # we never write −128, or a float16 that is not finite
     assert torch.equal(format.stored(512, {"blocks": blocks}).restore(), theirs(blocks, name))
+
+
+@pytest.mark.parametrize("name", GRID_TYPES)
+def test_any_bytes_of_a_grid_are_encoded_again_as_they_were(name):
+    format, generator = GGUF_FORMATS[name], torch.Generator().manual_seed(2)
+    blocks = torch.randint(256, (200, format.row_bytes(512)), dtype=torch.uint8, generator=generator)
+    blocks = blocks[theirs(blocks, name).isfinite().all(dim=1)]
+    assert torch.equal(format.encode(*format.decode({"blocks": blocks}, 512))["blocks"], blocks)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from benchmarks.llama_cpp import read_back, score
-from quant import quantize, save_quantized
+from quant import load_quantized, quantize, save_quantized
 from quant.config import LayerSelection, MethodConfig
-from quant.config.gguf_types import BLOCK_TYPES
+from quant.config.gguf_types import BLOCK_TYPES, GRID_TYPES
 from quant.errors import InputError
 from quant.export import trial as export
 from quant.runtime.evaluator import make_evaluator
@@ -73,7 +73,8 @@ def types_in(file):
 def test_a_file_of_each_type_has_the_rows_kl_and_size_and_runs_in_llama_cpp(
     session, wide, texts, tmp_path, name
 ):
-    row, file = exported(session, wide, texts, tmp_path / "out", type=name, pure=True)
+    mix = "IQ2_M" if name == "IQ2_S" else name  # the mix IQ2_S is made of IQ2_XS
+    row, file = exported(session, wide, texts, tmp_path / "out", type=mix, pure=True)
     assert set(types_in(file).values()) == set(row.layer_types) == {name}
     assert (row.kernel, row.time_ms, row.bits) == ("simulated", None, int(name.removeprefix("I")[1]))
     assert row.quantized_fraction > 0.99
@@ -110,12 +111,42 @@ def test_a_budget_is_filled_and_beats_the_mix_of_its_size(session, texts, tmp_pa
     assert row.kl_divergence < mix.kl_divergence
 
 
+def test_only_a_low_budget_takes_the_types_with_vectors_and_it_beats_their_mix(
+    session, wide, texts, tmp_path
+):
+    mix = session.run(*tiny_trial(wide, *texts, method="gguf", type="IQ2_M"))
+    row, _ = exported(session, wide, texts, tmp_path / "out", target_mb=mix.file_size_mb)
+    assert row.file_size_mb <= mix.file_size_mb and row.kl_divergence < mix.kl_divergence
+    assert set(row.layer_types) & set(GRID_TYPES)
+    four_bits = session.run(*tiny_trial(wide, *texts, method="gguf", type="IQ4_XS", pure=True)).file_size_mb
+    ample = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.96 * four_bits))
+    assert ample.status == "ok" and not set(ample.layer_types) & set(GRID_TYPES)
+
+
+def test_types_with_vectors_are_tuned_and_come_back_from_the_cache_and_a_packed_export(
+    session, wide, texts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(export, "quantize_trial", None)
+    row, file = exported(session, wide, texts, tmp_path / "out", type="IQ2_XXS", tune=8, fold_scales=True)
+    assert "Tuning took" in row.notes and "discarded" not in row.notes
+    trial, data, calibration = tiny_trial(
+        wide, *texts, method="gguf", type="IQ2_XXS", tune=8, fold_scales=True
+    )
+    packed = tmp_path / "packed"
+    export.export_trial(trial, dataclasses.asdict(row), None, lambda: calibration, packed, "packed", "cpu")
+    windows = make_evaluator(trial, session.load(trial), data).windows
+    assert score(read_back(file, str(wide)), load_quantized(packed), windows).kl < 1e-6
+    foreign = session.run(*tiny_trial(wide, *texts, method="checkpoint", path=str(file)))
+    assert foreign.kl_divergence == pytest.approx(row.kl_divergence, rel=2e-3)
+
+
 def test_a_budget_that_cannot_be_met_names_the_smallest_that_can(session, wide, texts):
     refused = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.01))
     smallest = float(refused.error.split()[-2])
     assert refused.status == "skipped"
     assert set(session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest)).layer_types) == {
-        "Q2_K"
+        "IQ1_S"
     }
     assert (
         session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest - 0.001)).status == "skipped"

@@ -51,6 +51,20 @@ def test_the_row_is_of_the_file_that_llama_imatrix_and_llama_quantize_make(case,
         assert np.mean(one.data == other.data) > 0.7
 
 
+@pytest.mark.parametrize("name", ["IQ2_M", "IQ3_XXS"])
+def test_we_beat_it_at_two_and_three_bits_with_a_file_of_its_size(case, name):
+    run("llama-perplexity", "--version")
+    session = Session("cpu")
+    theirs, imitated, ours = (
+        session.run(*tiny_trial(*case, method=method, type=name))
+        for method in ("llama_quantize", "imatrix", "gguf")
+    )
+    assert theirs.status == "ok", theirs.error
+    assert (ours.layer_types, ours.file_size_mb) == (theirs.layer_types, theirs.file_size_mb)
+    assert imitated.kl_divergence == pytest.approx(theirs.kl_divergence, rel=0.25)
+    assert ours.kl_divergence < 0.8 * theirs.kl_divergence
+
+
 def test_without_the_program_the_trial_is_skipped_with_advice(case, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
     row = Session("cpu").run(*tiny_trial(*case, method="llama_quantize", type="Q4_K_M"))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from quant.config.gguf_types import MIX_NAMES
+from quant.config.gguf_types import GRID_MIXES, MIX_NAMES
 from quant.errors import InputError
 from quant.targets.gguf.description import describe
 from quant.targets.gguf.listing import value_of
@@ -67,10 +67,10 @@ def by_gguf_name(description, types):
         (
             "phi3",
             dict(WIDE, num_hidden_layers=3, num_key_value_heads=1),
-            ["Q2_K", "Q3_K_L", "Q4_K_M", "IQ4_XS"],
+            ["Q2_K", "Q3_K_L", "Q4_K_M", "IQ4_XS", "IQ2_M", "IQ3_M"],
         ),
         ("phi", dict(intermediate_size=80), ["Q2_K", "Q4_K_M", "Q6_K", "IQ4_XS"]),
-        ("llama", dict(num_hidden_layers=80), ["Q2_K", "Q3_K_S", "Q4_K_M"]),
+        ("llama", dict(num_hidden_layers=80), ["Q2_K", "Q3_K_S", "Q4_K_M", "IQ3_M"]),
         ("llama", dict(num_hidden_layers=80, num_key_value_heads=4), ["Q4_K_M"]),
         ("qwen2", dict(num_hidden_layers=80, num_key_value_heads=4), ["Q4_K_M"]),
     ],
@@ -99,13 +99,13 @@ def test_experts_and_the_newer_tensors_get_llama_quantizes_types(tmp_path, imatr
     folder = tiny_family(tmp_path, family, hidden_size=256, **config)
     description = describe(model := loaded(folder), folder, "F16")
     write_gguf(path := tmp_path / "F16.gguf", description, {}, "F16", lambda t: value_of(model, t.parameter))
-    for name in ("Q2_K", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "IQ4_XS"):
+    for name in ("Q2_K", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_M", "IQ4_XS", *GRID_MIXES):
         stored = description.stored_types(description.mix(name)[0])
         ours = {t.name: kind for t, kind in zip(description.tensors, stored, strict=True) if kind != "F32"}
         assert ours == dry_run(path, imatrix, name), name
 
 
-@pytest.mark.parametrize("name", ["Q2_K_S", "Q4_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", ["Q2_K_S", "Q4_K", "IQ4_NL", "IQ2_S", "IQ2_M"])
 def test_pure_is_as_in_llama_quantize(tmp_path, imatrix, name):
     description = described(tiny_gguf_model(tmp_path, "llama", **WIDE))
     path = write_zeros(tmp_path / "F16.gguf", description)
@@ -114,7 +114,7 @@ def test_pure_is_as_in_llama_quantize(tmp_path, imatrix, name):
     assert not fallbacks
 
 
-@pytest.mark.parametrize("name", ["IQ4_NL", "Q4_K_M"])
+@pytest.mark.parametrize("name", ["IQ4_NL", "Q4_K_M", "IQ3_XXS"])
 def test_the_file_is_as_large_as_llama_quantizes(tmp_path, imatrix, name):
     path, description = tmp_path / "theirs.gguf", described(imatrix.parent)
     run("llama-quantize", "--imatrix", imatrix, imatrix.with_name("F16.gguf"), path, name, 1)
@@ -142,4 +142,4 @@ def test_unknown_names_are_refused(tmp_path):
     with pytest.raises(InputError, match="not a GGUF block type"):
         fall_back("Q4_K_M", 256)
     with pytest.raises(InputError, match=r"choose from .*Q4_K_M"):
-        described(tiny_gguf_model(tmp_path, "llama")).mix("IQ2_XS")
+        described(tiny_gguf_model(tmp_path, "llama")).mix("TQ1_0")
