@@ -34,6 +34,8 @@ def round_vectors(
     size = format.group_size or columns
     pivots = factor.cost.gather(-1, factor.order)[..., None, :]
     diagonal = (pivots @ factor.carry.square())[..., 0, :].gather(-1, factor.order.argsort())
+    # Where a few inputs are huge, that sum's rounding error can exceed the shrinkage.
+    diagonal = diagonal.maximum(diagonal_of(hessian) * (1 + 1e-4))
     importance = diagonal_of(hessian).lerp(diagonal, _SHRUNK)
     if column_scale is not None:
         scale = column_scale.view(diagonal.shape)
