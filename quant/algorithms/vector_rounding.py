@@ -32,10 +32,7 @@ def round_vectors(
     """
     shape, columns = weight.shape, weight.shape[-1]
     size = format.group_size or columns
-    pivots = factor.cost.gather(-1, factor.order)[..., None, :]
-    diagonal = (pivots @ factor.carry.square())[..., 0, :].gather(-1, factor.order.argsort())
-    # Where a few inputs are huge, that sum's rounding error can exceed the shrinkage.
-    diagonal = diagonal.maximum(diagonal_of(hessian) * (1 + 1e-4))
+    diagonal = _shrunk_diagonal(hessian, factor)
     importance = diagonal_of(hessian).lerp(diagonal, _SHRUNK)
     if column_scale is not None:
         scale = column_scale.view(diagonal.shape)
@@ -57,6 +54,14 @@ def round_vectors(
     return {name: part.flatten(0, 1) for name, part in parameters.items()}, torch.cat(codes, dim=1).view(
         shape
     )
+
+
+def _shrunk_diagonal(hessian: Tensor, factor: HessianFactor) -> Tensor:
+    """The diagonal that the factor was made with. Only the part of its `carry` below the diagonal is its own."""
+    pivots = factor.cost.gather(-1, factor.order)[..., None, :]
+    carried = (pivots @ factor.carry.tril(-1).square_())[..., 0, :].gather(-1, factor.order.argsort())
+    # Where a few inputs are huge, the sum's rounding error can exceed the shrinkage.
+    return (factor.cost + carried).maximum(diagonal_of(hessian) * (1 + 1e-4))
 
 
 class _Feedback:

@@ -1,3 +1,5 @@
+import dataclasses
+
 import gguf
 import pytest
 import torch
@@ -63,6 +65,13 @@ def test_weights_and_then_feedback_each_lower_the_output_error(name):
         for each in found
     )
     assert fed_back < 0.6 * weighted and weighted < 0.9 * even
+
+
+def test_it_reads_nothing_of_a_factor_where_the_statistics_keep_the_hessian():
+    format, (weight, hessian) = GGUF_FORMATS["IQ3_XXS"], problem()
+    factor = HessianFactor.of(hessian)
+    shared = dataclasses.replace(factor, carry=factor.carry.tril(-1) + hessian.triu())
+    assert torch.equal(*(round_vectors(format, weight, hessian, each)[1] for each in (factor, shared)))
 
 
 @pytest.mark.parametrize("scaled", [False, True])

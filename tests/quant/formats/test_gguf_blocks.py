@@ -59,6 +59,8 @@ def test_we_decode_any_bytes_as_the_gguf_package_does(name):
         256, (9, format.row_bytes(512)), dtype=torch.uint8, generator=torch.Generator().manual_seed(1)
     )
     blocks[(blocks == 128) | (blocks % 128 > 123)] = 5  # we never write −128, or a float16 that is not finite
+    if name == "IQ1_M":  # its float16 lies in the upper halves of four bytes
+        blocks.view(9, 2, -1)[..., -1] &= 0xBF
     assert torch.equal(format.stored(512, {"blocks": blocks}).restore(), theirs(blocks, name))
 
 

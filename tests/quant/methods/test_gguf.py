@@ -234,3 +234,18 @@ def test_folded_scales_even_out_huge_inputs_so_that_llama_cpp_rounds_them_well(
     assert norm.max() < 10 * np.median(norm) and "LoRA" in row.notes
     theirs, ours = perplexities(file, folder, read_back(file, str(folder)))
     assert theirs == pytest.approx(ours, rel=0.01)
+
+
+def test_a_mixture_of_experts_in_a_type_with_vectors_runs_in_llama_cpp_as_we_scored_it(
+    session, texts, tmp_path
+):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    folder = tiny_family(tmp_path / "model", "Qwen3-MoE", **sizes)
+    row, file = exported(session, folder, texts, tmp_path / "out", type="IQ2_XS")
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert kinds["blk.0.ffn_up_exps.weight"] == "IQ2_XS"
+    assert (
+        row.kl_divergence
+        < session.run(*tiny_trial(folder, *texts, method="imatrix", type="IQ2_XS")).kl_divergence
+    )
+    assert abs(perplexities(file, folder, read_back(file, str(folder)), windows=4).gap) < 0.01
