@@ -88,6 +88,9 @@ def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_ra
     table[:, 0], table[200:, 0] = 8, -8
     mlp = block.feed_forward if arch == "llama4" else block.mlp
     (mlp.gate if arch == "mixtral" else mlp.router).weight[:3, 0] = -3
+    for layer in find_layers(model):
+        if "experts.gate_up_proj" in layer.name:
+            layer.matrix(model)[:, 0] = 0  # only the router reads that input
     ids, other = BROAD % 197 + 3, BROAD % 56 + 200
     found, _ = quantized(model, ids, bits=3, symmetric=False, rounding="gptq", **more)
     plain, _ = quantized(model, bits=3, symmetric=False)
