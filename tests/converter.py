@@ -35,6 +35,7 @@ def converted(jobs):
     """Converts each folder, with its options, to a float32 file beside it. One that fails gets no file."""
     if not (source := os.environ.get("QUANTSWEEP_LLAMA_CPP_SOURCE")):
         pytest.skip("QUANTSWEEP_LLAMA_CPP_SOURCE does not name llama.cpp's source")
+    jobs = dict(sorted(jobs.items(), key=lambda job: job[1]))  # an option may stay on for the jobs after it
     done = subprocess.run(
         [sys.executable, "-B", "-c", _SCRIPT, *("\n".join(map(str, [f, *each])) for f, each in jobs.items())],
         capture_output=True,

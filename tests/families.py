@@ -108,7 +108,8 @@ FAMILIES = {
     "OLMo 3": Family("olmo3", dict(num_hidden_layers=4, sliding_window=16)),
     "LFM2": Family("lfm2", dict(layer_types=["conv", FULL], block_auto_adjust_ff_dim=False)),
     "DeepSeek-V3": Family(
-        "deepseek_v3", dict(_ROUTED | _LATENT, num_key_value_heads=4, rope_parameters=_SCALED_YARN)
+        "deepseek_v3",
+        dict(_ROUTED | _LATENT, num_key_value_heads=4, scoring_func="sigmoid", rope_parameters=_SCALED_YARN),
     ),
     "GLM-4.5": Family("glm4_moe", dict(_ROUTED, head_dim=32, attention_bias=True, use_qk_norm=True)),
 }
@@ -175,6 +176,9 @@ def tiny_family(folder, name, seed=0, dtype="float32", **changes):
             value.data = noise * gain / math.sqrt(value.shape[-1])
     (model if dtype == "float32" else model.to(getattr(torch, dtype))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if model_type == "ministral":  # it is published as a Mistral with `layer_types`
+        saved = Path(folder, "config.json")
+        saved.write_text(saved.read_text().replace("inistral", "istral"))
     return Path(folder)
 
 

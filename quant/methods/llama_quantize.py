@@ -42,13 +42,8 @@ class Imatrix(Gguf):
     def select(self, model: Any, selection: LayerSelection) -> list[Layer]:
         layers, head = super().select(model, selection), model.get_output_embeddings()
         # llama-imatrix leaves out the embeddings and the head.
-        self._weighed = {
-            layer
-            for layer in layers
-            if layer.kind != "embedding"
-            and not layer.looked_up
-            and model.get_submodule(layer.path) is not head
-        }
+        path = next(path for path, module in model.named_modules() if module is head)
+        self._weighed = {layer for layer in layers if layer.kind != "embedding" and layer.path != path}
         return layers
 
     def fit(

@@ -136,6 +136,8 @@ def _vector(name: str, value: Tensor, vectors: Mapping[str, Tensor]) -> GgufTens
 
 
 def _matrix(name: str, value: Tensor, sources: Sequence[_Source]) -> GgufTensor | None:
+    if name.endswith(".bias"):  # that of experts, which no trial changes
+        return None
     shape, rows = tuple(value.shape), value.flatten(0, -2)
     keys, alike = _keys(rows), [source for source in sources if source.width == shape[-1]]
 

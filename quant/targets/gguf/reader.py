@@ -23,6 +23,7 @@ from quant.targets.gguf.rope import add_rope
 from quant.targets.gguf.tensors import GgufTensor, block_of, by_parameter
 
 _HEAD, _TABLE = "output.weight", "token_embd.weight"
+_PADDING_ROWS = 64
 _SCALING = "rope.scaling.factor"
 # Some converters put the rows of two tensors in one.
 _JOINED = {
@@ -64,9 +65,9 @@ def read_gguf(files: list[Path], model: Any) -> ForeignCheckpoint:
     tensors[f"{head}.weight"] = [replace(table, name=_HEAD if _HEAD in held else _TABLE)]
     wanted = {tensor.name: tensor.shape for each in tensors.values() for tensor in each}
     shapes = {name: shape_of(tensor) for name, tensor in held.items()}
-    if architecture.arch == gguf.MODEL_ARCH.GEMMA3:  # its converter drops the rows that no token has
-        rows = len(readers[0].fields["tokenizer.ggml.tokens"].data)
-        shapes |= {name: table.shape for name in (_HEAD, _TABLE) if shapes.get(name) == (rows, table.width)}
+    for name in shapes.keys() & {_HEAD, _TABLE}:  # Gemma's converter drops the last rows, which no token has
+        if architecture.name.startswith("gemma") and 0 < table.shape[0] - shapes[name][0] <= _PADDING_ROWS:
+            shapes[name] = (table.shape[0], *shapes[name][1:])
     check_shapes(path, _squeezed(wanted), _squeezed(shapes))
 
     @functools.lru_cache(maxsize=1)  # each expert asks for its tensor in turn

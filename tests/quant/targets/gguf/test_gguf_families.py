@@ -103,7 +103,7 @@ def test_the_file_has_the_converters_settings_and_tensors(folder_of, converters,
         value = np.concatenate(
             [mine.pop(tensor.name.replace(role, part)) for part in joined.get(role, [role])]
         )
-        if tensor.name == "token_embd.weight" and family == "Gemma 3":
+        if tensor.name == "token_embd.weight" and family.startswith("Gemma"):
             value = value[: len(tensor.data)]  # it drops the rows that no token has
         is_draft = family.startswith("Qwen3.5") and tensor.name.startswith("blk.4.")
         assert value.squeeze().shape == tensor.data.squeeze().shape, tensor.name
@@ -189,6 +189,7 @@ def test_llama_cpp_drafts_with_the_head_that_we_keep(folder_of, tmp_path):
     path = export_unquantized(folder, tmp_path / "model.gguf", model)
     options = ["--spec-type", "draft-mtp", "-n", 4, "-c", 256, "-t", 1, "--single-turn", "-v", "--ignore-eos"]
     log = run_on_text("llama-cli", path, "one two", *options).stderr
+    print([line for line in log.splitlines() if "draft" in line][-8:])
     assert "draft-mtp" in log and "doesn't contain MTP" not in log
 
 

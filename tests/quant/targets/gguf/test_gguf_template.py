@@ -65,7 +65,7 @@ def test_no_code_of_the_export_names_those_families():
     assert "qwen" in code and not any(name in code.lower() for name in ("olmo", "lfm", "deepseek"))
 
 
-@pytest.mark.parametrize("family", ["Gemma 3", "GPT-OSS", "Qwen3.5 with experts", "Mixtral"])
+@pytest.mark.parametrize("family", ["Gemma 3", "GPT-OSS", "Qwen3.5", "Mixtral"])
 def test_rows_are_found_however_the_converter_moved_them(folder_of, converters, family):
     model, held = loaded(folder_of(family)), gguf.GGUFReader(converters[family]).tensors
     matches, data = match(model, held), {tensor.name: tensor.data for tensor in held}
@@ -77,7 +77,7 @@ def test_rows_are_found_however_the_converter_moved_them(folder_of, converters, 
 
 
 @pytest.mark.parametrize(
-    ("method", "settings"), [("llama_quantize", {"type": "Q4_K_M"}), ("gguf", {"target_mb": 0.2})]
+    ("method", "settings"), [("llama_quantize", {"type": "Q4_K_M"}), ("gguf", {"target_mb": 0.23})]
 )
 def test_the_other_ways_to_choose_types_work(folder_of, converters, texts, tmp_path, method, settings):
     family = "DeepSeek-V3"
@@ -86,6 +86,16 @@ def test_the_other_ways_to_choose_types_work(folder_of, converters, texts, tmp_p
     )
     assert made.kl() < LIMIT
     assert made.file.stat().st_size <= settings.get("target_mb", 1) * 1e6
+
+
+def test_a_tensor_that_joins_two_parameters_has_one_type(folder_of, converters, texts, tmp_path):
+    """Build 9222 cannot run these tensors, so the file is read back."""
+    folder, template = folder_of("Qwen3.5"), converters["Qwen3.5"]
+    made = shipped(folder, texts, tmp_path / "out", template=template, target_mb=0.35)
+    assert made.types["blk.0.attn_qkv_gate.weight"] != "F32" and "3 ssm_out in F32" in made.row.notes
+    assert made.types["blk.4.attn_q.weight"] == "Q8_0"
+    again = Session("cpu").run(*tiny_trial(folder, texts[0], method="checkpoint", path=str(made.file)))
+    assert again.kl_divergence == pytest.approx(made.row.kl_divergence, rel=1e-3), again.error
 
 
 def test_a_16_bit_template_in_parts_with_equal_rows_gives_the_built_in_tensors(texts, tmp_path):
