@@ -108,10 +108,25 @@ FAMILIES = {
     "OLMo 3": Family("olmo3", dict(num_hidden_layers=4, sliding_window=16)),
     "LFM2": Family("lfm2", dict(layer_types=["conv", FULL], block_auto_adjust_ff_dim=False)),
     "DeepSeek-V3": Family(
-        "deepseek_v3", dict(_ROUTED | _LATENT, num_key_value_heads=4, rope_parameters=_SCALED_YARN)
+        "deepseek_v3",
+        dict(_ROUTED | _LATENT, num_key_value_heads=4, scoring_func="sigmoid", rope_parameters=_SCALED_YARN),
     ),
     "GLM-4.5": Family("glm4_moe", dict(_ROUTED, head_dim=32, attention_bias=True, use_qk_norm=True)),
 }
+BUILT_IN = [
+    *(
+        "Qwen3-MoE",
+        "Qwen3-Next",
+        "Qwen3.5",
+        "Qwen3.5 with experts",
+        "Gemma 3",
+        "Gemma 4",
+        "Gemma 4 with experts",
+    ),
+    *("Mistral Nemo", "Mistral Small 3.1", "Ministral 8B", "Ministral 3", "Mixtral", "Phi-4-mini", "GPT-OSS"),
+    *("SmolLM3", "Granite 3", "Llama 3", "Qwen2.5", "Qwen3"),
+]
+TEMPLATED = ["OLMo 2", "LFM2", "DeepSeek-V3"]
 
 _VISION = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 _PATCHES = dict(_VISION, image_size=28, patch_size=14)
@@ -161,6 +176,9 @@ def tiny_family(folder, name, seed=0, dtype="float32", **changes):
             value.data = noise * gain / math.sqrt(value.shape[-1])
     (model if dtype == "float32" else model.to(getattr(torch, dtype))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if model_type == "ministral":  # it is published as a Mistral with `layer_types`
+        saved = Path(folder, "config.json")
+        saved.write_text(saved.read_text().replace("inistral", "istral"))
     return Path(folder)
 
 
