@@ -31,7 +31,7 @@ SHAPES = {
     "8B": _shapes(4096, 14336, 32, 32, 128256),
     "70B": _shapes(8192, 28672, 80, 64, 128256),
     "30B-A3B": _shapes(2048, 6144, 48, 32, 151936)
-    | {"num_key_value_heads": 4, "head_dim": 128}
+    | {"num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "tiny": _shapes(128, 256, 2, 2, 512),
 }

@@ -91,9 +91,9 @@ def test_70_billion_weights_go_through_80_gb():
     assert max(cold.peak_bytes, warm.peak_bytes) <= DEVICE_BYTES
 
 
+@pytest.mark.slow
 def test_30_billion_weights_in_experts_go_through_80_gb_in_few_launches():
     found = experts_costs("gguf")
-    print(found)
     assert max(costs.peak_bytes for costs in found.values()) <= DEVICE_BYTES / 2
     # One launch rounds 64 columns of 16 gate and up projections, or of 43 down projections.
     experts, attention, ends = 8 * 2048 + 3 * 768, 3 * 2048 + 4096, 2 * 2048

@@ -90,7 +90,9 @@ def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_ra
     (mlp.gate if arch == "mixtral" else mlp.router).weight[:3, 0] = -3
     for layer in find_layers(model):
         if "experts.gate_up_proj" in layer.name:
-            layer.matrix(model)[:, 0] = 0  # only the router reads that input
+            # Each expert's activations go together in a way of their own, and only the router reads input 0.
+            common = torch.randn(layer.rows, 3) @ torch.randn(3, layer.columns)
+            layer.matrix(model).mul_(0.2).add_(common, alpha=0.08)[:, 0] = 0
     ids, other = BROAD % 197 + 3, BROAD % 56 + 200
     found, _ = quantized(model, ids, bits=3, symmetric=False, rounding="gptq", **more)
     plain, _ = quantized(model, bits=3, symmetric=False)
