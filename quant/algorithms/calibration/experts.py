@@ -140,6 +140,7 @@ class BlockExperts:
         sample, reached = routing.sample(held_out, most), set()
 
         def see(layer: Layer, x: Tensor) -> None:
+            x = x.float() if held_out else x  # only these are scaled up, which float16 may not hold
             self._inputs[layer].see(x * (wanted[layer] / len(sample)) ** 0.5, held_out)
             reached.add(layer)
 

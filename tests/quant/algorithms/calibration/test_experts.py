@@ -38,7 +38,7 @@ def no_grad():
 
 class Blocks(WholeFileMethod):
     def candidates(self, layer):
-        return {name: Candidate(GGUF_FORMATS.get(name), 1) for name in ("Q3_K", "IQ4_NL", "F16")}
+        return {name: Candidate(GGUF_FORMATS.get(name), 1) for name in ("Q3_K", "IQ3_XXS", "F16")}
 
 
 def method_of(cls=None, **settings):
@@ -117,9 +117,9 @@ def test_only_the_expert_that_needs_it_is_factored_in_float64():
 def test_together_each_expert_is_stored_as_it_would_be_alone(settings, monkeypatch):
     (layers, weights, hessians, held_out), method = problem(), method_of(**settings)
     method.types = dict(
-        zip([each.name for each in layers], ["Q3_K", "F16", "IQ4_NL", "Q3_K", "Q3_K"], strict=True)
+        zip([each.name for each in layers], ["Q3_K", "F16", "IQ3_XXS", "IQ3_XXS", "Q3_K"], strict=True)
     )
-    method.survey(layers, lambda layer: weights[layer.expert])
+    method.survey(layers, lambda layer: torch.ones(1) * (99 if layer.expert > 1 else 30))
     # Under so little damping, GPTQ harms the last one.
     factor, bits = factor_for(hessians, held_out, 1e-4), method.config.bits or 0
     jobs = [Job(layer, weights[n], bits, hessians[n], factor[n]) for n, layer in enumerate(layers)]
@@ -129,7 +129,7 @@ def test_together_each_expert_is_stored_as_it_would_be_alone(settings, monkeypat
         assert (ours.function, ours.format_name) == (theirs.function, theirs.format_name)
         assert (ours.restore() - theirs.restore()).norm() <= 0.2 * (theirs.restore() - job.weight).norm()
         assert all(part.untyped_storage().nbytes() == part.nbytes for part in ours.buffers())
-    assert len(singles) <= 2
+    assert len(singles) == isinstance(method, Blocks)  # the one in float16
 
 
 def test_only_the_expert_that_gptq_harms_is_rounded_plainly():

@@ -109,8 +109,7 @@ def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_ra
             )
             for each in (found, plain)
         )
-        print(arch, name, ours / theirs)
-        assert 0 < ours < 0.95 * theirs, name
+        assert 0 < ours < 0.5 * theirs, name
     assert f"({shunned[0].name}, " in found.method.notes[0] and "borrows" in found.method.notes[0]
     assert not any("plainly" in note for note in found.method.notes)
 

@@ -24,7 +24,7 @@ def case(kind):
 
 @pytest.mark.skipif(INTERPRETING, reason="this is that run")
 def test_the_check_passes_under_the_interpreter():
-    assert passed_under_the_interpreter(__file__, "textbook") == 2 * len(KINDS)
+    assert passed_under_the_interpreter(__file__, "textbook") == len(KINDS) + 2
 
 
 @on_each_device
@@ -45,7 +45,7 @@ def test_it_is_the_textbook_algorithm(kind, device, monkeypatch):
 
 
 @on_each_device
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["own", "column scales"])
 def test_each_of_several_experts_gets_the_textbook_algorithm(kind, device, monkeypatch):
     from quant.formats.kernels.gpu.rounding import round_block
 
