@@ -88,6 +88,11 @@ def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_ra
     table[:, 0], table[200:, 0] = 8, -8
     mlp = block.feed_forward if arch == "llama4" else block.mlp
     (mlp.gate if arch == "mixtral" else mlp.router).weight[:3, 0] = -3
+    for layer in find_layers(model):
+        if "experts.gate_up_proj" in layer.name:
+            # Each expert's activations go together in a way of their own, and only the router reads input 0.
+            common = torch.randn(layer.rows, 3) @ torch.randn(3, layer.columns)
+            layer.matrix(model).mul_(0.2).add_(common, alpha=0.08)[:, 0] = 0
     ids, other = BROAD % 197 + 3, BROAD % 56 + 200
     found, _ = quantized(model, ids, bits=3, symmetric=False, rounding="gptq", **more)
     plain, _ = quantized(model, bits=3, symmetric=False)
@@ -104,8 +109,7 @@ def test_borrowing_beats_plain_rounding_on_the_tokens_that_other_text_gives_a_ra
             )
             for each in (found, plain)
         )
-        print(arch, name, ours / theirs)
-        assert 0 < ours < 0.95 * theirs, name
+        assert 0 < ours < 0.5 * theirs, name
     assert f"({shunned[0].name}, " in found.method.notes[0] and "borrows" in found.method.notes[0]
     assert not any("plainly" in note for note in found.method.notes)
 
