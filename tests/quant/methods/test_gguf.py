@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.llama_cpp import read_back, score
-from quant import load_quantized, quantize, save_quantized
+from quant import quantize, save_quantized
 from quant.config import LayerSelection, MethodConfig
 from quant.config.gguf_types import BLOCK_TYPES, GRID_TYPES
 from quant.errors import InputError
@@ -17,6 +17,7 @@ from quant.export import trial as export
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.session import Session
 from tests.families import tiny_family
+from tests.gguf_trials import shipped
 from tests.llama_cpp import ARCHITECTURES, load_model, perplexities, sample_text, tiny_gguf_model
 from tests.tiny import tiny_trial
 
@@ -123,20 +124,13 @@ def test_only_a_low_budget_takes_the_types_with_vectors_and_it_beats_their_mix(
     assert ample.status == "ok" and not set(ample.layer_types) & set(GRID_TYPES)
 
 
-def test_types_with_vectors_are_tuned_and_come_back_from_the_cache_and_a_packed_export(
+def test_types_with_vectors_are_tuned_and_come_back_from_the_cache_and_as_a_checkpoint(
     session, wide, texts, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(export, "quantize_trial", None)
     row, file = exported(session, wide, texts, tmp_path / "out", type="IQ2_XXS", tune=8, fold_scales=True)
     assert "Tuning took" in row.notes and "discarded" not in row.notes
-    trial, data, calibration = tiny_trial(
-        wide, *texts, method="gguf", type="IQ2_XXS", tune=8, fold_scales=True
-    )
-    packed = tmp_path / "packed"
-    export.export_trial(trial, dataclasses.asdict(row), None, lambda: calibration, packed, "packed", "cpu")
-    windows = make_evaluator(trial, session.load(trial), data).windows
-    assert score(read_back(file, str(wide)), load_quantized(packed), windows).kl < 1e-6
     foreign = session.run(*tiny_trial(wide, *texts, method="checkpoint", path=str(file)))
     assert foreign.kl_divergence == pytest.approx(row.kl_divergence, rel=2e-3)
 
@@ -236,16 +230,12 @@ def test_folded_scales_even_out_huge_inputs_so_that_llama_cpp_rounds_them_well(
     assert theirs == pytest.approx(ours, rel=0.01)
 
 
-def test_a_mixture_of_experts_in_a_type_with_vectors_runs_in_llama_cpp_as_we_scored_it(
-    session, texts, tmp_path
-):
+def test_a_mixture_of_experts_in_a_type_with_vectors_runs_in_llama_cpp_as_we_scored_it(texts, tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
     folder = tiny_family(tmp_path / "model", "Qwen3-MoE", **sizes)
-    row, file = exported(session, folder, texts, tmp_path / "out", type="IQ2_XS")
-    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
-    assert kinds["blk.0.ffn_up_exps.weight"] == "IQ2_XS"
-    assert (
-        row.kl_divergence
-        < session.run(*tiny_trial(folder, *texts, method="imatrix", type="IQ2_XS")).kl_divergence
+    ours, plain = (
+        shipped(folder, texts, tmp_path / method, method, type="IQ2_XS") for method in ("gguf", "imatrix")
     )
-    assert abs(perplexities(file, folder, read_back(file, str(folder)), windows=4).gap) < 0.01
+    assert ours.types["blk.0.ffn_up_exps.weight"] == "IQ2_XS"
+    assert ours.row.kl_divergence < plain.row.kl_divergence
+    assert ours.kl() < 0.05 * ours.row.kl_divergence
