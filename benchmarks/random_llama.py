@@ -30,6 +30,9 @@ def _shapes(hidden: int, intermediate: int, blocks: int, heads: int, vocabulary:
 SHAPES = {
     "8B": _shapes(4096, 14336, 32, 32, 128256),
     "70B": _shapes(8192, 28672, 80, 64, 128256),
+    "30B-A3B": _shapes(2048, 6144, 48, 32, 151936)
+    | {"num_key_value_heads": 4, "head_dim": 128, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "tiny": _shapes(128, 256, 2, 2, 512),
 }
 # Each method's settings, and the most bare forward passes that a warm trial of it may take.
@@ -39,6 +42,7 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
     "comb": ({"method": "comb", "function": "asinh", "bits": 4}, 3),
     "gptq": ({"method": "gptq", "bits": 4, "group_size": 128}, 10),
     "gguf": ({"method": "gguf", "type": "Q4_K_M"}, 15),
+    "gguf-iq2": ({"method": "gguf", "type": "IQ2_M"}, 20),
     "awq": ({"method": "awq", "bits": 4, "group_size": 128}, 3),
     "w8a8": ({"method": "woq", "bits": 8, "activations": "int8", "smoothquant": 0.5}, 3),
     "fp8-static-kv": (
@@ -53,11 +57,12 @@ TARGETS: dict[str, tuple[dict[str, Any], float]] = {
 
 
 def build(shapes: dict[str, int], device: str) -> Any:
-    """The model in bfloat16."""
+    """The model in bfloat16. With experts it is a Qwen3."""
     torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig if "num_experts" in shapes else transformers.LlamaConfig
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**shapes), dtype=torch.bfloat16
+            config(**shapes), dtype=torch.bfloat16, experts_implementation="eager"
         )
     return model.eval().requires_grad_(False)
 

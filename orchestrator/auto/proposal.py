@@ -83,12 +83,13 @@ def propose(
     trust_remote_code: bool = False,
     only_data: bool = False,
     local: bool = False,
+    gguf_template: str | None = None,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
 
     effort_name = effort_name or ("high" if node.gpus else "low")
-    source: Any = {"path": model, "trust_remote_code": True} if trust_remote_code else model
+    source = {"path": model, "trust_remote_code": trust_remote_code, "gguf_template": gguf_template}
     first = _checked(
         {
             "models": [source],
@@ -105,7 +106,7 @@ def propose(
     plan, (dataset,) = make_plan(first), first.datasets
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
     candidates = choose_candidates(skeleton, goal, local)
-    effort = _fitted(EFFORTS[effort_name].for_width(max(layer.columns for layer in skeleton.layers)), plan)
+    effort = _fitted(_for_layers(EFFORTS[effort_name], skeleton), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
@@ -143,7 +144,11 @@ def folder_name(model: str, goal: Goal) -> str:
     >>> folder_name("phi", Goal("vllm", 100, 0.05))
     'phi-vllm-100MB-kl0.05'
     """
-    limits = [goal.max_size_mb and f"{goal.max_size_mb:.12g}MB", goal.max_kl and f"kl{goal.max_kl:.12g}"]
+    limits = [
+        goal.max_size_mb and f"{goal.max_size_mb:.12g}MB",
+        goal.max_bits and f"{goal.max_bits:.12g}bits",
+        goal.max_kl and f"kl{goal.max_kl:.12g}",
+    ]
     return "-".join([model, goal.runtime, *(limit for limit in limits if isinstance(limit, str))])
 
 
@@ -199,6 +204,15 @@ def _plain(entry: Entry) -> Entry:
 
 def _bits(entry: Entry) -> Entry:
     return {"bits": entry["bits"]} if "bits" in entry else {}
+
+
+def _for_layers(effort: Effort, skeleton: "Skeleton") -> Effort:
+    from quant.models.layers import routed_share
+
+    layers = skeleton.layers
+    experts = max((layer.columns for layer in layers if layer.kind == "experts"), default=0)
+    effort = effort.for_width(max(layer.columns for layer in layers))
+    return effort.for_experts(experts, routed_share(skeleton.model, layers))
 
 
 def _fitted(effort: Effort, plan: Plan) -> Effort:

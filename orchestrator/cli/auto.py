@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
+from orchestrator.cli.spec_flags import TEMPLATE_HELP
 from orchestrator.text import count, describe_row, rough_duration
 from quant.errors import InputError
 from quant.targets.registry import DEFAULT_RUNTIME, RUNTIME_CHOICES
@@ -35,6 +36,12 @@ def auto(
         float | None,
         typer.Option(
             metavar="N", help="Find the lowest KL that fits. Default: the size of the usual choice."
+        ),
+    ] = None,
+    max_bits: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N", help="The same, with the file's size in bits for each of the model's weights."
         ),
     ] = None,
     max_kl: Annotated[
@@ -73,19 +80,25 @@ def auto(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
+    gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.choice.goal import Goal, OutOfReachError
     from orchestrator.query.runtimes import runtime_name
+    from quant.targets.registry import RUNTIMES
 
-    goal = Goal(runtime_name(runtime), max_size_mb, max_kl)
-    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-kl", max_kl)):
+    goal = Goal(runtime_name(runtime), max_size_mb, max_kl, max_bits)
+    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-bits", max_bits), ("--max-kl", max_kl)):
         if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
             raise InputError(
                 f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
             )
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
+    if gguf_template is not None and RUNTIMES[goal.runtime].container != "gguf":
+        raise InputError(
+            f"--gguf-template is for llama.cpp's files, and does not go with --for {goal.runtime}"
+        )
     say(f"Reading {model}.")
 
     from orchestrator.auto.advice import own_advice
@@ -109,7 +122,15 @@ def auto(
     try:
         with own_advice():
             proposal = propose(
-                model, data or MIXED, goal, effort, node, trust_remote_code, only_data, local=not joined
+                model,
+                data or MIXED,
+                goal,
+                effort,
+                node,
+                trust_remote_code,
+                only_data,
+                not joined,
+                gguf_template,
             )
     except OutOfReachError as error:
         print(error)
@@ -155,7 +176,7 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
     default = (
         ""
         if limited
-        else f", the size of {candidates.usual_name}; --max-size-mb or --max-kl sets another goal"
+        else f", the size of {candidates.usual_name}; --max-size-mb, --max-bits or --max-kl sets another goal"
     )
     say(f"Looking for {goal} for {proposal.model.name} under {goal.runtime}{default}.")
     tuned = (

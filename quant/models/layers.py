@@ -1,6 +1,6 @@
 """Finds the matrices of a model that are to be quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -77,6 +77,13 @@ def find_layers(
     return layers
 
 
+def routed_share(model: Any, layers: Sequence[Layer]) -> float:
+    """The share of the tokens that an average one of a model's stacked experts gets, as its configuration tells."""
+    config, experts = model.config.get_text_config(), 1 + max(layer.expert or 0 for layer in layers)
+    active = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
+    return min(1.0, next((count for count in active if isinstance(count, int) and count), experts) / experts)
+
+
 def _without_towers(
     model: Any, candidates: list[tuple[Layer, Tensor, bool]], selection: LayerSelection
 ) -> list[tuple[Layer, Tensor, bool]]:
@@ -140,7 +147,8 @@ def _kind(module: nn.Module) -> LayerKind:
     forward = type(module).forward
     if forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear"):
         return "linear"
-    return "embedding" if forward is nn.Embedding.forward else "other"
+    scaled = type(module).__name__.endswith("ScaledWordEmbedding") and "embed_scale" in module._buffers
+    return "embedding" if forward is nn.Embedding.forward or scaled else "other"
 
 
 def _is_router(model: nn.Module, path: str) -> bool:

@@ -8,6 +8,7 @@ from quant.config.model import ResolvedModel
 from quant.config.trial import digest
 from quant.errors import InputError, suggest
 from quant.models.adapter import base_of, combined_folder
+from quant.models.card import card_fingerprint
 from quant.models.checkpoint import (
     config_dtype,
     config_parameters,
@@ -15,6 +16,7 @@ from quant.models.checkpoint import (
     folder_fingerprint,
     only_dtype,
     read_config,
+    restored_dtype,
     template_fingerprint,
     tensor_summary,
 )
@@ -23,11 +25,14 @@ from quant.models.files import (
     WEIGHTS,
     has_all_weights,
     is_adapter,
+    quantization_of,
     weight_files,
     weights_entry,
 )
+from quant.models.gguf_template import with_pinned_template
 from quant.models.hub import UnknownModelError, fetch_snapshot, is_offline, snapshot_folder
 from quant.models.hub import hub_cache as hub_cache
+from quant.models.tensors import check_form
 
 MODEL_PRESETS = {
     "llama3": "meta-llama/Meta-Llama-3-8B",
@@ -45,7 +50,8 @@ class ChangedError(InputError):
 def resolve_model(model: ModelConfig) -> ResolvedModel:
     """Reads a model's configuration and fingerprints the model, without downloading its weights."""
     model, folder = _pinned(model.model_copy(update={"path": MODEL_PRESETS.get(model.path, model.path)}))
-    return _resolve_adapter(model, folder) if is_adapter(folder) else _resolve_checkpoint(model, folder)
+    resolve = _resolve_adapter if is_adapter(folder) else _resolve_checkpoint
+    return with_pinned_template(resolve(model, folder))
 
 
 def _is_local(model: ModelConfig) -> bool:
@@ -74,11 +80,17 @@ def _resolve_adapter(model: ModelConfig, folder: Path) -> ResolvedModel:
             raise InputError(f"{folder} holds no {' or '.join(ADAPTER_WEIGHTS)}")
         named, base_folder = _pinned(base_of(model, folder))
         base = _resolve_checkpoint(named, base_folder)
-        template = template_fingerprint(combined_folder(folder, base_folder))
+        combined = combined_folder(folder, base_folder)
+        template = template_fingerprint(combined)
     except InputError as error:
         raise InputError(f"adapter {model.name}: {error}") from error
     fingerprint = digest([_content(model, folder), base.fingerprint])
-    own = {"fingerprint": fingerprint, "chat_template": template, "base": base}
+    own = {
+        "fingerprint": fingerprint,
+        "chat_template": template,
+        "card": card_fingerprint(combined),
+        "base": base,
+    }
     return base.model_copy(update=model.model_dump() | own)
 
 
@@ -87,8 +99,13 @@ def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
     if _is_local(model) and weights_entry(folder) in (None, *ADAPTER_WEIGHTS):
         raise InputError(f"model {model.name}: {folder} holds none of {', '.join(WEIGHTS)}")
     _check_kind(model.name, config)
+    # Model Optimizer describes its checkpoints in a file of its own.
+    if (scheme := quantization_of(config)) or (folder / "hf_quant_config.json").exists():
+        check_form(model.name, scheme or {"quant_method": "modelopt"})
     downloaded = _is_local(model) or has_all_weights(folder)
     parameters, dtype = tensor_summary(folder) if downloaded else _hub_summary(model.path, folder.name)
+    if scheme and not downloaded:  # the Hub may count packed codes
+        parameters, dtype = max(parameters or 0, config_parameters(config) or 0), restored_dtype(config)
     sizes = config.get("text_config") or config
     return ResolvedModel(
         **model.model_dump(),
@@ -100,12 +117,11 @@ def _resolve_checkpoint(model: ModelConfig, folder: Path) -> ResolvedModel:
         config_dtype=config_dtype(config),
         shape=config_shape(config),
         chat_template=template_fingerprint(folder),
+        card=card_fingerprint(folder),
     )
 
 
 def _check_kind(name: str, config: dict) -> None:
-    if config.get("quantization_config"):
-        raise InputError(f"model {name} is quantized already; a sweep needs the original weights")
     architectures = config.get("architectures") or []
     # An encoder loads as a causal model without complaint, sees the next token, and scores far too well.
     masked = any(architecture.endswith("MaskedLM") for architecture in architectures)

@@ -1,6 +1,7 @@
 """The model that a worker holds, and the unquantized passes that its trials are compared with."""
 
 import math
+import weakref
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -12,17 +13,27 @@ from quant.cache import Cache
 from quant.config.trial import Trial
 from quant.metrics import language
 from quant.metrics.layout import Windows, content_key, first_windows, scored_positions, widest
+from quant.models.card import leave_card_unread
 from quant.models.loading import load_preprocessor, load_weights, stored_dtype
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.products import accurate_to
 from quant.progress import phase
+from quant.targets.gguf.template import use_template
 
 
 def model_key(trial: Trial) -> tuple[object, ...]:
     """Trials with the same key run on the same loaded model."""
     model = trial.model
-    return model.fingerprint, model.chat_template, model.path, model.trust_remote_code, trial.dtype
+    template = model.gguf_template, model.gguf_fingerprint
+    return (
+        model.fingerprint,
+        model.unfingerprinted,
+        model.path,
+        model.trust_remote_code,
+        trial.dtype,
+        template,
+    )
 
 
 class LoadedModel:
@@ -50,9 +61,12 @@ class LoadedModel:
     def original(self) -> Original:
         with phase("load"):
             model, held_dtype = load_weights(self.model, fetch_model(self.model), self.dtype)
+            if self.model.card is None:
+                leave_card_unread(model)
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()  # so that weights which stay do not split the allocator's old blocks
             original = Original(model, held_dtype, self.dtype, self.device, self.device_bytes)
+        use_template(original.model, self.model, weakref.ref(original.model))
         self.on_device.budget_bytes = original.spare_bytes
         return original
 

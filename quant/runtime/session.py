@@ -17,7 +17,7 @@ import transformers
 from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Forecast, Measurement, Progress, Validation
-from quant.config.trial import Trial
+from quant.config.trial import GGUF_TEMPLATE, Trial
 from quant.data import Data
 from quant.data.identity import fingerprint_for
 from quant.data.mixed import Amount
@@ -39,6 +39,7 @@ from quant.runtime.weight_cache import save_weights
 from quant.runtime.writing import write_documents
 from quant.targets.compressed.layout import served_model
 from quant.targets.compressed.schemes import ServedModel
+from quant.targets.gguf.template import check_template
 
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())
@@ -109,7 +110,7 @@ class Session:
         """The trial's model, which takes the place of any other."""
         if self._loaded is None or self._loaded.key != model_key(trial):
             old, new = self._loaded and self._loaded.model, trial.model
-            if old and old.fingerprint == new.fingerprint and old.chat_template != new.chat_template:
+            if old and old.fingerprint == new.fingerprint and old.unfingerprinted != new.unfingerprinted:
                 self._cache.clear()  # their trials have the same ids, and files of different sizes
             self._loaded = LoadedModel(trial, self.device, self.device_name, self._cache, self._device_bytes)
         return self._loaded
@@ -126,6 +127,8 @@ class Session:
         if trial.model.kind == "speech" and (folder / "generation_config.json").exists():
             skeleton.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         evaluator.check(skeleton, calibration)
+        if GGUF_TEMPLATE in trial.inputs:  # only the weights tell which layers it has
+            return check_template(skeleton, trial.model)
         try:
             method_of(self.load(trial), trial).select(skeleton, trial.layers)
         except UnsupportedError:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from quant.errors import UnsupportedError
+from quant.models.blocks import block_heads
 from quant.models.kv_cache import SCALES, quantized_caches
 from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_modules, stored_in, unquantized
+from quant.models.mtp import MtpHeads, mtp_heads
 from quant.stored import StoredWeight
 from quant.targets.compressed import served
 from quant.targets.compressed.schemes import ServedLayer, ServedModel
@@ -39,6 +41,7 @@ class CompressedLayout:
     dtype: torch.dtype
     casts: set[str]
     """The `tensors` that are saved as `dtype`."""
+    mtp: MtpHeads
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, held_dtype: torch.dtype | None = None) -> Self:
@@ -71,7 +74,9 @@ class CompressedLayout:
             if tensor.dtype in (model.dtype, held_dtype) or name.endswith(SCALES)
         }
         described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers])
-        return cls(described, pieces, tensors, list(dict.fromkeys([*matrices, *linears])), dtype, casts)
+        mtp = mtp_heads(model)
+        ignored = list(dict.fromkeys([*matrices, *linears, *mtp.ignored()]))
+        return cls(described, pieces, tensors, ignored, dtype, casts, mtp)
 
     def file_bytes(self) -> int:
         shapes: Shapes = {
@@ -82,7 +87,7 @@ class CompressedLayout:
             assert layer.scheme
             own = served.shapes(layer.scheme, layer.rows, layer.columns, self.dtype)
             shapes |= {f"{layer.name}.{name}": shape for name, shape in own.items()}
-        return safetensors_bytes(shapes, {"format": "pt"})
+        return safetensors_bytes(shapes | self.mtp.shapes(), {"format": "pt"})
 
     def state(self) -> dict[str, Tensor]:
         """All the tensors of the checkpoint, in host memory."""
@@ -94,22 +99,22 @@ class CompressedLayout:
             assert layer.scheme
             own = served.tensors(stored, layer.scheme, rows, self.dtype)
             found |= {f"{layer.name}.{name}": tensor for name, tensor in own.items()}
-        return found
+        return found | dict(self.mtp.tensors())
 
 
 def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> ServedModel:
     """What a runtime sees of a model with these layers."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
+    first, *others = dict.fromkeys(block_heads(model.config))
     return ServedModel(
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
         pluggable_attention=model.is_backend_compatible() or model._can_set_attn_implementation(),
         encoder_decoder=model.config.is_encoder_decoder,
         stateful=any(name.endswith((".D", ".time_decay")) for name, _ in model.named_parameters()),
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_size=getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads,
+        heads=first.heads,
+        kv_heads=first.kv_heads,
+        head_size=first.head_size,
+        other_heads=others,
         layers=layers,
         kv_cache=bool(quantized_caches(model)),
     )

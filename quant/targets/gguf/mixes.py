@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from quant.config.gguf_types import BLOCK_TYPES, canonical_mix
+from quant.config.gguf_types import BLOCK_TYPES, GRID_MIXES, GRID_TYPES, canonical_mix
 from quant.errors import InputError
+from quant.targets.gguf.grid_mixes import grid_base, grid_embeddings, grid_head, grid_type
 
 FLOAT_TYPES = ("F16", "BF16", "F32")
 
@@ -14,8 +15,12 @@ _SMALL_BLOCKS = {
     "Q4_K": "Q5_0",
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
-    "IQ4_XS": "IQ4_NL",
+    **dict.fromkeys(("IQ4_XS", *GRID_TYPES), "IQ4_NL"),
 }
+
+VALUE_ROLES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
+# With eight experts attention is a small part of a model, and these mixes give its output five bits.
+_FIVE_BIT_OUTPUT = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
 
 
 class Fallback(NamedTuple):
@@ -32,11 +37,18 @@ class Layout(NamedTuple):
     layers: int
     queries_per_key: int
     tied: bool
+    value_blocks: tuple[int, ...] = ()
+    """The blocks that have a value projection. Empty is all."""
+    experts: int = 0
+    downs: tuple[str, ...] = ()
+    """The names of the down projections, in the order in which llama-quantize meets them."""
 
 
 def base_type(name: str) -> str:
     """The block type of most of a mix's tensors."""
     mix = canonical_mix(name)
+    if mix in GRID_MIXES:
+        return grid_base(mix)
     return mix if mix in BLOCK_TYPES else mix.rpartition("_")[0]
 
 
@@ -49,18 +61,32 @@ def fall_back(block_type: str, columns: int) -> str:
     return _SMALL_BLOCKS.get(block_type, block_type) if columns % 32 == 0 else "F16"
 
 
-def wanted_type(name: str, tensor: str, layout: Layout) -> str:
-    """The type that a mix asks for in the matrix with this GGUF name, whatever its width."""
+def wanted_type(name: str, tensor: str, layout: Layout, columns: int = 256) -> str:
+    """The type that a mix asks for in the matrix with this GGUF name, before any fallback."""
     mix, base = canonical_mix(name), base_type(name)
-    if tensor == ("token_embd.weight" if layout.tied else "output.weight"):
+    if tensor == "output.weight" or (layout.tied and tensor.endswith("token_embd.weight")):
+        if mix in GRID_MIXES and columns % 256 == 0:
+            return grid_head(mix)
         return "Q8_0" if base == "Q8_0" else "Q6_K"
     if not tensor.startswith("blk."):
-        return base
-    _, layer, role, _ = tensor.split(".")
-    if role in ("attn_v", "attn_qkv"):
+        return grid_embeddings(mix) if mix in GRID_MIXES and tensor.endswith("token_embd.weight") else base
+    _, layer, role, *_ = tensor.split(".")
+    if mix in GRID_MIXES:
+        role = "attn_v" if role in VALUE_ROLES else role
+        before = layout.downs.index(tensor) if tensor in layout.downs else int(layer)
+        chosen = grid_type(
+            mix, role, int(layer), layout.layers, layout.queries_per_key, layout.experts, before
+        )
+        raised = role == "attn_v" and chosen == "Q4_K" and mix.startswith("IQ3") and _counts_as_70b(layout)
+        return "Q5_K" if raised else chosen
+    if layout.experts == 8 and role in (*VALUE_ROLES, "attn_k"):
+        return "Q8_0"
+    if layout.experts == 8 and role == "attn_output":
+        return "Q5_K" if mix in _FIVE_BIT_OUTPUT else base
+    if role in VALUE_ROLES:
         chosen = _value_types(int(layer), layout).get(mix, base)
         return "Q5_K" if chosen in ("Q3_K", "Q4_K") and _counts_as_70b(layout) else chosen
-    if role == "ffn_down":
+    if role.startswith("ffn_down"):
         return _down_types(int(layer), layout.layers).get(mix, base)
     if role == "attn_output":
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix, base)
@@ -69,12 +95,14 @@ def wanted_type(name: str, tensor: str, layout: Layout) -> str:
 
 def _value_types(layer: int, layout: Layout) -> dict[str, str]:
     """The mixes that give this layer's value projection more bits, and the type that each gives it."""
+    blocks = layout.value_blocks or range(layout.layers)
+    layer = blocks.index(layer)  # llama.cpp counts these projections, and not the blocks
     types = {"Q2_K": "Q3_K", "Q3_K_M": "Q5_K" if layer < 2 else "Q4_K", "Q3_K_L": "Q5_K"}
     if layout.queries_per_key >= 4:
         types.update(Q2_K="Q4_K", Q2_K_S="Q4_K", IQ4_NL="Q5_K", IQ4_XS="Q5_K")
     if layer < 4:
         types.update(Q4_K_S="Q5_K")
-    if _is_favoured(layer, layout.layers):
+    if _is_favoured(layer, len(blocks)):
         types.update(Q4_K_M="Q6_K", Q5_K_M="Q6_K")
     return types
 

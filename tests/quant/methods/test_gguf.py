@@ -11,13 +11,15 @@ import torch
 from benchmarks.llama_cpp import read_back, score
 from quant import quantize, save_quantized
 from quant.config import LayerSelection, MethodConfig
-from quant.config.gguf_types import BLOCK_TYPES
+from quant.config.gguf_types import BLOCK_TYPES, GRID_TYPES
 from quant.errors import InputError
 from quant.export import trial as export
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.session import Session
+from tests.families import tiny_family
+from tests.gguf_trials import shipped
 from tests.llama_cpp import ARCHITECTURES, load_model, perplexities, sample_text, tiny_gguf_model
-from tests.tiny import tiny_model, tiny_trial
+from tests.tiny import tiny_trial
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 
@@ -72,7 +74,8 @@ def types_in(file):
 def test_a_file_of_each_type_has_the_rows_kl_and_size_and_runs_in_llama_cpp(
     session, wide, texts, tmp_path, name
 ):
-    row, file = exported(session, wide, texts, tmp_path / "out", type=name, pure=True)
+    mix = "IQ2_M" if name == "IQ2_S" else name  # the mix IQ2_S is made of IQ2_XS
+    row, file = exported(session, wide, texts, tmp_path / "out", type=mix, pure=True)
     assert set(types_in(file).values()) == set(row.layer_types) == {name}
     assert (row.kernel, row.time_ms, row.bits) == ("simulated", None, int(name.removeprefix("I")[1]))
     assert row.quantized_fraction > 0.99
@@ -109,12 +112,35 @@ def test_a_budget_is_filled_and_beats_the_mix_of_its_size(session, texts, tmp_pa
     assert row.kl_divergence < mix.kl_divergence
 
 
+def test_only_a_low_budget_takes_the_types_with_vectors_and_it_beats_their_mix(
+    session, wide, texts, tmp_path
+):
+    mix = session.run(*tiny_trial(wide, *texts, method="gguf", type="IQ2_M"))
+    row, _ = exported(session, wide, texts, tmp_path / "out", target_mb=mix.file_size_mb)
+    assert row.file_size_mb <= mix.file_size_mb and row.kl_divergence < mix.kl_divergence
+    assert set(row.layer_types) & set(GRID_TYPES)
+    four_bits = session.run(*tiny_trial(wide, *texts, method="gguf", type="IQ4_XS", pure=True)).file_size_mb
+    ample = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.96 * four_bits))
+    assert ample.status == "ok" and not set(ample.layer_types) & set(GRID_TYPES)
+
+
+def test_types_with_vectors_are_tuned_and_come_back_from_the_cache_and_as_a_checkpoint(
+    session, wide, texts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(export, "quantize_trial", None)
+    row, file = exported(session, wide, texts, tmp_path / "out", type="IQ2_XXS", tune=8, fold_scales=True)
+    assert "Tuning took" in row.notes and "discarded" not in row.notes
+    foreign = session.run(*tiny_trial(wide, *texts, method="checkpoint", path=str(file)))
+    assert foreign.kl_divergence == pytest.approx(row.kl_divergence, rel=2e-3)
+
+
 def test_a_budget_that_cannot_be_met_names_the_smallest_that_can(session, wide, texts):
     refused = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.01))
     smallest = float(refused.error.split()[-2])
     assert refused.status == "skipped"
     assert set(session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest)).layer_types) == {
-        "Q2_K"
+        "IQ1_S"
     }
     assert (
         session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=smallest - 0.001)).status == "skipped"
@@ -166,9 +192,9 @@ def test_a_model_that_llama_cpp_cannot_take_is_skipped_with_the_cause(
     session, text_file, calibration_file, tmp_path
 ):
     row = session.run(
-        *tiny_trial(tiny_model(tmp_path, "mixtral"), text_file, calibration_file, method="gguf", type="Q4_0")
+        *tiny_trial(tiny_family(tmp_path, "OLMo 2"), text_file, calibration_file, method="gguf", type="Q4_0")
     )
-    assert (row.status, "mixtral" in row.error.lower()) == ("skipped", True)
+    assert row.status == "skipped" and "'olmo2'" in row.error and "--gguf-template" in row.error
 
 
 @pytest.mark.parametrize(
@@ -202,3 +228,14 @@ def test_folded_scales_even_out_huge_inputs_so_that_llama_cpp_rounds_them_well(
     assert norm.max() < 10 * np.median(norm) and "LoRA" in row.notes
     theirs, ours = perplexities(file, folder, read_back(file, str(folder)))
     assert theirs == pytest.approx(ours, rel=0.01)
+
+
+def test_a_mixture_of_experts_in_a_type_with_vectors_runs_in_llama_cpp_as_we_scored_it(texts, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    folder = tiny_family(tmp_path / "model", "Qwen3-MoE", **sizes)
+    ours, plain = (
+        shipped(folder, texts, tmp_path / method, method, type="IQ2_XS") for method in ("gguf", "imatrix")
+    )
+    assert ours.types["blk.0.ffn_up_exps.weight"] == "IQ2_XS"
+    assert ours.row.kl_divergence < plain.row.kl_divergence
+    assert ours.kl() < 0.05 * ours.row.kl_divergence
