@@ -41,6 +41,13 @@ class Layer:
         return weight.T if self.transposed else weight
 
 
+def routed_share(model: Any, layers: Sequence[Layer]) -> float:
+    """The share of the tokens that an average one of a model's stacked experts gets, as its configuration tells."""
+    config, experts = model.config.get_text_config(), 1 + max(layer.expert or 0 for layer in layers)
+    active = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
+    return min(1.0, next((count for count in active if isinstance(count, int) and count), experts) / experts)
+
+
 def find_layers(
     model: nn.Module, selection: LayerSelection | None = None, with_ends: bool = False
 ) -> list[Layer]:
@@ -75,13 +82,6 @@ def find_layers(
             "List them under layers.skip to quantize the rest"
         )
     return layers
-
-
-def routed_share(model: Any, layers: Sequence[Layer]) -> float:
-    """The share of the tokens that an average one of a model's stacked experts gets, as its configuration tells."""
-    config, experts = model.config.get_text_config(), 1 + max(layer.expert or 0 for layer in layers)
-    active = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk"))
-    return min(1.0, next((count for count in active if isinstance(count, int) and count), experts) / experts)
 
 
 def _without_towers(

@@ -63,12 +63,6 @@ def sensitivities(
         yield group, found if layer.kind == "experts" else found[0]
 
 
-def _borrowed(fisher: Tensor, tokens: Tensor) -> Tensor:
-    """Moves an expert with few tokens towards the mean of its tensor, since other text may well need it more."""
-    enough = tokens.mean().clamp(1e-6, _ENOUGH_ROUTED)
-    return fisher.lerp(fisher.mean(dim=0), (1 - tokens / enough).clamp(min=0)[:, None, None])
-
-
 def embedding_sensitivity(model: Any, batches: Batches, seed: int, path: str = "") -> Tensor:
     """The Fisher information of each column of one token's embedding. A few windows are enough for that.
 
@@ -98,6 +92,12 @@ def _sample(batches: Batches) -> Batches:
     count = max(len(windows) // _SAMPLED, -(-_FEWEST_TOKENS * len(windows) // max(1, _tokens(windows))))
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0), device="cpu")
     return [windows[place] for place in sorted(order[:count].tolist())]
+
+
+def _borrowed(fisher: Tensor, tokens: Tensor) -> Tensor:
+    """Moves an expert with few tokens towards the mean of its tensor, since other text may well need it more."""
+    enough = tokens.mean().clamp(1e-6, _ENOUGH_ROUTED)
+    return fisher.lerp(fisher.mean(dim=0), (1 - tokens / enough).clamp(min=0)[:, None, None])
 
 
 def _windows(batches: Batches) -> Batches:
