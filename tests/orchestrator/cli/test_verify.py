@@ -198,9 +198,9 @@ def test_a_file_of_another_size_than_its_rows_is_discarded(tmp_path):
 
 
 def test_a_rows_size_follows_the_chat_template_and_its_id_does_not(tmp_path, text_file):
-    one = tiny_gguf_model(tmp_path / "one", num_hidden_layers=1)
+    one = tiny_gguf_model(tmp_path / "one/model", num_hidden_layers=1)
     (one / "chat_template.jinja").write_text("short")
-    two, results = shutil.copytree(one, tmp_path / "two"), tmp_path / "results"
+    two, results = shutil.copytree(one, tmp_path / "two/model"), tmp_path / "results"
     (two / "chat_template.jinja").write_text("short" + "x" * 3200)
     spec = {
         "datasets": [str(text_file)],
@@ -210,7 +210,8 @@ def test_a_rows_size_follows_the_chat_template_and_its_id_does_not(tmp_path, tex
     spec |= {"methods": [{"method": "gguf", "type": "Q8_0"}, {"method": "woq", "bits": 8}]}
 
     def run(*models):
-        rows = run_sweep(spec | {"models": list(map(str, models))}, results, in_process=True)
+        named = [{"name": model.parent.name, "path": str(model)} for model in models]
+        rows = run_sweep(spec | {"models": named}, results, in_process=True)
         return rows.set_index(["method", "model"])
 
     first, both = run(one), run(one, two)
