@@ -11,7 +11,7 @@ import gguf
 from quant.models.card import published_name, read_card
 from quant.models.files import CONFIG, chat_templates, read_json
 from quant.targets.gguf.architectures import Config
-from quant.targets.gguf.tokenizer import recognize
+from quant.targets.gguf.tokenizer import as_trained, recognize
 from quant.targets.gguf.vocabulary import add_chat_templates, add_tokenizer, definition
 
 Shapes = Mapping[str, Sequence[int]]
@@ -31,6 +31,7 @@ _SAMPLING = {
     "mirostat_eta": (float, "mirostat_eta"),
     "sequence": (str, "sequence"),
 }
+_UNREADABLE = "The front matter of the model's README.md cannot be read, so the file lacks it."
 _PHI3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 
 
@@ -42,29 +43,25 @@ def add_metadata(
     A `bare` file has only what files had when the rows of results formats 1 and 2 measured their sizes.
     """
     spec, rows = definition(tokenizer), config["vocab_size"]
-    scheme = recognize(spec)
+    scheme = recognize(spec) if bare else as_trained(spec)
     path = folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else config
     card = {} if bare else read_card(folder)
+    differences = [_UNREADABLE] if card is None else []
     general = gguf.Metadata(name="quantsweep export") if bare else _origin(folder, card or {}, shapes)
     # llama.cpp strips whitespace after added tokens if, and only if, the name has "Phi-3" in it.
     general.name = _PHI3.sub(r"\1 \2", general.name or "model") + " (Phi-3)" * scheme.strips_as_phi3
     general.set_gguf_meta_model(writer)
-    differences = ["The front matter of the model's README.md cannot be read, so the file lacks it."] * (
-        card is None
-    )
     templates = tokenizer.chat_template
     if not bare:
         differences += _add_sampling(writer, generation, rows)
         templates = templates or chat_templates(folder)  # they may be the processor's
-        if isinstance(
-            clean := read_json(folder / "tokenizer_config.json").get("clean_up_tokenization_spaces"), bool
-        ):
+        clean = read_json(folder / "tokenizer_config.json").get("clean_up_tokenization_spaces")
+        if isinstance(clean, bool):
             writer.add_bool("tokenizer.ggml.clean_spaces", clean)
     named = templates if isinstance(templates, dict) else {"default": templates}
-    differences += add_tokenizer(
-        writer, tokenizer, spec, scheme, rows, generation, named.get("default"), bare
-    )
+    template = named.get("default")
+    differences += add_tokenizer(writer, tokenizer, spec, scheme, rows, generation, template, bare)
     add_chat_templates(writer, named)
     return differences
 
@@ -89,14 +86,8 @@ def _add_sampling(writer: gguf.GGUFWriter, generation: Config, rows: int) -> lis
     unusable = []
     for key, (kind, *names) in _SAMPLING.items():
         if name := next((name for name in names if generation.get(name) is not None), None):
-            value = generation[name]
-            number = type(value) in (int, float) and abs(value) < 2**31
-            if (
-                isinstance(value, str) and value.isprintable()
-                if kind is str
-                else number and kind(value) == value
-            ):
-                getattr(writer, f"add_sampling_{key}")(kind(value))
+            if _is_valid(generation[name], kind):
+                getattr(writer, f"add_sampling_{key}")(kind(generation[name]))
             else:
                 unusable.append(name)
     if isinstance(suppressed := generation.get("suppress_tokens"), list):
@@ -105,3 +96,9 @@ def _add_sampling(writer: gguf.GGUFWriter, generation: Config, rows: int) -> lis
     return [
         f"The file lacks generation_config.json's `{name}`, which is not a valid value." for name in unusable
     ]
+
+
+def _is_valid(value: Any, kind: type) -> bool:
+    if kind is str:
+        return isinstance(value, str) and value.isprintable()
+    return type(value) in (int, float) and abs(value) < 2**31 and kind(value) == value

@@ -43,9 +43,13 @@ _PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
     (_GPT4O,): {False: "gpt-4o"},
 }
 _BY_CASE = (
-    "This tokenizer splits words where their case changes, and llama.cpp knows the case of ASCII letters only, so "
+    "Its tokenizer splits words where their case changes, and llama.cpp knows the case of ASCII letters only, so "
     "it can split a word with other capitals differently. Older builds, such as 9222, also cut words at combining "
     "marks, which changes the tokens of Hindi, Thai and other scripts that use them."
+)
+_MISCONVERTED = (
+    "Its tokenizer.json has Mistral's Tekken vocabulary with Llama 3's pattern. The scores were measured so, and "
+    "the file has Tekken's own pattern, which splits a few words differently."
 )
 _NFC = (
     "llama.cpp does not normalize text to NFC, as this tokenizer does, so it tokenizes text in another "
@@ -91,6 +95,19 @@ def recognize(spec: Spec) -> Scheme:
     scheme = (_byte_level if byte_level else _sentencepiece)(spec, normalizers, splitters)
     as_phi3, kept_spaces = _stripping(spec)
     return replace(scheme, strips_as_phi3=as_phi3, differences=(*scheme.differences, *kept_spaces))
+
+
+def as_trained(spec: Spec) -> Scheme:
+    """As `recognize`, but with Tekken's own pattern where a conversion gave its vocabulary Llama 3's."""
+    scheme, vocabulary = recognize(spec), spec["model"]["vocab"]
+    # Tekken has a thousand special tokens, and then the bytes in their order.
+    if scheme.pre == "llama-bpe" and [vocabulary.get(token) for token in ("[INST]", "Ā", "a")] == [
+        3,
+        1000,
+        1097,
+    ]:
+        return replace(scheme, pre="tekken", differences=(*scheme.differences, _MISCONVERTED, _BY_CASE))
+    return scheme
 
 
 def merges(spec: Spec) -> list[Pair]:

@@ -12,9 +12,10 @@ import transformers
 from tokenizers import pre_tokenizers as split
 
 from quant.targets.gguf.description import describe
+from quant.targets.predictions import TEXT
 from tests.llama_cpp import export_unquantized
 from tests.llama_server import llama_cpp_source, llama_server, outside
-from tests.tiny_tokenizers import PATTERNS, SAMPLES
+from tests.tiny_tokenizers import PATTERNS, SAMPLES, tiny_tokenizer
 
 slow = pytest.mark.slow
 TURNS = [{"role": role, "content": "What's 12 + 345?\n\n    x"} for role in ("user", "assistant", "user")]
@@ -154,3 +155,13 @@ def test_published_tokenizers_differ_only_as_they_are_said_to(tmp_path, name, ro
     print(f"{name}: {len(unlike)} of {len(found)} texts differ")
     assert [text for text in unlike if not may_differ(text)] == []
     assert said in differences
+
+
+@slow
+def test_a_tekken_that_was_converted_with_llama_3s_pattern_gets_its_own_back(tmp_path):
+    tokenizer, texts = published("tekken", tmp_path), ["'The' camelCase o'clock's //\n/", TEXT]
+    wanted = {text: tokenizer.encode(text, add_special_tokens=False) for text in texts}
+    tokenizer.backend_tokenizer.pre_tokenizer = tiny_tokenizer("llama-bpe").backend_tokenizer.pre_tokenizer
+    found, differences = llama_cpp_tokens(tmp_path, tokenizer, texts)
+    assert found == wanted and "Llama 3's pattern" in differences
+    assert unlike_transformers(found, tokenizer) == texts[:1]  # `verify` runs on the other
