@@ -17,7 +17,7 @@ from quant.targets.gguf.vocabulary import add_chat_templates, add_tokenizer, def
 Shapes = Mapping[str, Sequence[int]]
 
 # For each `general.sampling` key, its type and its names in generation_config.json.
-_SAMPLING = {
+_SAMPLING: dict[str, tuple[Any, ...]] = {
     "temp": (float, "temperature"),
     "top_k": (int, "top_k"),
     "top_p": (float, "top_p"),
