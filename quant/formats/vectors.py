@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from quant.formats.base import Format, Parameters, codebook_on
-from quant.formats.kernels.cpu.grid import compiled_search
 
 SIGN_RUN = 8
 """The weights whose signs are stored together."""
 IMPORTANCE = "importance"
 """A parameter [rows, groups, size] that a fit adds, and that is not stored. Which point is nearest depends on it."""
-_MOST_SCORES = 1 << 28
+# Every scale passes over these, so on a CPU they must stay in the cache.
+_MOST_SCORES, _MOST_SCORES_ON_CPU = 1 << 28, 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def nearest_points(
     variants, count, _ = points.shape
     negative = _negative(format, groups, importance)
     pulls = (groups if negative is None else torch.where(negative, -groups, groups)) * (-2 * importance)
-    places, best = (compiled_search if groups.is_cpu else plain_search)(values, pulls, importance, scales)
+    places, best = _search(values, pulls, importance, scales)
     if variants > 1:
         places, best = places + best % variants * count, best // variants
     codes = points.flatten(0, 1).index_select(0, places.flatten()).view(groups.shape)
@@ -78,7 +78,7 @@ def _negative(format: VectorFormat, groups: Tensor, importance: Tensor) -> Tenso
     return (negative ^ torch.zeros_like(negative).scatter_(-1, cheapest, odd)).flatten(-2)
 
 
-def plain_search(values: Tensor, pulls: Tensor, importance: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def _search(values: Tensor, pulls: Tensor, importance: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Scores all of a grid's `values` [variants, points, length] by two products, which serve all the scales.
 
     Under the scale s, a point p adds s · (s · importance · p² + pulls · p) to the error. Returns each vector's point
@@ -86,7 +86,8 @@ def plain_search(values: Tensor, pulls: Tensor, importance: Tensor, scales: Tens
     """
     variants, count, length = values.shape
     table, size = values.flatten(0, 1).T, pulls.shape[-1]
-    step = max(1, _MOST_SCORES // (size // length * variants * count))
+    most = _MOST_SCORES_ON_CPU if pulls.is_cpu else _MOST_SCORES
+    step = max(1, most // (size // length * variants * count))
 
     def search(pulls: Tensor, importance: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         shape = (len(pulls), -1, variants, count)

@@ -21,11 +21,9 @@ def problem(*experts, seed=0):
     return 0.02 * weight, hessian
 
 
-@pytest.mark.parametrize("search", ["compiled_search", "plain_search"])
 @pytest.mark.parametrize("name", ["IQ3_S", "IQ2_S", "IQ1_M", "IQ1_S"])
-def test_both_searches_find_the_scale_and_points_that_trying_all_finds(monkeypatch, name, search):
-    monkeypatch.setattr(vectors, "compiled_search", getattr(vectors, search))
-    monkeypatch.setattr(vectors, "_MOST_SCORES", 1 << 15)
+def test_the_search_finds_the_scale_and_points_that_trying_all_finds(monkeypatch, name):
+    monkeypatch.setattr(vectors, "_MOST_SCORES_ON_CPU", 1 << 15)
     format, generator, decoder = (
         GGUF_FORMATS[name],
         torch.Generator().manual_seed(0),
