@@ -15,7 +15,7 @@ from quant.models.loading import load_weights
 from quant.models.original import Original
 from quant.models.sources import resolve_model
 from quant.runtime.pipeline import quantize_layers
-from quantsweep import load_quantized
+from quantsweep import load_quantized, quantize
 from tests.architectures import TEXT, marked, random_model, save_model
 from tests.exports import IDS, export, logits, perplexity, sweep
 
@@ -23,7 +23,7 @@ from tests.exports import IDS, export, logits, perplexity, sweep
 @pytest.mark.parametrize("family", marked(TEXT))
 def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family):
     folder = save_model(tmp_path / "model", family)
-    methods = {"method": "gptq", "bits": 4}, {"method": "nf4"}, {"method": "woq", "target_bits": 6}
+    methods = {"method": "gptq", "bits": 4}, {"method": "hqq", "bits": 4}, {"method": "woq", "target_bits": 6}
     base, gptq, plain, mixed = sweep(tmp_path, folder, *methods)
     assert "unused" not in str(base.notes) and plain.kl_divergence > 0
     tokenizer = t.AutoTokenizer.from_pretrained(folder)
@@ -36,6 +36,15 @@ def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family)
     ):
         reloaded = load(export(tmp_path, row, format))
         assert perplexity(reloaded, tokenizer, tmp_path) == pytest.approx(row.perplexity, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", marked(TEXT, ["gemma4_moe", "deepseek_v3"]))
+def test_folded_scales_and_an_fp8_cache_stay_near_the_original(family):
+    model = random_model(family)
+    wanted = logits(model)
+    for settings, allowed in ({"method": "awq"}, 0.1), ({"method": "woq", "kv_cache": "fp8"}, 0.3):
+        found = logits(quantize(model, **settings, bits=8, calibration=IDS))
+        assert 0 < (found - wanted).norm(dim=-1).median() < allowed * wanted.norm(dim=-1).median()
 
 
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
