@@ -74,5 +74,9 @@ class _Cache:
         states = self._transform(keys, values)
         return states if self._cache is None else self._cache.update(*states, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        """Llama 4 asks for it in its blocks without RoPE."""
+        return 0 if self._cache is None else self._cache.get_seq_length(*args, **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)

@@ -1,5 +1,7 @@
 """Each architecture goes from a folder through calibrated trials to exports that give the rows' scores."""
 
+import re
+
 import pytest
 import torch
 import transformers as t
@@ -23,12 +25,13 @@ from tests.exports import IDS, export, logits, perplexity, sweep
 @pytest.mark.parametrize("family", marked(TEXT))
 def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family):
     folder = save_model(tmp_path / "model", family)
-    methods = {"method": "gptq", "bits": 4}, {"method": "hqq", "bits": 4}, {"method": "woq", "target_bits": 6}
-    base, gptq, plain, mixed = sweep(tmp_path, folder, *methods)
-    assert "unused" not in str(base.notes) and plain.kl_divergence > 0
+    methods = {"method": "gptq", "bits": 4}, {"method": "woq", "bits": 8}, {"method": "woq", "target_bits": 6}
+    base, gptq, *others = sweep(tmp_path, folder, *methods)
+    mixed, plain = sorted(others, key=lambda row: row.bits_per_weight)
+    assert "unused" not in str(base.notes)
     tokenizer = t.AutoTokenizer.from_pretrained(folder)
     assert base.perplexity == pytest.approx(perplexity(random_model(family), tokenizer, tmp_path), rel=1e-4)
-    assert 0 < mixed.kl_divergence < gptq.kl_divergence
+    assert 0 < plain.kl_divergence < mixed.kl_divergence < gptq.kl_divergence
     assert mixed.bits_per_weight <= 6
     for row, format, load in (
         (mixed, "packed", load_quantized),
@@ -38,11 +41,12 @@ def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family)
         assert perplexity(reloaded, tokenizer, tmp_path) == pytest.approx(row.perplexity, rel=1e-4)
 
 
-@pytest.mark.parametrize("family", marked(TEXT, ["gemma4_moe", "deepseek_v3"]))
+@pytest.mark.parametrize("family", marked(TEXT, ["gemma4_moe", "llama4_text"]))
 def test_folded_scales_and_an_fp8_cache_stay_near_the_original(family):
     model = random_model(family)
     wanted = logits(model)
-    for settings, allowed in ({"method": "awq"}, 0.1), ({"method": "woq", "kv_cache": "fp8"}, 0.3):
+    cached = [({"method": "woq", "kv_cache": "fp8"}, 0.3)] * (family != "deepseek_v3")  # its cache is latent
+    for settings, allowed in [({"method": "awq"}, 0.1), *cached]:
         found = logits(quantize(model, **settings, bits=8, calibration=IDS))
         assert 0 < (found - wanted).norm(dim=-1).median() < allowed * wanted.norm(dim=-1).median()
 
@@ -95,7 +99,7 @@ def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
         name: w for name, w in source.state_dict().items() if "language" not in name and "lm_head" not in name
     }
     assert towers
-    assert all(".layers." in layer["name"] and "vis" not in layer["name"] for layer in mixed.layer_errors)
+    assert all(re.match(r"model\.(layers|language_model)\.", layer["name"]) for layer in mixed.layer_errors)
     whole = t.AutoModelForImageTextToText.from_pretrained
     for row, format, load in (
         (mixed, "packed", load_quantized),
