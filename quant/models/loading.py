@@ -134,6 +134,11 @@ def load_weights(model: ResolvedModel, folder: Path, dtype: torch.dtype) -> tupl
         assert narrow is not None
         loaded = _load(model, folder, narrow)
         if all(buffer.dtype != narrow for buffer in loaded.buffers()):  # else a constant was rounded
+            for (
+                weight
+            ) in loaded.parameters():  # some routers were widened, which a row's sizes could not tell
+                if weight.dtype == torch.float32:
+                    weight.data = weight.data.to(narrow)
             return loaded, narrow
     return _load(model, folder, dtype), dtype
 

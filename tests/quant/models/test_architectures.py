@@ -117,6 +117,13 @@ def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
             )
 
 
+def test_a_row_has_the_size_of_its_export_where_buffers_stay_in_float32(tmp_path):
+    folder = save_model(tmp_path / "model", "gemma4_text", torch.bfloat16, hidden_size_per_layer_input=32)
+    _, row = sweep(tmp_path, folder, {"method": "woq", "bits": 4, "group_size": 32})
+    out = export(tmp_path, row, "compressed-tensors")
+    assert row.file_size_mb == (out / "model.safetensors").stat().st_size / 1e6
+
+
 def test_only_a_pattern_that_names_a_tower_selects_it():
     model = random_model("gemma3")
 
