@@ -68,10 +68,13 @@ class CompressedLayout:
         linears = [
             path for path, one in model.named_modules(remove_duplicate=False) if isinstance(one, nn.Linear)
         ]
+        # `place` never narrows a buffer, such as a router's bias.
+        buffers = tuple({f".{name.rpartition('.')[2]}" for name, _ in model.named_buffers() if name in state})
         casts = {
             name
             for name, tensor in tensors.items()
-            if tensor.dtype in (model.dtype, held_dtype) or name.endswith(SCALES)
+            if (tensor.dtype in (model.dtype, held_dtype) and not name.endswith(buffers))
+            or name.endswith(SCALES)
         }
         described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers])
         mtp = mtp_heads(model)
