@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,9 +37,7 @@ class Candidate(NamedTuple):
 
 def weigh_lookups(method: "WholeFileMethod", work: Work) -> None:
     """Finds what an error in each column of the embeddings costs a token that looks it up."""
-    model: Any = work.original.model
-    scale = float(getattr(model.get_input_embeddings(), "embed_scale", 1.0))  # as Gemma's have
-    method.lookup_cost = work.calibration.embedding_sensitivity(work.original, method.seed) * scale**2
+    method.lookup_cost = work.calibration.embedding_sensitivity(work.original, method.seed)
 
 
 def fill_file(method: "WholeFileMethod", work: Work) -> None:
@@ -85,7 +83,7 @@ class WholeFileMethod(CodebookMethod):
     supported_bits = ()
     settings = ("target_mb", "tune", "damping", "fold_scales")
     calibrated = fits_weighted = rounds_by_gptq = True
-    transform_steps = (even_inputs,)
+    transform_steps: ClassVar[Sequence[Step]] = (even_inputs,)
     allocate_steps: ClassVar[Sequence[Step]] = (weigh_lookups, fill_file)
     lookup_cost: Tensor | None = None
 

@@ -45,11 +45,16 @@ def sensitivities(
             yield [layer], torch.stack([first * (tokens / len(windows)), (everywhere - first).clamp(min=0)])
 
 
-def embedding_sensitivity(model: Any, batches: Batches, seed: int) -> Tensor:
-    """The Fisher information of each column of one token's embedding. A few windows are enough for that."""
+def embedding_sensitivity(model: Any, batches: Batches, seed: int, path: str = "") -> Tensor:
+    """The Fisher information of each column of one token's embedding. A few windows are enough for that.
+
+    The `path` names a table other than the model's input embeddings.
+    """
     stream, windows = Stream(model, [], batches), _windows(batches)[:_EMBEDDING_WINDOWS]
-    (total,) = _fisher(stream, [stream.model.get_input_embeddings()], windows, seed)
-    return total[1] / _tokens(windows)
+    table = stream.model.get_submodule(path) if path else stream.model.get_input_embeddings()
+    (total,) = _fisher(stream, [table], windows, seed)
+    scale = getattr(table, "embed_scale", None)
+    return total[1] / _tokens(windows) * (1.0 if scale is None else float(scale) ** 2)
 
 
 def summed_tokens(batches: Batches) -> int:
