@@ -171,7 +171,6 @@ ROWS = {
     "docs/reference/export.md": 3,
     "docs/reference/measurements.md": 2,
     "docs/reference/methods.md": 4,
-    "docs/reference/mlx.md": 5,
     "docs/reference/models.md": 0,
     "docs/reference/nonlinear.md": 2,
     "docs/reference/spec.md": 0,
