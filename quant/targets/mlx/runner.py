@@ -14,8 +14,11 @@ def _not_here(cause: str) -> NoReturn:
 
 
 def _predict(job: dict[str, Any]) -> None:
-    import mlx.core as mx
-    from mlx_lm import utils
+    try:
+        import mlx.core as mx
+        from mlx_lm import utils
+    except (ImportError, ValueError) as error:  # the latter is a limit on open files that it cannot raise
+        _not_here(f"it does not start on this machine: {' '.join(str(error).split())}")
 
     trust = {"trust_remote_code": job["trust"]}
     model, tokenizer = utils.load(job["folder"], tokenizer_config=trust, lazy=True)
