@@ -77,6 +77,11 @@ def find_layers(
     return layers
 
 
+def all_layers(model: nn.Module) -> list[Layer]:
+    """Every matrix, whether or not it is selected or can be quantized."""
+    return [layer for layer, _, _ in _candidates(model)]
+
+
 def _without_towers(
     model: Any, candidates: list[tuple[Layer, Tensor, bool]], selection: LayerSelection
 ) -> list[tuple[Layer, Tensor, bool]]:
