@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange
 from transformers.utils import cached_file
 
 from quant.config.model import ResolvedModel
@@ -32,6 +34,19 @@ def export_dtype(model: ResolvedModel, held: torch.dtype) -> torch.dtype:
         return held
     source = model.base or model  # an adapter is merged in float32
     return stored_dtype(fetch_model(source)) or getattr(torch, source.config_dtype or "float32")
+
+
+def published_conversions(model: Any) -> list[Any]:
+    """What transformers does to the names and tensors of a published checkpoint, and undoes as it saves the model.
+
+    It cannot know whether a checkpoint had an optional prefix, and would write none. A CLIP or SigLIP tower was
+    published with `vision_model.`, and vLLM needs that.
+    """
+    return [
+        each
+        for each in get_model_conversion_mapping(model, add_legacy=False)
+        if not isinstance(each, PrefixChange) or each.prefix_to_remove == "vision_model"
+    ]
 
 
 def with_towers(model: Any) -> Any:

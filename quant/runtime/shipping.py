@@ -1,11 +1,14 @@
 """What a row says about its export: the size of the file, and the runtimes that load it."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from quant.config.catalog import method_info
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
 from quant.models.checkpoint import weight_files
+from quant.models.layers import all_layers
 from quant.models.original import Original
 from quant.models.sources import fetch_model
 from quant.models.whole import with_towers
@@ -15,6 +18,8 @@ from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.layout import served_model
 from quant.targets.container import Plan, Shipment
 from quant.targets.registry import CONTAINERS
+
+_MOST_NAMED = 6
 
 
 def describe_export(
@@ -35,6 +40,23 @@ def describe_export(
         dtypes = method.export_dtype, method.compute_dtype, original.held_dtype
         size, verdict = _planned(row, Shipment(model, quantized.weights, trial.method, *dtypes))
     row.file_size_mb, row.runs_on = size / 1e6, verdict.runs_on
+    if note := unquantized_note(original.model, trial.layers.skip):
+        row.note(note)
+
+
+def unquantized_note(model: Any, skip: Sequence[str]) -> str | None:
+    """Says which of these patterns leave layers unquantized, and what share of the model's weights those are."""
+    layers = all_layers(model) if skip else []
+    left = {each: [layer for layer in layers if fnmatchcase(layer.path, each)] for each in skip}
+    if not (names := [each for each, found in left.items() if found]):
+        return None
+    count = sum(layer.rows * layer.columns for layer in set().union(*left.values()))
+    share = 100 * count / sum(weight.numel() for weight in model.parameters())
+    listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (
+        len(names) > _MOST_NAMED
+    )
+    amount = f"{share:.1f}%" if share >= 0.1 else "under 0.1%"
+    return f"The layers {listed} stay unquantized, and hold {amount} of the weights."
 
 
 def _planned(row: Measurement, shipment: Shipment) -> Plan:

@@ -68,7 +68,7 @@ class Activations:
             down = "|".join(_DOWN)
             part = f"({down})" if path.endswith(_DOWN) else rf"(?!{down})\w+"
             number = r"\d+" if expert is None else expert
-            pattern = rf"\.{found[1]}\.\w+\.experts\.{number}\.{part}$"
+            pattern = rf"\.{found[1]}\.(\w+\.)?experts\.{number}\.{part}$"
         else:
             pattern = rf"\.{found[1]}\.{re.escape(found[2])}$"
         tower = bool(_OTHER_TOWERS.search(path))

@@ -18,8 +18,9 @@ from quant.extras import require_extra
 from quant.models.foreign import is_gguf
 from quant.models.whole import with_towers
 from quant.targets.base import Conditions, Verdict, noted_causes, read_runs_on
-from quant.targets.compressed import COMPRESSED, TRANSFORMERS
+from quant.targets.compressed import COMPRESSED, TRANSFORMERS, stacked
 from quant.targets.compressed.layout import CompressedLayout
+from quant.targets.compressed.names import aliases
 from quant.targets.compressed.schemes import Scheme
 from quant.targets.compressed.served import has_exact_scales, scheme_of
 from quant.targets.container import HERE, Container, Plan, Shipment, code_block, escaped
@@ -69,7 +70,7 @@ class Compressed(Container):
         plain.save_pretrained(folder, state_dict=layout.state(), save_original_format=False)
 
     def usage(self, model: Any, folder: Path) -> list[str]:
-        _, verdict = _judged(with_towers(model))
+        _, verdict = _judged(model := with_towers(model))
         found = [" ".join([f"It runs on {' and '.join(verdict.runs_on)}.", *map(escaped, verdict.notes)])]
         for name, conditions in verdict.loads.items():
             if name == TRANSFORMERS.name:
@@ -125,7 +126,10 @@ def _config(layout: CompressedLayout, model: Any) -> dict[str, Any]:
     members: dict[Any, list[str]] = defaultdict(list)
     heads: list[str] = []
     for layer, path, *_ in layout.pieces:
-        names = [layer.name] if layer.expert else [layer.name, path]
+        if layer.expert:
+            members[layer.scheme].append(stacked.pattern(layer.name) if layer.stacked else layer.name)
+            continue
+        names = [layer.name, path]
         members[layer.scheme] += names
         heads += names if model.get_submodule(path) is model.get_output_embeddings() else []
     commonest = max(members, key=lambda scheme: len(members[scheme]))
@@ -136,7 +140,7 @@ def _config(layout: CompressedLayout, model: Any) -> dict[str, Any]:
         "format": containers.pop() if len(containers) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {
-            f"group_{number}": {"targets": list(dict.fromkeys(names)), **_group(scheme)}
+            f"group_{number}": {"targets": aliases(model, names), **_group(scheme)}
             for number, (scheme, names) in enumerate(members.items())
         },
         "kv_cache_scheme": _numbers("fp8", 8, "tensor") if layout.model.kv_cache else None,

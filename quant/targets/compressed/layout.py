@@ -1,22 +1,30 @@
 """The layers and tensors of a compressed-tensors export, under the names that the original checkpoint gives them."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from quant.errors import UnsupportedError
 from quant.models.blocks import block_heads
 from quant.models.kv_cache import SCALES, quantized_caches
+from quant.models.layers import Layer, all_layers
 from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_modules, stored_in, unquantized
 from quant.stored import StoredWeight
-from quant.targets.compressed import served
+from quant.targets.compressed import served, stacked
+from quant.targets.compressed.names import aliases, renamed
 from quant.targets.compressed.schemes import ServedLayer, ServedModel
 from quant.targets.safetensors_file import Shapes, safetensors_bytes
+
+
+class LayerError(UnsupportedError):
+    """The format has no place for the module at `path`, however it is quantized."""
+
+    def __init__(self, cause: str, path: str) -> None:
+        super().__init__(cause)
+        self.path = path
 
 
 class Piece(NamedTuple):
@@ -36,10 +44,12 @@ class CompressedLayout:
     tensors: dict[str, Tensor]
     """The unquantized ones, each once, in the type that the model holds them in."""
     ignored: list[str]
-    """The unquantized layers, under the checkpoint's names and under transformers'."""
+    """The unquantized layers, under every name that a runtime may know them by."""
     dtype: torch.dtype
     casts: set[str]
     """The `tensors` that are saved as `dtype`."""
+    interleaved: bool
+    """Whether its experts' tensors have the names and the layout that vLLM asks of GPT-OSS."""
 
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, held_dtype: torch.dtype | None = None) -> Self:
@@ -48,18 +58,18 @@ class CompressedLayout:
             if not hasattr(attention, "k_proj") and not hasattr(attention, "qkv_proj"):
                 raise UnsupportedError(f"it has no place for the KV cache's scales in {path}")
         pieces = _grouped_alike(list(_pieces(model)))
-        state = unquantized(model)
+        state = stacked.with_split_stacks(model, unquantized(model))
         tables = {f"{path}.weight" for path, one in model.named_modules() if isinstance(one, nn.Embedding)}
         first = {
             id(tensor): name
             for name in [*reversed(state), *sorted(tables)]
             if (tensor := state[name]) is not None
         }
-        tensors = _renamed(model, {name: state[name].detach() for name in first.values()})
+        tensors = renamed(model, {name: state[name].detach() for name in first.values()})
         plain = {name: tensor for name, tensor in state.items() if name not in tables and tensor.ndim > 1}
         matrices = {
             name.removesuffix(".weight"): tensor
-            for name, tensor in _renamed(model, plain).items()
+            for name, tensor in renamed(model, plain).items()
             if tensor.ndim == 2 and name.endswith(".weight")
         }
         layers = [ServedLayer(name, len(one), one.shape[1], None) for name, one in matrices.items()]
@@ -71,8 +81,10 @@ class CompressedLayout:
             for name, tensor in tensors.items()
             if tensor.dtype in (model.dtype, held_dtype) or name.endswith(SCALES)
         }
-        described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers])
-        return cls(described, pieces, tensors, list(dict.fromkeys([*matrices, *linears])), dtype, casts)
+        stacks = list(_stacked_layers(model))
+        described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers, *stacks])
+        ignored = aliases(model, [*matrices, *linears, *(stacked.pattern(one.name) for one in stacks)])
+        return cls(described, pieces, tensors, ignored, dtype, casts, stacked.is_interleaved(model))
 
     def file_bytes(self) -> int:
         shapes: Shapes = {
@@ -82,25 +94,36 @@ class CompressedLayout:
         for layer, *_ in self.pieces:
             assert layer.scheme
             own = served.shapes(layer.scheme, layer.rows, layer.columns, self.dtype)
-            shapes |= {f"{layer.name}.{name}": shape for name, shape in own.items()}
+            for part, (kind, shape) in own.items():
+                name, turned = self._place(layer, part)
+                shapes[name] = kind, shape[::-1] if turned else shape
         return safetensors_bytes(shapes, {"format": "pt"})
 
     def state(self) -> dict[str, Tensor]:
         """All the tensors of the checkpoint, in host memory."""
         found = {
-            name: tensor.to("cpu", self.dtype if name in self.casts else tensor.dtype)
+            name: tensor.to("cpu", self.dtype if name in self.casts else tensor.dtype).contiguous()
             for name, tensor in self.tensors.items()
         }
         for layer, _, stored, rows in self.pieces:
             assert layer.scheme
-            own = served.tensors(stored, layer.scheme, rows, self.dtype)
-            found |= {f"{layer.name}.{name}": tensor for name, tensor in own.items()}
+            for part, tensor in served.tensors(stored, layer.scheme, rows, self.dtype).items():
+                name, turned = self._place(layer, part)
+                found[name] = tensor.T.contiguous() if turned else tensor
         return found
+
+    def _place(self, layer: ServedLayer, part: str) -> tuple[str, bool]:
+        """The name of one of a layer's tensors, and whether it is transposed."""
+        if not (self.interleaved and layer.stacked and layer.scheme):
+            return f"{layer.name}.{part}", False
+        packed = layer.scheme.container.endswith("pack-quantized")
+        return stacked.interleaved_name(layer.name, part), stacked.is_turned(part, packed)
 
 
 def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> ServedModel:
     """What a runtime sees of a model with these layers."""
     first, *others = dict.fromkeys(block_heads(model.config))
+    config = model.config.get_text_config()
     return ServedModel(
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
@@ -111,50 +134,75 @@ def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> S
         kv_heads=first.kv_heads,
         head_size=first.head_size,
         other_heads=others,
+        shares_cache=bool(getattr(config, "num_kv_shared_layers", 0)),
+        plain_heads=not others and hasattr(config, "num_key_value_heads"),
         layers=layers,
         kv_cache=bool(quantized_caches(model)),
     )
 
 
-def _renamed(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors as `save_pretrained` would write them, however the model was loaded."""
-    model = copy.copy(model)
-    model._weight_conversions = None
-    return revert_weight_conversion(model, tensors)
+def _stacks(model: Any, paths: Iterable[str]) -> set[str]:
+    """Those of these parameters whose experts the original checkpoint keeps in one tensor too."""
+    found = {path for path in paths if path.endswith(stacked.STACKS)}
+    sample = renamed(model, {min(found): torch.empty(2, 2, 1)}) if found else {}
+    return found if any(one.ndim == 3 for one in sample.values()) else set()
 
 
 def _pieces(model: Any) -> Iterator[Piece]:
     """Finds where each row goes by giving transformers the rows' numbers in place of the weights."""
     modules, numbered, starts = quantized_modules(model), {}, [0]
+    stacks = _stacks(model, modules)
     for path, module in modules.items():
         weights = stored_in(module)
         if not all(map(served.scheme_of, weights)):
             scaled = any("column_scale" in name for name, _ in module.named_buffers())
             raise UnsupportedError(f"{path} has column scales" if scaled else f"{path} is not stored so")
-        fused = isinstance(module, QuantizedExperts)
-        if module.transposed if fused else not (isinstance(module, QuantizedLinear) and module.was_linear):
-            raise UnsupportedError(f"{path} is not an nn.Linear")
         starts.append(starts[-1] + len(weights) * weights[0].rows)
-        numbers = torch.arange(*starts[-2:], device="cpu")
-        numbered[path if fused else f"{path}.weight"] = numbers.view(*[len(weights)] * fused, -1, 1)
+        numbers = torch.arange(*starts[-2:], device="cpu").view(len(weights), -1, 1)
+        if not isinstance(module, QuantizedExperts):
+            if not (isinstance(module, QuantizedLinear) and module.was_linear):
+                raise LayerError(f"{path} is not an nn.Linear", path)
+            numbered[f"{path}.weight"] = numbers[0]
+        elif path in stacks:
+            numbered |= stacked.split(model, path, numbers)
+        elif module.transposed:
+            raise LayerError(f"{path} is not an nn.Linear", path)
+        else:
+            numbered[path] = numbers
     try:
-        renamed = _renamed(model, numbered)
+        places = renamed(model, numbered)
     except (RuntimeError, ValueError) as error:
         raise UnsupportedError(
             "transformers rearranges this architecture's weights as it loads them"
         ) from error
     paths, firsts = list(modules), torch.tensor(starts, device="cpu")
-    for name, numbers in sorted(renamed.items(), key=lambda item: int(item[1].min())):
+    for name, numbers in sorted(places.items(), key=lambda item: int(item[1].min())):
         place = int(torch.searchsorted(firsts, numbers.min(), right=True)) - 1
-        weights, rows = stored_in(modules[paths[place]]), numbers.flatten() - starts[place]
+        path = paths[place]
+        weights, rows = stored_in(modules[path]), numbers.flatten() - starts[place]
         index = int(rows[0]) // weights[0].rows
         stored, rows = weights[index], rows - index * weights[0].rows
         if numbers.shape[1:] != (1,) or not name.endswith(".weight") or rows.max() >= stored.rows:
-            raise UnsupportedError(
-                f"this architecture's checkpoints keep {name} in one tensor with other layers"
+            raise LayerError(
+                f"this architecture's checkpoints keep {name} in one tensor with other layers", path
             )
-        layer = ServedLayer(name.removesuffix(".weight"), len(rows), stored.columns, served.scheme_of(stored))
-        yield Piece(layer, paths[place], stored, rows)
+        scheme = served.scheme_of(stored)
+        layer = ServedLayer(name.removesuffix(".weight"), len(rows), stored.columns, scheme, path in stacks)
+        yield Piece(layer, path, stored, rows)
+
+
+def stacked_experts(model: Any) -> list[Layer]:
+    """The first expert of each unquantized stack."""
+    firsts = {one.path: one for one in all_layers(model) if one.expert == 0}
+    return [firsts[path] for path in sorted(_stacks(model, firsts))]
+
+
+def _stacked_layers(model: Any) -> Iterator[ServedLayer]:
+    parts: dict[str, Tensor] = {}
+    for one in stacked_experts(model):
+        parts |= stacked.split(model, one.path, torch.empty(1, one.rows, one.columns, device="meta"))
+    for name, matrix in renamed(model, parts).items():
+        yield ServedLayer(name.removesuffix(".weight"), len(matrix), matrix.shape[1], None, stacked=True)
 
 
 def _grouped_alike(pieces: list[Piece]) -> list[Piece]:

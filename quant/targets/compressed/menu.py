@@ -7,7 +7,10 @@ from typing import NamedTuple
 from quant.config import MethodConfig
 from quant.errors import InputError, UnsupportedError
 from quant.targets.base import Verdict, noted_causes
+from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.container import Compressed
+from quant.targets.compressed.leaving import leave_misfits
+from quant.targets.compressed.schemes import Scheme
 from quant.targets.menu import Entry, Menu, Shapes
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -29,6 +32,9 @@ class CompressedMenu(Menu):
     def __init__(self, skeleton: Shapes, runtime: str, local: bool) -> None:
         self._skeleton, self._runtime = skeleton, runtime
         self._exports: dict[str, _Export] = {}
+        record = next(each for each in COMPRESSED.runtimes if each.name == runtime)
+        options = product((*_GROUPS, None), (False, True))
+        leave_misfits(skeleton, record, [Scheme("int", 4, size, symmetric) for size, symmetric in options])
         self.weights = sum(layer.rows * layer.columns for layer in skeleton.layers)
         widths = {layer.columns for layer in skeleton.layers}
         groups: list[int | None] = [size for size in _GROUPS if not any(width % size for width in widths)]

@@ -25,8 +25,9 @@ from quant.models.blocks import block_configs
 from quant.models.checkpoint import config_dtype, read_config
 from quant.models.foreign import quantization_config
 from quant.targets.base import Verdict
-from quant.targets.compressed import COMPRESSED
+from quant.targets.compressed import COMPRESSED, stacked
 from quant.targets.compressed.activations import Activations
+from quant.targets.compressed.layout import stacked_experts
 from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model
 
@@ -70,6 +71,7 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
     schemes: dict[str, Any] = {}
     quantized_bytes = quantized_count = 0
     layers: list[ServedLayer] = []
+    stacks = stacked_experts(model)
     reordered = any("weight_g_idx" in parts for parts in modules.values())
     for name, parts in modules.items():
         own = {key: parts.pop(key) for key in list(parts) if _ACTIVATION_PARTS.fullmatch(key)}
@@ -88,7 +90,8 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
             quantized_count += weight.numel()
         if "weight" in parts and parts["weight"].ndim == 2 and not _TABLE.search(name):
             rows, columns = parts["weight"].shape
-            layers.append(ServedLayer(name, rows, columns, scheme and _served(scheme)))
+            in_stack = bool(stacks) and ".experts." in name
+            layers.append(ServedLayer(name, rows, columns, scheme and _served(scheme), in_stack))
         dense |= {f"{name}.{key}".lstrip("."): part for key, part in parts.items()}
     if not encodings and cache is None:
         raise InputError(f"the checkpoint {folder} holds no quantized weights")
@@ -101,7 +104,7 @@ def read_compressed(files: list[Path], model: Any, dtype: torch.dtype) -> Foreig
         served = replace(original, dtype=own_dtype or original.dtype, layers=layers, kv_cache=bool(cache))
         return Verdict.of(COMPRESSED.runtimes, replace(served, kv_number=_number(cache)) if cache else served)
 
-    loaded, tied = _as_the_model(folder, model, dense, dtype)
+    loaded, tied = _as_the_model(folder, model, stacked.restack(dense, stacks[0]) if stacks else dense, dtype)
     groups = Counter(scheme.weights.group_size for scheme in schemes.values())
     return ForeignCheckpoint(
         loaded.__getitem__,
@@ -138,14 +141,16 @@ def _config(folder: Path) -> Any:
 
 def _modules(files: list[Path]) -> dict[str, dict[str, Tensor]]:
     """The checkpoint's tensors, by the module that holds them."""
-    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            for key, tensor in load_file(file).items():
-                module, _, part = key.rpartition(".")
-                modules[module][part] = tensor
+            tensors |= load_file(file)
         except SafetensorError as error:
             raise InputError(f"the checkpoint {file} is damaged or incomplete: {error}") from error
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in stacked.with_usual_names(tensors).items():
+        module, _, part = key.rpartition(".")
+        modules[module][part] = tensor
     return modules
 
 

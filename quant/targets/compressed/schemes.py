@@ -17,7 +17,10 @@ _FUSED = (
     ("in_proj_b", "in_proj_a"),
 )
 # Tensor parallelism splits the inputs of these layers, and the outputs of the others.
-_ROW_PARALLEL = ("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
+_ROW_PARALLEL = (
+    *("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj"),
+    *("output_linear", "linear_right"),
+)
 _DEGREES = (1, 2, 4, 8)
 
 
@@ -69,6 +72,8 @@ class ServedLayer:
     columns: int
     scheme: Scheme | None
     """None if it is not quantized."""
+    stacked: bool = False
+    """Whether it is an expert that the original checkpoint keeps in one tensor with the others."""
 
     @property
     def expert(self) -> bool:
@@ -99,6 +104,10 @@ class ServedModel:
     kv_cache: bool = False
     """Whether its KV cache is quantized."""
     kv_number: str = "fp8"
+    shares_cache: bool = False
+    """Whether some blocks read the keys and values of others."""
+    plain_heads: bool = True
+    """Whether its config has one `num_key_value_heads` and one size of head for all blocks."""
     other_heads: Sequence[Heads] = ()
     """Those of the blocks that differ from the first."""
 
@@ -113,6 +122,13 @@ def check_fused(model: ServedModel) -> None:
     for layer in model.layers:
         if (other := first.setdefault(fused_name(layer.name), layer)).scheme != layer.scheme:
             raise UnsupportedError(f"it fuses {other.name} with {layer.name}, which is stored otherwise")
+
+
+def rotary_schemes(model: ServedModel) -> set[Scheme]:
+    """The schemes of Llama 4's queries and keys, whose rows a server reorders as it loads them."""
+    if not model.architecture.startswith("Llama4"):
+        return set()
+    return {one.scheme for one in model.layers if one.scheme and one.name.endswith((".q_proj", ".k_proj"))}
 
 
 def fused_rows(model: ServedModel) -> Counter[str]:

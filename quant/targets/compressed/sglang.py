@@ -8,8 +8,11 @@ from quant.targets.compressed.schemes import (
     check_fused,
     fused_name,
     fused_rows,
+    rotary_schemes,
     tensor_parallel,
 )
+
+_SPLIT_EXPERTS = ("Gemma4", "GraniteMoeFor", "Llama4ForConditional")
 
 
 def _support(model: ServedModel) -> Conditions:
@@ -18,7 +21,16 @@ def _support(model: ServedModel) -> Conditions:
         raise UnsupportedError(f"it is not known to serve {model.architecture}")
     if model.kv_cache and (model.kv_number != "fp8" or min(model.head_sizes) < 32):
         raise UnsupportedError("a quantized KV cache must be FP8, with heads of 32 numbers or more")
+    if model.kv_cache and model.shares_cache:
+        raise UnsupportedError("it is not known to scale an FP8 KV cache that blocks share")
     check_fused(model)
+    if rotary_schemes(model):
+        raise UnsupportedError(
+            "it reorders the rows of Llama 4's queries and keys only if they are unquantized"
+        )
+    split = any(layer.stacked and layer.scheme for layer in model.layers)
+    if split and not model.architecture.startswith(_SPLIT_EXPERTS):
+        raise UnsupportedError(f"it is not known to load the quantized experts of {model.architecture}")
     needs = [_oldest_gpu(layer.scheme, layer.expert) for layer in model.layers if layer.scheme]
     gpus = f"SM{max([89 if model.kv_cache else 80, *needs])}+"
     # It would serve a float32 checkpoint in float16, and the scales are rounded for bfloat16.

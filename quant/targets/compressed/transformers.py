@@ -13,6 +13,8 @@ def _support(model: ServedModel) -> Conditions:
         raise UnsupportedError("it leaves a speech model's activations unquantized")
     if any(layer.expert and layer.scheme for layer in model.layers):
         raise UnsupportedError("it misreads many kinds of quantized experts")
+    if model.kv_cache and not model.plain_heads:
+        raise UnsupportedError("a quantized KV cache needs one `num_key_value_heads` and one size of head")
     fp4 = any(scheme.number in ("nvfp4", "mxfp4") for scheme in schemes)
     return Conditions(dtype="bfloat16" if fp4 else None)
 

@@ -11,6 +11,7 @@ from quant.targets.compressed.schemes import (
     check_fused,
     fused_name,
     fused_rows,
+    rotary_schemes,
     tensor_parallel,
 )
 
@@ -20,6 +21,7 @@ _REMOVED = frozenset(
 )
 # vLLM has code of its own for these. Most others run through transformers' code if it has none.
 _NATIVE = ("BloomForCausalLM", "Mamba2ForCausalLM", "WhisperForConditionalGeneration")
+_SPLIT_EXPERTS = ("Gemma4", "GptOss", "GraniteMoe", "Llama4")
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _NEWEST = 999
 
@@ -38,6 +40,11 @@ def _support(model: ServedModel) -> Conditions:
     if model.architecture in _REMOVED or not (generic or model.architecture in _NATIVE):
         raise UnsupportedError(f"it does not serve {model.architecture}")
     check_fused(model)
+    _check_stacks(model)
+    if any(not scheme.symmetric for scheme in rotary_schemes(model)):
+        raise UnsupportedError(
+            "it reorders the rows of Llama 4's queries and keys, but not their zero points"
+        )
     kinds = {(layer.scheme, layer.expert) for layer in model.layers}
     needs = [_Gpus(80 if model.dtype == "bfloat16" else 75), *([_cache(model)] if model.kv_cache else [])]
     for scheme, expert in sorted(kinds, key=repr):
@@ -49,6 +56,20 @@ def _support(model: ServedModel) -> Conditions:
     splits = tensor_parallel(model, _misfit)
     gpus = f"SM{oldest}" + ("+" if newest == _NEWEST else f" to SM{newest}" * (newest > oldest))
     return Conditions((gpus, splits), tuple({need.option for need in needs if need.option}))
+
+
+def _check_stacks(model: ServedModel) -> None:
+    """Experts that the original checkpoint stacks are read by the code of each architecture."""
+    schemes = {layer.scheme for layer in model.layers if layer.stacked}
+    if not any(schemes):
+        return
+    if not model.architecture.startswith(_SPLIT_EXPERTS):
+        raise UnsupportedError(f"it is not known to load the quantized experts of {model.architecture}")
+    if model.architecture.startswith("GptOss") and any(
+        scheme.number != "int" or not scheme.symmetric or scheme.activations == "fp8"
+        for scheme in filter(None, schemes)
+    ):
+        raise UnsupportedError("GPT-OSS's experts must be symmetric integers, without FP8 activations")
 
 
 def _remarks(model: ServedModel) -> list[str]:
@@ -77,6 +98,8 @@ def _linear(scheme: Scheme, model: ServedModel) -> _Gpus:
                 "integer weights take FP8 activations only at 4 symmetric bits in groups of 128, in bfloat16"
             )
         return _Gpus(90, 90)
+    if scheme.activations and scheme.bits == 8 and not scheme.symmetric:
+        raise UnsupportedError("8-bit weights take int8 activations only if they are symmetric")
     size, least = scheme.group_size, 32 if scheme.activations else 16
     if size and (size < least or size & (size - 1)):
         raise UnsupportedError(f"its kernels take groups of a power of two from {least} up, not {size}")
@@ -97,6 +120,8 @@ def _experts(scheme: Scheme) -> _Gpus:
 def _cache(model: ServedModel) -> _Gpus:
     if model.kv_number != "fp8":
         raise UnsupportedError("its KV cache is not FP8")
+    if model.shares_cache:
+        raise UnsupportedError("blocks that read another's FP8 KV cache would do so without its scales")
     if (smallest := min(model.head_sizes)) < 32:
         raise UnsupportedError(f"an FP8 KV cache needs heads of 32 numbers or more, not {smallest}")
     return _Gpus(80 if model.head_sizes.issubset(_FLASHINFER_HEAD_SIZES) else 89)
@@ -107,6 +132,8 @@ def _misfit(model: ServedModel, degree: int) -> str | None:
     fused = fused_rows(model)
     for layer in model.layers:
         by_columns = layer.by_columns
+        if degree > 1 and model.stateful and layer.name.endswith(".in_proj") and _is_packed(layer):
+            return f"it cannot split the packed rows of {layer.name}"
         if layer.scheme is None and not by_columns:
             continue
         steps, rows = _multiples(layer, by_columns), layer.rows
@@ -122,6 +149,10 @@ def _misfit(model: ServedModel, degree: int) -> str | None:
             if size % (step := step * (degree if split else 1)):
                 return f"the {size} {what} of {layer.name} are no multiple of {step}"
     return None
+
+
+def _is_packed(layer: ServedLayer) -> bool:
+    return layer.scheme is not None and layer.scheme.container.endswith("pack-quantized")
 
 
 def _multiples(layer: ServedLayer, by_columns: bool) -> tuple[int, int]:

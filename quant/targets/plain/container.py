@@ -12,8 +12,10 @@ from quant.config.trial import Trial
 from quant.errors import InputError
 from quant.formats.activations import WithRoundedInputs
 from quant.models.kv_cache import quantized_caches
+from quant.models.loading import auto_class
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in, unquantized
 from quant.models.parts import fill, without_weights
+from quant.models.whole import published_conversions, with_towers
 from quant.targets.container import HERE, Container, code_block
 
 _WEIGHTS_ONLY = (
@@ -45,12 +47,14 @@ class Plain(Container):
         plain_copy(model, tensors).save_pretrained(folder)
 
     def usage(self, model: Any, folder: Path) -> list[str]:
-        return [loading_code(model)]
+        return [loading_code(with_towers(model))]
 
 
 def loading_code(model: Any, dtype: str | None = None, unpacked: bool = False) -> str:
     """How transformers loads an export. One in compressed-tensors may have to be `unpacked` at once."""
-    auto = "AutoModelForSpeechSeq2Seq" if model.config.is_encoder_decoder else "AutoModelForCausalLM"
+    auto = auto_class(
+        "speech" if model.config.is_encoder_decoder else "text", model.config, whole=True
+    ).__name__
     options = ", quantization_config=unpacked" * unpacked + f', dtype="{dtype}"' * bool(dtype)
     return code_block(
         "python",
@@ -70,6 +74,7 @@ def plain_copy(model: Any, tensors: Mapping[str, Tensor]) -> Any:
     with without_weights():
         plain = type(model)._from_config(config, dtype=model.dtype)
     fill(plain, tensors)
+    plain._weight_conversions = published_conversions(plain)
     return plain
 
 
