@@ -52,6 +52,8 @@ class Proposal:
     """At most this much is cached by the trials that are scored in full."""
     document: dict[str, Any]
     """The spec, as it is saved."""
+    notes: tuple[str, ...] = ()
+    """Sentences on the layers that stay unquantized."""
 
     @property
     def spec(self) -> SweepSpec:
@@ -115,6 +117,7 @@ def propose(
         "datasets": [dataset.changed()],
         "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
         "calibration": {"windows": effort.calibration_windows},
+        **({"layers": {"skip": list(skeleton.selection.skip)}} if skeleton.selection.skip else {}),
         "methods": [
             _plain(entry) | ({"tune": [0, effort.tune]} if _worth_tuning(entry, candidates, effort) else {})
             for entry in candidates.entries
@@ -134,7 +137,9 @@ def propose(
         "resources": {"timeout": f"{max(_SHORTEST_TIMEOUT_HOURS, math.ceil(4 * seconds / 3600))}h"},
     }
     weight_bytes = (effort.finalists + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
-    return Proposal(resolved, candidates, effort, effort_name, seconds, weight_bytes, document)
+    return Proposal(
+        resolved, candidates, effort, effort_name, seconds, weight_bytes, document, tuple(skeleton.notes)
+    )
 
 
 def folder_name(model: str, goal: Goal) -> str:

@@ -158,6 +158,8 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
         else f", the size of {candidates.usual_name}; --max-size-mb or --max-kl sets another goal"
     )
     say(f"Looking for {goal} for {proposal.model.name} under {goal.runtime}{default}.")
+    for sentence in proposal.notes:
+        say(sentence)
     tuned = (
         "the finalists that may gain by it"
         if effort.quick
