@@ -295,7 +295,9 @@ def replace_platform():
     communicators = "vllm.distributed.device_communicators.base_device_communicator"
     platform.get_device_communicator_cls = lambda *args: f"{communicators}.DeviceCommunicatorBase"
     platform.check_and_update_config = torch.accelerator.empty_cache = nothing
-    module("vllm.v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_kv_cache_dtype = lambda *_: True
+    module("vllm.v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_kv_cache_dtype = lambda *_: (
+        True
+    )
     module("vllm.model_executor.models.registry")._run_in_subprocess = lambda function: function()
     module(f"{COMPRESSED}.compressed_tensors").CompressedTensorsConfig._check_scheme_supported = staticmethod(
         lambda capability, error=True, match_exact=False: capability == CAPABILITY or not match_exact

@@ -12,6 +12,7 @@ from quant.models.blocks import block_heads
 from quant.models.kv_cache import SCALES, quantized_caches
 from quant.models.layers import Layer, all_layers
 from quant.models.modules import QuantizedExperts, QuantizedLinear, quantized_modules, stored_in, unquantized
+from quant.models.mtp import MtpHeads, mtp_heads
 from quant.stored import StoredWeight
 from quant.targets.compressed import served, stacked
 from quant.targets.compressed.names import aliases, renamed
@@ -48,6 +49,7 @@ class CompressedLayout:
     dtype: torch.dtype
     casts: set[str]
     """The `tensors` that are saved as `dtype`."""
+    mtp: MtpHeads
     interleaved: bool
     """Whether its experts' tensors have the names and the layout that vLLM asks of GPT-OSS."""
 
@@ -84,7 +86,8 @@ class CompressedLayout:
         stacks = list(_stacked_layers(model))
         described = served_model(model, dtype, [*(piece.layer for piece in pieces), *layers, *stacks])
         ignored = aliases(model, [*matrices, *linears, *(stacked.pattern(one.name) for one in stacks)])
-        return cls(described, pieces, tensors, ignored, dtype, casts, stacked.is_interleaved(model))
+        ignored += (mtp := mtp_heads(model)).ignored()
+        return cls(described, pieces, tensors, ignored, dtype, casts, mtp, stacked.is_interleaved(model))
 
     def file_bytes(self) -> int:
         shapes: Shapes = {
@@ -97,7 +100,7 @@ class CompressedLayout:
             for part, (kind, shape) in own.items():
                 name, turned = self._place(layer, part)
                 shapes[name] = kind, shape[::-1] if turned else shape
-        return safetensors_bytes(shapes, {"format": "pt"})
+        return safetensors_bytes(shapes | self.mtp.shapes(), {"format": "pt"})
 
     def state(self) -> dict[str, Tensor]:
         """All the tensors of the checkpoint, in host memory."""
@@ -110,7 +113,7 @@ class CompressedLayout:
             for part, tensor in served.tensors(stored, layer.scheme, rows, self.dtype).items():
                 name, turned = self._place(layer, part)
                 found[name] = tensor.T.contiguous() if turned else tensor
-        return found
+        return found | dict(self.mtp.tensors())
 
     def _place(self, layer: ServedLayer, part: str) -> tuple[str, bool]:
         """The name of one of a layer's tensors, and whether it is transposed."""
