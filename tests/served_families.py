@@ -16,6 +16,7 @@ _UNTUNED = dict(attn_temperature_tuning=False)
 _OWN = {
     "deepseek_v3": dict(head_dim=8, num_key_value_heads=4),
     "phi4_mini": dict(rope_parameters=_LONG_ROPE),
+    "gpt_oss": dict(rope_parameters=TEXT["gpt_oss"]["rope_parameters"] | dict(beta_fast=32.0, beta_slow=1.0)),
     "llama4_text": _UNTUNED,
     "llama4": _UNTUNED,
     **{name: dict(hidden_size_per_layer_input=32) for name in ("gemma3n_text", "gemma4_text", "gemma4")},

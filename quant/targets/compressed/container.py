@@ -122,18 +122,19 @@ def _judged(model: Any) -> tuple[CompressedLayout, Verdict]:
 
 
 def _config(layout: CompressedLayout, model: Any) -> dict[str, Any]:
-    """The commonest scheme is that of every `Linear`. The others, and the head, name their layers."""
+    """The commonest scheme is that of every `Linear`. The others, the head and the experts name their layers."""
     members: dict[Any, list[str]] = defaultdict(list)
-    heads: list[str] = []
+    named: list[str] = []
     for layer, path, *_ in layout.pieces:
         if layer.expert:
-            members[layer.scheme].append(stacked.pattern(layer.name) if layer.stacked else layer.name)
+            members[layer.scheme].append(stacked.pattern(layer.name))
+            named.append(members[layer.scheme][-1])
             continue
         names = [layer.name, path]
         members[layer.scheme] += names
-        heads += names if model.get_submodule(path) is model.get_output_embeddings() else []
+        named += names if model.get_submodule(path) is model.get_output_embeddings() else []
     commonest = max(members, key=lambda scheme: len(members[scheme]))
-    members[commonest] = ["Linear", *(name for name in heads if name in members[commonest])]
+    members[commonest] = ["Linear", *sorted(set(named) & set(members[commonest]))]
     containers = {scheme.container for scheme in members}
     return {
         "quant_method": "compressed-tensors",

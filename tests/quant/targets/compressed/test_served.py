@@ -168,6 +168,7 @@ def test_the_hf_format_refuses_what_weights_alone_do_not_reproduce(folder, measu
 def test_each_expert_is_read_back_by_the_librarys_decompressor(arch, names, settings, tmp_path):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils import match_name
 
     sizes = dict(
         hidden_size=128, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4, vocab_size=99
@@ -185,7 +186,7 @@ def test_each_expert_is_read_back_by_the_librarys_decompressor(arch, names, sett
     schemes = {target: scheme for scheme in saved.config_groups.values() for target in scheme.targets}
 
     def decompressed(name):
-        scheme = schemes.get(name, schemes["Linear"])
+        scheme = next(one for target, one in schemes.items() if match_name(name, target))
         parts = {key.rpartition(".")[2]: part for key, part in tensors.items() if key.startswith(f"{name}.")}
         assert ("input_global_scale" in parts) == (settings.get("activations") == "fp4")
         return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
