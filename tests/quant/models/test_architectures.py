@@ -99,9 +99,12 @@ def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
         assert perplexity(reloaded, tokenizer, tmp_path) == pytest.approx(row.perplexity, rel=1e-3)
         assert (out / "preprocessor_config.json").read_text() == '{"size": 28}'
         if format == "hf":
-            assert (
-                load_file(out / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+            saved = load_file(out / "model.safetensors")
+            assert any("vision_tower.vision_model." in name for name in saved) == (
+                family in ("gemma3", "llava")
             )
+            names = {name.replace("vision_tower.vision_model.", "vision_tower.") for name in saved}
+            assert names == load_file(folder / "model.safetensors").keys()
 
 
 def test_only_a_pattern_that_names_a_tower_selects_it():
