@@ -114,6 +114,10 @@ class LinearKernel:
     def ask_humming(self, layer):
         """Only Humming rounds the inputs of packed integers. Its loading is run up to where it needs a GPU."""
         kind = module("vllm.model_executor.kernels.linear.mixed_precision.humming").HummingLinearKernel
+        schemas = module("vllm.utils.humming")
+        schemas.BaseWeightSchema.convert_humming = schemas.BaseInputSchema.convert_humming = (
+            lambda schema, param_dtype, **_: (schema.to_humming_schema(param_dtype), {})
+        )
         kernel = object.__new__(kind)
         kernel.config, kernel.w_q_name = self.config, "weight_packed"
         kernel.w_s_name, kernel.w_zp_name = "weight_scale", "weight_zero_point"
@@ -327,7 +331,11 @@ def predict(folder, tokens, scratch):
         model, ids = get_model(vllm_config=config), torch.tensor(tokens)
         with set_forward_context(None, config):
             embedded = model.embed_input_ids(ids) if config.model_config.is_multimodal_model else None
-            hidden = model(ids, torch.arange(len(ids)), intermediate_tensors=None, inputs_embeds=embedded)
+            inputs = dict(intermediate_tensors=None, inputs_embeds=embedded)
+            if type(model).__name__ == "Gemma3nForCausalLM":  # the image-and-text model around it does this
+                tables = model.model.get_per_layer_input_embeddings(ids)
+                inputs["per_layer_inputs"] = tables.view(len(ids), model.config.num_hidden_layers, -1)
+            hidden = model(ids, torch.arange(len(ids)), **inputs)
             return model.compute_logits(hidden)
 
 

@@ -59,8 +59,10 @@ class CompressedMenu(Menu):
         }
         self.usual = usual if self._loads(usual) else None
         self.usual_bytes = self._export(self.usual or _weighted(self._schemes[0]) | {"bits": 4}).file_bytes
-        self.smallest_bytes = self._ends(self._schemes[0])[0].file_bytes + 2 * _HEADER_BYTES
-        self.largest_bytes = self._ends(self._schemes[0])[1].file_bytes + 2 * _HEADER_BYTES
+        low, high = (end.file_bytes for end in self._ends(self._schemes[0]))
+        # Where the runtime takes nothing below 4 bits, the usual choice is the smallest.
+        self.smallest_bytes = max(low, min(low + 2 * _HEADER_BYTES, self.usual_bytes))
+        self.largest_bytes = high + 2 * _HEADER_BYTES
 
     def filling(self, size: int) -> Entry:
         entry = self._mixed(_awq(self._schemes[0]), self._schemes[0], size)

@@ -73,11 +73,17 @@ def _check_stacks(model: ServedModel) -> None:
 
 
 def _remarks(model: ServedModel) -> list[str]:
+    found = []
     if any(
         one.scheme and (one.scheme.number, one.scheme.activations) == ("int", "fp8") for one in model.layers
     ):
-        return ["vLLM rounds the groups' scales to FP8 as it loads this scheme, which was not scored."]
-    return []
+        found.append("vLLM rounds the groups' scales to FP8 as it loads this scheme, which was not scored.")
+    if model.architecture == "Gemma3nForCausalLM":
+        found.append(
+            "vLLM leaves out the per-layer embeddings of a Gemma 3n without its towers, quantized or not, "
+            "so it does not predict as was scored."
+        )
+    return found
 
 
 def _linear(scheme: Scheme, model: ServedModel) -> _Gpus:

@@ -48,6 +48,12 @@ def test_base_is_the_checkpoint_as_it_was_downloaded(run):
         ("llama", {"method": "fp8"}, EVERYWHERE, "rounds the scales"),
         ("llama", {**W4, "bits": 8, "activations": "fp8"}, ["transformers"], "only at 4 symmetric bits"),
         ("llama", {**W4, "layers": {"skip": ["*.k_proj"]}}, ["transformers"], "it fuses"),
+        (
+            "llama",
+            {**W4, "layers": {"skip": ["*.o_proj"]}},
+            EVERYWHERE,
+            "*.o_proj stay unquantized, and hold 10.0%",
+        ),
         ("llama", {**W4, "group_size": 48}, [], "groups of 48 do not divide the 128 inputs"),
         ("llama", {"method": "comb", "function": "asinh", "bits": 4}, [], None),
         ("llama", {"method": "hqq"}, [], None),
@@ -64,7 +70,8 @@ def test_base_is_the_checkpoint_as_it_was_downloaded(run):
             ["vllm (SM89+, TP 1/2/4)", "sglang (SM89+, TP 1/2/4)"],
             "misreads",
         ),
-        ("mixtral", {"method": "fp8"}, [], "FP8 experts need FP8 activations"),
+        ("mixtral", {"method": "fp8"}, ["transformers"], "FP8 experts need FP8 activations"),
+        ("mixtral", {**W4, "activations": "int8"}, [], "experts take int8 activations only"),
     ],
 )
 def test_a_row_has_the_size_and_the_runtimes_of_its_real_export(run, arch, settings, runs_on, note, tmp_path):

@@ -36,6 +36,7 @@ def judged(scheme, **changes):
         (Scheme("int", 8, None, True, "int8", True), {}, f"vllm (SM80 to SM90, {ALL})"),
         (Scheme("int", 8, 128, True, "int8", True), {}, "static activations need"),
         (Scheme("int", 4, 128, True, "int8"), {}, f"vllm (SM80+, {ALL}, --linear-backend humming)"),
+        (Scheme("int", 8, 128, False, "int8"), {}, "only if they are symmetric"),
         (Scheme("int", 4, 128, True, "fp8"), {}, f"vllm (SM90, {ALL})"),
         (Scheme("int", 4, 64, True, "fp8"), {}, "in groups of 128"),
         (Scheme("fp8", 8, None, True, "fp8"), {"kv_cache": True}, f"vllm (SM89+, {ALL})"),
