@@ -1,5 +1,7 @@
 """Each architecture goes from a folder through calibrated trials to exports that give the rows' scores."""
 
+import re
+
 import pytest
 import torch
 import transformers as t
@@ -15,7 +17,7 @@ from quant.models.loading import load_weights
 from quant.models.original import Original
 from quant.models.sources import resolve_model
 from quant.runtime.pipeline import quantize_layers
-from quantsweep import load_quantized
+from quantsweep import load_quantized, quantize
 from tests.architectures import TEXT, marked, random_model, save_model
 from tests.exports import IDS, export, logits, perplexity, sweep
 
@@ -23,12 +25,13 @@ from tests.exports import IDS, export, logits, perplexity, sweep
 @pytest.mark.parametrize("family", marked(TEXT))
 def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family):
     folder = save_model(tmp_path / "model", family)
-    methods = {"method": "gptq", "bits": 4}, {"method": "nf4"}, {"method": "woq", "target_bits": 6}
-    base, gptq, plain, mixed = sweep(tmp_path, folder, *methods)
-    assert "unused" not in str(base.notes) and plain.kl_divergence > 0
+    methods = {"method": "gptq", "bits": 4}, {"method": "woq", "bits": 8}, {"method": "woq", "target_bits": 6}
+    base, gptq, *others = sweep(tmp_path, folder, *methods)
+    mixed, plain = sorted(others, key=lambda row: row.bits_per_weight)
+    assert "unused" not in str(base.notes)
     tokenizer = t.AutoTokenizer.from_pretrained(folder)
     assert base.perplexity == pytest.approx(perplexity(random_model(family), tokenizer, tmp_path), rel=1e-4)
-    assert 0 < mixed.kl_divergence < gptq.kl_divergence
+    assert 0 < plain.kl_divergence < mixed.kl_divergence < gptq.kl_divergence
     assert mixed.bits_per_weight <= 6
     for row, format, load in (
         (mixed, "packed", load_quantized),
@@ -36,6 +39,16 @@ def test_gptq_and_a_budget_export_and_reload_with_their_scores(tmp_path, family)
     ):
         reloaded = load(export(tmp_path, row, format))
         assert perplexity(reloaded, tokenizer, tmp_path) == pytest.approx(row.perplexity, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", marked(TEXT, ["gemma4_moe", "llama4_text"]))
+def test_folded_scales_and_an_fp8_cache_stay_near_the_original(family):
+    model = random_model(family)
+    wanted = logits(model)
+    cached = [({"method": "woq", "kv_cache": "fp8"}, 0.3)] * (family != "deepseek_v3")  # its cache is latent
+    for settings, allowed in [({"method": "awq"}, 0.1), *cached]:
+        found = logits(quantize(model, **settings, bits=8, calibration=IDS))
+        assert 0 < (found - wanted).norm(dim=-1).median() < allowed * wanted.norm(dim=-1).median()
 
 
 @pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
@@ -86,7 +99,7 @@ def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
         name: w for name, w in source.state_dict().items() if "language" not in name and "lm_head" not in name
     }
     assert towers
-    assert all(".layers." in layer["name"] and "vis" not in layer["name"] for layer in mixed.layer_errors)
+    assert all(re.match(r"model\.(layers|language_model)\.", layer["name"]) for layer in mixed.layer_errors)
     whole = t.AutoModelForImageTextToText.from_pretrained
     for row, format, load in (
         (mixed, "packed", load_quantized),
@@ -105,6 +118,13 @@ def test_other_towers_are_left_alone_and_kept_in_every_export(tmp_path, family):
             )
             names = {name.replace("vision_tower.vision_model.", "vision_tower.") for name in saved}
             assert names == load_file(folder / "model.safetensors").keys()
+
+
+def test_a_row_has_the_size_of_its_export_where_buffers_stay_in_float32(tmp_path):
+    folder = save_model(tmp_path / "model", "gemma4_text", torch.bfloat16, hidden_size_per_layer_input=32)
+    _, row = sweep(tmp_path, folder, {"method": "woq", "bits": 4, "group_size": 32})
+    out = export(tmp_path, row, "compressed-tensors")
+    assert row.file_size_mb == (out / "model.safetensors").stat().st_size / 1e6
 
 
 def test_only_a_pattern_that_names_a_tower_selects_it():
