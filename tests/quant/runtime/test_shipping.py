@@ -51,7 +51,7 @@ def test_base_is_the_checkpoint_as_it_was_downloaded(run):
         (
             "llama",
             {**W4, "layers": {"skip": ["*.o_proj"]}},
-            EVERYWHERE,
+            [*EVERYWHERE[:2], "sglang (SM80+, TP 1/2/4)"],
             "*.o_proj stay unquantized, and hold 10.0%",
         ),
         ("llama", {**W4, "group_size": 48}, [], "groups of 48 do not divide the 128 inputs"),

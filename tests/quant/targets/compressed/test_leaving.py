@@ -31,7 +31,7 @@ def planned(folder, runtime):
         ("llama4", "vllm", [], True),
         ("granitemoehybrid", "vllm", [], False),
         ("gemma4_moe", "vllm", [], False),
-        ("gpt_oss", "sglang", ["down_proj", "gate_up_proj"], False),
+        ("gpt_oss", "sglang", ["down_proj", "gate_up_proj"], True),
     ],
 )
 def test_only_what_the_runtime_cannot_take_is_left(family, runtime, left, symmetric, tmp_path):
