@@ -281,6 +281,11 @@ def replace_kernels():
                 setattr(home, name, lambda *args, **kwargs: (None, None))
             elif name.endswith("MoEMethod") and value.__module__ == home.__name__:
                 value.process_weights_after_loading, value.is_monolithic = nothing, False
+    integers = module(homes[0])  # only Marlin takes experts in whole rows, and it checks their widths
+    integers.select_wna16_moe_backend = lambda quant_config, **_: (
+        integers.WNA16MoEBackend.MARLIN if quant_config.strategy == "channel" else None,
+        None,
+    )
     routed = module(f"{LAYERS}.fused_moe.routed_experts").RoutedExperts
     routed.forward_modular, routed._ensure_moe_quant_config_init = experts, nothing
 
