@@ -14,7 +14,7 @@ _LONG_ROPE = dict(TEXT["phi4_mini"]["rope_parameters"], short_factor=[1.0] * 12,
 # vLLM tunes Llama 4's temperature only for long contexts, and within a short one the real model does not either.
 _UNTUNED = dict(attn_temperature_tuning=False)
 _OWN = {
-    "deepseek_v3": dict(head_dim=8, num_key_value_heads=4),
+    "deepseek_v3": dict(head_dim=8, num_key_value_heads=4, topk_method="noaux_tc", scoring_func="sigmoid"),
     "phi4_mini": dict(rope_parameters=_LONG_ROPE),
     "gpt_oss": dict(rope_parameters=TEXT["gpt_oss"]["rope_parameters"] | dict(beta_fast=32.0, beta_slow=1.0)),
     "llama4_text": _UNTUNED,

@@ -41,6 +41,8 @@ def _support(model: ServedModel) -> Conditions:
         raise UnsupportedError(f"it does not serve {model.architecture}")
     check_fused(model)
     _check_stacks(model)
+    if any(layer.scheme and layer.name.endswith(".altup.modality_router") for layer in model.layers):
+        raise UnsupportedError("its code for Gemma 3n reads the weight of modality_router directly")
     if any(not scheme.symmetric for scheme in rotary_schemes(model)):
         raise UnsupportedError(
             "it reorders the rows of Llama 4's queries and keys, but not their zero points"

@@ -31,7 +31,7 @@ IDS = torch.randint(256, (5, 40), generator=torch.Generator().manual_seed(0))
 W4, W8 = ({"method": "woq", "bits": bits, "served_scales": True} for bits in (4, 8))
 G32, ASYMMETRIC, INT8 = {"group_size": 32}, {"symmetric": False}, {"activations": "int8"}
 FP8, STATIC = {"method": "fp8", "activations": "fp8"}, {"static_activations": True}
-ODD = ["*_coefs"]  # Gemma 3n's layers of 4 inputs
+ODD = ["*.altup.*"]  # the layers of Gemma 3n that `auto` leaves
 SCHEMES = {
     "w4-asymmetric": W4 | G32 | ASYMMETRIC,
     "w4-rows": W4,
