@@ -47,8 +47,7 @@ class CompressedMenu(Menu):
             verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
             causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
-        # The first scheme fills a size, which takes several widths.
-        first = next((scheme for scheme in self._schemes if len(self._widths(scheme)) > 1), None)
+        first = next(filter(self._fills, self._schemes), None)
         self._schemes.sort(key=lambda scheme: scheme is not first)
         usual = {
             "method": "gptq",
@@ -79,6 +78,11 @@ class CompressedMenu(Menu):
         fp4 = {"method": "nvfp4", "weighted": True, "rounding": "gptq"}
         entries.append(fp4 if self._loads(fp4) and self._export(fp4).file_bytes <= budget else None)
         return [entry for entry in entries if entry is not None]
+
+    def _fills(self, scheme: Entry) -> bool:
+        """Whether it can fill a size, which takes several widths, down to that of the usual choice."""
+        widths = self._widths(scheme)
+        return len(widths) > 1 and (scheme["symmetric"] or widths[0] < 4)
 
     def _mixed(self, method: Entry, scheme: Entry, size: int) -> Entry | None:
         """A file's size is linear in its stored bits per weight, so two widths give the bits for any size."""

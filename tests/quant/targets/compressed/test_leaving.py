@@ -29,7 +29,7 @@ def planned(folder, runtime):
         ("gemma3n_text", "vllm", ["correction_coefs", "modality_router", "prediction_coefs"], False),
         ("gpt_oss", "vllm", [], True),
         ("llama4", "vllm", [], True),
-        ("granitemoehybrid", "vllm", [], False),
+        ("granitemoehybrid", "vllm", [], True),
         ("gemma4_moe", "vllm", [], False),
         ("gpt_oss", "sglang", ["down_proj", "gate_up_proj"], True),
     ],

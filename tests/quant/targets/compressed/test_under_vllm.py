@@ -66,6 +66,8 @@ OF_STACKS = ("w4-asymmetric", "experts-left", "w8a8", "nvfp4")
 OF_EXPERTS = (*OF_STACKS, "w4-rows", "w3-asymmetric", "w8-asymmetric", "w8a8-static", "w4a8", "w4a8-fp8")
 OF_EXPERTS += ("fp8-weights", "fp8-static", "nvfp4-w4a4", "mxfp4")
 STACKED = ("gpt_oss", "granitemoehybrid", "llama4", "gemma4_moe")
+# Their blocks share a cache, and FP8's own harm would hide that of a missing scale.
+SHARING = ("gemma3n_text", "gemma4_text", "gemma4")
 QUICK = [
     *(("llama", name) for name in ("w3-asymmetric", "w8a8-static", "w8a8-asymmetric", "kv", "nvfp4-w4a4")),
     *(("qwen3_moe", "fp8"), ("gemma3", "w4-asymmetric"), ("qwen3_5", "mixed"), ("opt", "kv")),
@@ -74,7 +76,13 @@ QUICK = [
 ALL = [
     *((family, name) for family in STACKED for name in OF_STACKS),
     *(("qwen3_moe", name) for name in OF_EXPERTS),
-    *((family, name) for name in OF_EVERY_FAMILY for family in FAMILIES),
+    *(
+        (family, name)
+        for name in OF_EVERY_FAMILY
+        for family in FAMILIES
+        if name != "fp8-kv" or family not in SHARING
+    ),
+    *((family, "kv") for family in SHARING),
     *(("llama", name) for name in SCHEMES if name != "experts-left"),
 ]
 CASES = [
