@@ -7,7 +7,10 @@ from typing import NamedTuple
 from quant.config import MethodConfig
 from quant.errors import InputError, UnsupportedError
 from quant.targets.base import Verdict, noted_causes
+from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.container import Compressed
+from quant.targets.compressed.leaving import leave_misfits
+from quant.targets.compressed.schemes import Scheme
 from quant.targets.menu import Entry, Menu, Shapes
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
@@ -29,6 +32,9 @@ class CompressedMenu(Menu):
     def __init__(self, skeleton: Shapes, runtime: str, local: bool) -> None:
         self._skeleton, self._runtime = skeleton, runtime
         self._exports: dict[str, _Export] = {}
+        record = next(each for each in COMPRESSED.runtimes if each.name == runtime)
+        options = product((*_GROUPS, None), (False, True))
+        leave_misfits(skeleton, record, [Scheme("int", 4, size, symmetric) for size, symmetric in options])
         self.weights = sum(layer.rows * layer.columns for layer in skeleton.layers)
         widths = {layer.columns for layer in skeleton.layers}
         groups: list[int | None] = [size for size in _GROUPS if not any(width % size for width in widths)]
@@ -41,8 +47,7 @@ class CompressedMenu(Menu):
             verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
             causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
-        # The first scheme fills a size, which takes several widths.
-        first = next((scheme for scheme in self._schemes if len(self._widths(scheme)) > 1), None)
+        first = next(filter(self._fills, self._schemes), None)
         self._schemes.sort(key=lambda scheme: scheme is not first)
         usual = {
             "method": "gptq",
@@ -53,8 +58,10 @@ class CompressedMenu(Menu):
         }
         self.usual = usual if self._loads(usual) else None
         self.usual_bytes = self._export(self.usual or _weighted(self._schemes[0]) | {"bits": 4}).file_bytes
-        self.smallest_bytes = self._ends(self._schemes[0])[0].file_bytes + 2 * _HEADER_BYTES
-        self.largest_bytes = self._ends(self._schemes[0])[1].file_bytes + 2 * _HEADER_BYTES
+        low, high = (end.file_bytes for end in self._ends(self._schemes[0]))
+        # Where the runtime takes nothing below 4 bits, the usual choice is the smallest.
+        self.smallest_bytes = max(low, min(low + 2 * _HEADER_BYTES, self.usual_bytes))
+        self.largest_bytes = high + 2 * _HEADER_BYTES
 
     def filling(self, size: int) -> Entry:
         entry = self._mixed(_awq(self._schemes[0]), self._schemes[0], size)
@@ -71,6 +78,11 @@ class CompressedMenu(Menu):
         fp4 = {"method": "nvfp4", "weighted": True, "rounding": "gptq"}
         entries.append(fp4 if self._loads(fp4) and self._export(fp4).file_bytes <= budget else None)
         return [entry for entry in entries if entry is not None]
+
+    def _fills(self, scheme: Entry) -> bool:
+        """Whether it can fill a size, which takes several widths, down to that of the usual choice."""
+        widths = self._widths(scheme)
+        return len(widths) > 1 and (scheme["symmetric"] or widths[0] < 4)
 
     def _mixed(self, method: Entry, scheme: Entry, size: int) -> Entry | None:
         """A file's size is linear in its stored bits per weight, so two widths give the bits for any size."""
