@@ -106,7 +106,7 @@ def _as_listed(
     borrowing = architecture.blocks - (architecture.config.get("num_kv_shared_layers") or 0)
     held = {}
     for name, tensor in every.items():
-        block, role = block_of(name) or 0, name.split(".")[-2]
+        block, role = block_of(name) or 0, name.removesuffix(".weight").rpartition(".")[2]
         unused_keys = block >= borrowing and role in ("attn_k", "attn_v", "attn_k_norm")
         if name.startswith("rope_") or block >= architecture.blocks or unused_keys:
             continue

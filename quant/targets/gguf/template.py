@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +40,17 @@ def use_template(model: Any, source: ResolvedModel, weights: Callable[[], Any]) 
 def check_template(skeleton: Any, source: ResolvedModel) -> None:
     """Refuses what a local template's header shows to be wrong. One on the Hub is downloaded when a trial starts."""
     if Path(str(source.gguf_template)).is_absolute():
-        Template(source, lambda: skeleton).opened(skeleton)
+        _check_header(source, *_sizes(skeleton))
+
+
+@lru_cache(maxsize=16)  # a large vocabulary takes seconds to read
+def _check_header(source: ResolvedModel, width: int, blocks: int) -> None:
+    Template(source, lambda: None).opened(width, blocks)
+
+
+def _sizes(model: Any) -> tuple[int, int]:
+    text = model.config.get_text_config()
+    return text.hidden_size, text.num_hidden_layers
 
 
 class Template:
@@ -63,8 +73,8 @@ class Template:
     def _another_model(self, cause: str) -> InputError:
         return self._refusal(f"was not made from the model {self._source.name}: {cause}")
 
-    def opened(self, model: Any) -> tuple[dict[str, gguf.GGUFValue], list[gguf.ReaderTensor]]:
-        """Its metadata and tensors, unless its header shows that it does not suit the model, which needs no weights."""
+    def opened(self, width: int, blocks: int) -> tuple[dict[str, gguf.GGUFValue], list[gguf.ReaderTensor]]:
+        """Its metadata and tensors, unless its header shows that it is no unquantized model of these sizes."""
         try:
             readers = [gguf.GGUFReader(file) for file in self._files]
             metadata = _metadata(readers[0])
@@ -78,15 +88,14 @@ class Template:
                     f"is quantized already: its {tensor.name} is {tensor.tensor_type.name}. "
                     "Take a file in BF16, F16 or F32"
                 )
-        text = model.config.get_text_config()
         if not {"tokenizer.ggml.tokens", f"{name}.block_count"} <= metadata.keys():
             raise self._refusal("holds no language model with its tokenizer")
-        if (width := metadata.get(f"{name}.embedding_length")) and width.value != text.hidden_size:
-            raise self._another_model(f"its width is {width.value}, and the model's is {text.hidden_size}")
+        if (own := metadata.get(f"{name}.embedding_length")) and own.value != width:
+            raise self._another_model(f"its width is {own.value}, and the model's is {width}")
         drafts = metadata.get(f"{name}.nextn_predict_layers")
         depth = metadata[f"{name}.block_count"].value - (drafts.value if drafts else 0)
-        if depth != text.num_hidden_layers:
-            raise self._another_model(f"it has {depth} blocks, and the model has {text.num_hidden_layers}")
+        if depth != blocks:
+            raise self._another_model(f"it has {depth} blocks, and the model has {blocks}")
         return metadata, held
 
     @cached_property
@@ -94,7 +103,8 @@ class Template:
         from quant.models.sources import fetch_model
 
         model, folder = self._weights(), fetch_model(self._source, weights=False)
-        metadata, held = self.opened(model)
+        width, blocks = _sizes(model)
+        metadata, held = self.opened(width, blocks)
         matches = match(model, held)
         if matches.retrained:
             raise self._another_model(f"its {matches.retrained} is near the model's, as a fine-tune's is")
@@ -105,7 +115,6 @@ class Template:
         if not tied and not any(tensor.name == "output.weight" for tensor in held):
             raise self._another_model("its head is its embeddings, and the model has one of its own")
 
-        blocks = model.config.get_text_config().num_hidden_layers
         carried = [_carried(tensor, blocks) for tensor in held if tensor.name not in own]
         kept = [each for each in carried if is_quantizable(each.name, each.shape)]
         notes = _kept_note([each for each in kept if (block_of(each.name) or 0) < blocks])

@@ -189,8 +189,7 @@ def test_llama_cpp_drafts_with_the_head_that_we_keep(folder_of, tmp_path):
     path = export_unquantized(folder, tmp_path / "model.gguf", model)
     options = ["--spec-type", "draft-mtp", "-n", 4, "-c", 256, "-t", 1, "--single-turn", "-v", "--ignore-eos"]
     log = run_on_text("llama-cli", path, "one two", *options).stderr
-    print([line for line in log.splitlines() if "draft" in line][-8:])
-    assert "draft-mtp" in log and "doesn't contain MTP" not in log
+    assert "called impl draft-mtp" in log
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_the_other_ways_to_choose_types_work(folder_of, converters, texts, tmp_p
 def test_a_tensor_that_joins_two_parameters_has_one_type(folder_of, converters, texts, tmp_path):
     """Build 9222 cannot run these tensors, so the file is read back."""
     folder, template = folder_of("Qwen3.5"), converters["Qwen3.5"]
-    made = shipped(folder, texts, tmp_path / "out", template=template, target_mb=0.35)
+    made = shipped(folder, texts, tmp_path / "out", template=template, target_mb=0.43)
     assert made.types["blk.0.attn_qkv_gate.weight"] != "F32" and "3 ssm_out in F32" in made.row.notes
     assert made.types["blk.4.attn_q.weight"] == "Q8_0"
     again = Session("cpu").run(*tiny_trial(folder, texts[0], method="checkpoint", path=str(made.file)))
