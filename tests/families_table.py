@@ -28,6 +28,7 @@ def built(folder, family):
     settings = FAMILIES[family].settings
     wide = {key: 128 for key in _WIDTHS if key in settings} | {"hidden_size": 128}
     wide |= {"mamba_n_heads": 8} if "mamba_n_heads" in settings else {}
+    wide |= {"num_attention_heads": 8} if family == "Phi-4-mini" else {}  # its RoPE is for heads of 16
     return tiny_family(Path(folder, family.replace(" ", "-")), family, **wide)
 
 
