@@ -1,16 +1,16 @@
 """Asks the product which families it writes for which runtime. Run as a module, it rewrites the manual's table."""
 
+import pkgutil
 import re
 import tempfile
 from pathlib import Path
 
-from orchestrator.auto.candidates import choose_candidates
-from orchestrator.choice.goal import Goal
 from quant.config import ModelConfig
 from quant.errors import QuantsweepError
 from quant.models.loading import silence_libraries
 from quant.models.sources import resolve_model
 from quant.runtime.skeleton import Skeleton
+from quant.targets import registry
 from quant.targets.gguf.description import TEMPLATE
 from quant.targets.gguf.template import use_template
 from tests.converter import converted
@@ -33,11 +33,10 @@ def built(folder, family):
 
 
 def takes(folder, runtime):
-    """Whether `auto` finds candidates for the model."""
+    """Whether `auto` has a menu of candidates for the model. That is where it refuses one."""
     try:
-        choose_candidates(
-            Skeleton(resolve_model(ModelConfig(name="tiny", path=str(folder))), "cpu"), Goal(runtime)
-        )
+        skeleton = Skeleton(resolve_model(ModelConfig(name="tiny", path=str(folder))), "cpu")
+        pkgutil.resolve_name(registry.RUNTIMES[runtime].menu)(skeleton, runtime, False)
     except QuantsweepError:
         return False
     return True

@@ -115,7 +115,7 @@ def test_the_file_has_the_converters_settings_and_tensors(folder_of, converters,
         torch.testing.assert_close(checkpoint.read(parameter), value, rtol=1e-5, atol=1e-6, msg=parameter)
 
 
-@pytest.mark.parametrize("family", NEW)
+@pytest.mark.parametrize("family", slow_unless(NEW, MOST_UNUSUAL))
 def test_swapped_queries_and_keys_are_noticed(folder_of, tmp_path, family):
     model, swapped = loaded(folder := folder_of(family)), loaded(folder)
     for name, keys in swapped.named_parameters():
@@ -173,7 +173,7 @@ def test_blocks_that_span_two_reordered_heads_are_those_of_the_file(texts, tmp_p
     assert error < 0.015
 
 
-@pytest.mark.parametrize("family", slow_unless(MOST_UNUSUAL, MOST_UNUSUAL[:2]))
+@pytest.mark.parametrize("family", slow_unless(MOST_UNUSUAL, MOST_UNUSUAL[1:2]))
 def test_llama_quantize_and_its_imitation_take_experts(folder_of, texts, tmp_path, family):
     real, ours = (
         shipped(folder_of(family), texts, tmp_path / method, method, type="Q4_K_M")

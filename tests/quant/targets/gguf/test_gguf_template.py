@@ -199,6 +199,7 @@ def test_a_spec_and_a_flag_name_a_file(tmp_path, monkeypatch):
     assert "does not go with" in quantsweep("auto", "phi", "--for", "vllm", "--gguf-template", "t.gguf").err
 
 
+@pytest.mark.slow
 def test_auto_gives_the_commands_and_then_finishes(folder_of, converters, texts, tmp_path):
     flags = ["--data", texts[1], "--only-data", "--in-process", "--results", tmp_path / "results"]
     command = ["auto", folder_of("OLMo 2"), *flags, "--out", tmp_path / "out"]
