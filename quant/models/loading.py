@@ -106,6 +106,7 @@ def load_skeleton(model: ResolvedModel, folder: Path) -> nn.Module:
     trust = model.trust_remote_code
     with _explained(model, "architecture"):
         auto, config = _class_and_config(model, folder)
+        config.get_text_config().name_or_path = str(folder)  # for a language model that is built alone
         with torch.device("meta"):
             skeleton = auto.from_config(config, trust_remote_code=trust)
         if not has_all_weights(folder) or not has_own_head(skeleton, folder):
