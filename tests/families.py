@@ -66,7 +66,8 @@ FAMILIES = {
     ),
     "Gemma 3n": Family(
         "gemma3n_text",
-        dict(_SHARING, head_dim=32, sliding_window=16, activation_sparsity_pattern=[0.0] * 4, laurel_rank=8),
+        dict(num_hidden_layers=25, num_kv_shared_layers=5, head_dim=32, sliding_window=16)
+        | dict(activation_sparsity_pattern=[0.95] * 10 + [0.0] * 15, vocab_size_per_layer_input=736),
     ),
     "Gemma 4": Family("gemma4_text", dict(_GEMMA4 | _SHARING, use_double_wide_mlp=True), "gemma4"),
     "Gemma 4 with experts": Family(
@@ -111,7 +112,10 @@ FAMILIES = {
         "deepseek_v3",
         dict(_ROUTED | _LATENT, num_key_value_heads=4, scoring_func="sigmoid", rope_parameters=_SCALED_YARN),
     ),
-    "GLM-4.5": Family("glm4_moe", dict(_ROUTED, head_dim=32, attention_bias=True, use_qk_norm=True)),
+    "GLM-4.5": Family(
+        "glm4_moe",
+        dict(_ROUTED, head_dim=32, attention_bias=True, use_qk_norm=True, num_nextn_predict_layers=0),
+    ),
 }
 BUILT_IN = [
     *(
@@ -143,6 +147,8 @@ _TOWERS = {
     "qwen3_5": dict(vision_config=_QWEN_VISION),
     "qwen3_5_moe": dict(vision_config=_QWEN_VISION),
 }
+# The words of config.json that transformers saves otherwise than they are published.
+_PUBLISHED = {"ministral": {"inistral": "istral"}, "granitemoehybrid": {LINEAR: "mamba", FULL: "attention"}}
 
 
 def tiny_family(folder, name, seed=0, dtype="float32", **changes):
@@ -176,9 +182,9 @@ def tiny_family(folder, name, seed=0, dtype="float32", **changes):
             value.data = noise * gain / math.sqrt(value.shape[-1])
     (model if dtype == "float32" else model.to(getattr(torch, dtype))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if model_type == "ministral":  # it is published as a Mistral with `layer_types`
-        saved = Path(folder, "config.json")
-        saved.write_text(saved.read_text().replace("inistral", "istral"))
+    saved = Path(folder, "config.json")
+    for written, published in _PUBLISHED.get(model_type, {}).items():
+        saved.write_text(saved.read_text().replace(written, published))
     return Path(folder)
 
 
