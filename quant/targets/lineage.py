@@ -49,6 +49,8 @@ def difference(model: Any, checkpoint: ForeignCheckpoint) -> str | None:
         ours, theirs, encoding = parameter.detach(), checkpoint.read(name), checkpoint.encodings.get(name)
         if "bias" in name.rpartition(".")[2] or not ours.ndim:
             continue  # folding and bias correction both change them
+        if ours.ndim > 3:
+            continue  # a vision tower's convolution
         if ours.ndim == 1:
             if _changed(ours := ours.cpu().float(), theirs := theirs.float()):
                 norms[name] = ours, theirs
