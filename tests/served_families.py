@@ -17,6 +17,11 @@ _OWN = {
     "deepseek_v3": dict(head_dim=8, num_key_value_heads=4, topk_method="noaux_tc", scoring_func="sigmoid"),
     "phi4_mini": dict(rope_parameters=_LONG_ROPE),
     "gpt_oss": dict(rope_parameters=TEXT["gpt_oss"]["rope_parameters"] | dict(beta_fast=32.0, beta_slow=1.0)),
+    "lfm2": dict(conv_dim=128, block_dim=128, block_ff_dim=128),
+    # vLLM does not read this scaling of the queries, which sets in only past the original context.
+    "ministral3": dict(
+        rope_parameters=TEXT["ministral3"]["rope_parameters"] | dict(llama_4_scaling_beta=0.0)
+    ),
     "llama4_text": _UNTUNED,
     "llama4": _UNTUNED,
     **{name: dict(hidden_size_per_layer_input=32) for name in ("gemma3n_text", "gemma4_text", "gemma4")},
