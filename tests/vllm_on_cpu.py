@@ -114,6 +114,10 @@ class LinearKernel:
     def ask_humming(self, layer):
         """Only Humming rounds the inputs of packed integers. Its loading is run up to where it needs a GPU."""
         kind = module("vllm.model_executor.kernels.linear.mixed_precision.humming").HummingLinearKernel
+        schemas = module("vllm.utils.humming")
+        schemas.BaseWeightSchema.convert_humming = schemas.BaseInputSchema.convert_humming = (
+            lambda schema, param_dtype, **_: (schema.to_humming_schema(param_dtype), {})
+        )
         kernel = object.__new__(kind)
         kernel.config, kernel.w_q_name = self.config, "weight_packed"
         kernel.w_s_name, kernel.w_zp_name = "weight_scale", "weight_zero_point"
@@ -277,6 +281,11 @@ def replace_kernels():
                 setattr(home, name, lambda *args, **kwargs: (None, None))
             elif name.endswith("MoEMethod") and value.__module__ == home.__name__:
                 value.process_weights_after_loading, value.is_monolithic = nothing, False
+    integers = module(homes[0])  # only Marlin takes experts in whole rows, and it checks their widths
+    integers.select_wna16_moe_backend = lambda quant_config, **_: (
+        integers.WNA16MoEBackend.MARLIN if quant_config.strategy == "channel" else None,
+        None,
+    )
     routed = module(f"{LAYERS}.fused_moe.routed_experts").RoutedExperts
     routed.forward_modular, routed._ensure_moe_quant_config_init = experts, nothing
 
@@ -327,7 +336,11 @@ def predict(folder, tokens, scratch):
         model, ids = get_model(vllm_config=config), torch.tensor(tokens)
         with set_forward_context(None, config):
             embedded = model.embed_input_ids(ids) if config.model_config.is_multimodal_model else None
-            hidden = model(ids, torch.arange(len(ids)), intermediate_tensors=None, inputs_embeds=embedded)
+            inputs = dict(intermediate_tensors=None, inputs_embeds=embedded)
+            if type(model).__name__ == "Gemma3nForCausalLM":  # the image-and-text model around it does this
+                tables = model.model.get_per_layer_input_embeddings(ids)
+                inputs["per_layer_inputs"] = tables.view(len(ids), model.config.num_hidden_layers, -1)
+            hidden = model(ids, torch.arange(len(ids)), **inputs)
             return model.compute_logits(hidden)
 
 

@@ -47,8 +47,7 @@ class CompressedMenu(Menu):
             verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
             causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
-        # The first scheme fills a size, which takes several widths.
-        first = next((scheme for scheme in self._schemes if len(self._widths(scheme)) > 1), None)
+        first = next(filter(self._fills, self._schemes), None)
         self._schemes.sort(key=lambda scheme: scheme is not first)
         usual = {
             "method": "gptq",
@@ -59,8 +58,10 @@ class CompressedMenu(Menu):
         }
         self.usual = usual if self._loads(usual) else None
         self.usual_bytes = self._export(self.usual or _weighted(self._schemes[0]) | {"bits": 4}).file_bytes
-        self.smallest_bytes = self._ends(self._schemes[0])[0].file_bytes + 2 * _HEADER_BYTES
-        self.largest_bytes = self._ends(self._schemes[0])[1].file_bytes + 2 * _HEADER_BYTES
+        low, high = (end.file_bytes for end in self._ends(self._schemes[0]))
+        # Where the runtime takes nothing below 4 bits, the usual choice is the smallest.
+        self.smallest_bytes = max(low, min(low + 2 * _HEADER_BYTES, self.usual_bytes))
+        self.largest_bytes = high + 2 * _HEADER_BYTES
 
     def filling(self, size: int) -> Entry:
         entry = self._mixed(_awq(self._schemes[0]), self._schemes[0], size)
@@ -77,6 +78,11 @@ class CompressedMenu(Menu):
         fp4 = {"method": "nvfp4", "weighted": True, "rounding": "gptq"}
         entries.append(fp4 if self._loads(fp4) and self._export(fp4).file_bytes <= budget else None)
         return [entry for entry in entries if entry is not None]
+
+    def _fills(self, scheme: Entry) -> bool:
+        """Whether it can fill a size, which takes several widths, down to that of the usual choice."""
+        widths = self._widths(scheme)
+        return len(widths) > 1 and (scheme["symmetric"] or widths[0] < 4)
 
     def _mixed(self, method: Entry, scheme: Entry, size: int) -> Entry | None:
         """A file's size is linear in its stored bits per weight, so two widths give the bits for any size."""

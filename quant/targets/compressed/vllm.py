@@ -41,6 +41,8 @@ def _support(model: ServedModel) -> Conditions:
         raise UnsupportedError(f"it does not serve {model.architecture}")
     check_fused(model)
     _check_stacks(model)
+    if any(layer.scheme and layer.name.endswith(".altup.modality_router") for layer in model.layers):
+        raise UnsupportedError("its code for Gemma 3n reads the weight of modality_router directly")
     if any(not scheme.symmetric for scheme in rotary_schemes(model)):
         raise UnsupportedError(
             "it reorders the rows of Llama 4's queries and keys, but not their zero points"
@@ -73,11 +75,17 @@ def _check_stacks(model: ServedModel) -> None:
 
 
 def _remarks(model: ServedModel) -> list[str]:
+    found = []
     if any(
         one.scheme and (one.scheme.number, one.scheme.activations) == ("int", "fp8") for one in model.layers
     ):
-        return ["vLLM rounds the groups' scales to FP8 as it loads this scheme, which was not scored."]
-    return []
+        found.append("vLLM rounds the groups' scales to FP8 as it loads this scheme, which was not scored.")
+    if model.architecture == "Gemma3nForCausalLM":
+        found.append(
+            "vLLM leaves out the per-layer embeddings of a Gemma 3n without its towers, quantized or not, "
+            "so it does not predict as was scored."
+        )
+    return found
 
 
 def _linear(scheme: Scheme, model: ServedModel) -> _Gpus:
