@@ -112,13 +112,15 @@ def propose(
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
+    skipped = list(skeleton.selection.skip)
+    layers: dict[str, Any] = {"layers": {"skip": skipped}} if skipped else {}
     document: dict[str, Any] = {
         "name": f"auto-{folder_name(resolved.name, goal)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
         "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
         "calibration": {"windows": effort.calibration_windows},
-        **({"layers": {"skip": list(skeleton.selection.skip)}} if skeleton.selection.skip else {}),
+        **layers,
         "methods": [
             _plain(entry) | ({"tune": [0, effort.tune]} if _worth_tuning(entry, candidates, effort) else {})
             for entry in candidates.entries
