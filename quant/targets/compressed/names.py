@@ -35,4 +35,11 @@ def aliases(model: Any, names: list[str]) -> list[str]:
         found += [name if name.startswith(("model.", "lm_head")) else f"model.{name}" for name in inside]
     if change := _IN_VLLM.get(model.config.get_text_config().model_type):
         found += [re.sub(*change, name) for name in names]
+    # Where Gemma 4's keys serve as values, vLLM still asks for the scheme of all three projections.
+    keys = tuple(
+        f".{'.'.join(path.split('.')[-2:])}.k_proj"
+        for path, module in model.named_modules()
+        if hasattr(module, "k_proj") and getattr(module, "v_proj", module) is None
+    )
+    found += [f"{name.removesuffix('k_proj')}v_proj" for name in found if name.endswith(keys)]
     return list(dict.fromkeys(found))
