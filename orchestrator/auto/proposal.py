@@ -111,7 +111,7 @@ def propose(
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
     seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
-    document = {
+    document: dict[str, Any] = {
         "name": f"auto-{folder_name(resolved.name, goal)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
