@@ -25,7 +25,8 @@ class Skeleton:
 
     def __init__(self, model: ResolvedModel, device: str) -> None:
         self.model: Any = load_skeleton(model, fetch_model(model))
-        self.model.name_or_path = str(fetch_model(model))  # where the towers that it leaves out are found
+        # The towers that it leaves out, which its exports hold, are found there.
+        vars(self.model)["name_or_path"] = str(fetch_model(model))
         self.selection = LayerSelection()
         self.notes: list[str] = []
         """Sentences on the layers that `selection` leaves unquantized, and why."""
