@@ -130,6 +130,8 @@ def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> S
     """What a runtime sees of a model with these layers."""
     first, *others = dict.fromkeys(block_heads(model.config))
     config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    scales_queries = rope.get("llama_4_scaling_beta") and not hasattr(config, "llama_4_scaling")
     return ServedModel(
         architecture=type(model).__name__,
         dtype=str(dtype).removeprefix("torch."),
@@ -142,6 +144,7 @@ def served_model(model: Any, dtype: torch.dtype, layers: list[ServedLayer]) -> S
         other_heads=others,
         shares_cache=bool(getattr(config, "num_kv_shared_layers", 0)),
         plain_heads=not others and hasattr(config, "num_key_value_heads"),
+        scales_queries_past=rope.get("original_max_position_embeddings") if scales_queries else None,
         layers=layers,
         kv_cache=bool(quantized_caches(model)),
     )

@@ -110,6 +110,8 @@ class ServedModel:
     """Whether its config has one `num_key_value_heads` and one size of head for all blocks."""
     other_heads: Sequence[Heads] = ()
     """Those of the blocks that differ from the first."""
+    scales_queries_past: int | None = None
+    """The position from which its RoPE settings scale the queries up, as Ministral 3's do."""
 
     @property
     def head_sizes(self) -> set[int]:

@@ -85,6 +85,10 @@ def _remarks(model: ServedModel) -> list[str]:
             "vLLM leaves out the per-layer embeddings of a Gemma 3n without its towers, quantized or not, "
             "so it does not predict as was scored."
         )
+    if past := model.scales_queries_past:
+        found.append(
+            f"vLLM does not read `llama_4_scaling_beta`, quantized or not, so its predictions differ past {past} tokens."
+        )
     return found
 
 

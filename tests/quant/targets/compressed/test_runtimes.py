@@ -3,12 +3,15 @@
 import dataclasses
 
 import pytest
+import torch
 from pydantic import ValidationError
 
 from quant.config import MethodConfig
 from quant.targets.base import Verdict
 from quant.targets.compressed import COMPRESSED
+from quant.targets.compressed.layout import served_model
 from quant.targets.compressed.schemes import Scheme, ServedLayer, ServedModel
+from tests.architectures import random_model
 
 LLAMA = ServedModel("LlamaForCausalLM", "bfloat16", True, False, False, heads=32, kv_heads=8, head_size=128)
 ALL = "TP 1/2/4/8"
@@ -99,3 +102,10 @@ def test_each_setting_for_serving_has_its_suffix_and_none_is_no_setting():
 def test_settings_that_do_not_go_together_are_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         MethodConfig(**settings)
+
+
+@pytest.mark.parametrize(("family", "noted"), [("ministral3", True), ("llama", False)])
+def test_a_scaling_of_queries_that_vllm_ignores_is_noted(family, noted):
+    verdict = Verdict.of(COMPRESSED.runtimes, served_model(random_model(family), torch.bfloat16, []))
+    assert "vllm" in verdict.loads
+    assert any("differ past 32 tokens" in note for note in verdict.notes) is noted
