@@ -87,7 +87,8 @@ def _remarks(model: ServedModel) -> list[str]:
         )
     if past := model.scales_queries_past:
         found.append(
-            f"vLLM does not read `llama_4_scaling_beta`, quantized or not, so its predictions differ past {past} tokens."
+            f"vLLM does not read `llama_4_scaling_beta`, "
+            f"so its predictions differ past {past} tokens, quantized or not."
         )
     return found
 
