@@ -12,7 +12,7 @@ from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Wor
 from orchestrator.cli.spec_flags import TEMPLATE_HELP
 from orchestrator.text import count, describe_row, rough_duration
 from quant.errors import InputError
-from quant.targets.registry import DEFAULT_RUNTIME, RUNTIME_CHOICES
+from quant.targets.registry import CONTAINERS, DEFAULT_RUNTIME, RUNTIME_CHOICES
 
 if TYPE_CHECKING:
     from orchestrator.auto.evidence import Evidence
@@ -95,7 +95,7 @@ def auto(
             )
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
-    if gguf_template is not None and RUNTIMES[goal.runtime].container != "gguf":
+    if gguf_template is not None and not CONTAINERS[RUNTIMES[goal.runtime].container].takes_gguf_template:
         raise InputError(
             f"--gguf-template is for llama.cpp's files, and does not go with --for {goal.runtime}"
         )

@@ -102,7 +102,8 @@ def _unsupported(trials: list[Trial]) -> list[str]:
     """Says which trials will be skipped for what their model's configuration and tokenizer show."""
     warnings = []
     for model, method in dict.fromkeys((trial.model, trial.method.method) for trial in trials):
-        if (check := method_info(method).check) and not model.gguf_template:
+        info = method_info(method)
+        if (check := info.check) and not (model.gguf_template and info.takes_gguf_template):
             folder = fetch_model(model, weights=False)
             try:
                 pkgutil.resolve_name(check)(folder)

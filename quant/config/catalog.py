@@ -56,6 +56,10 @@ class MethodInfo:
     """The program that it runs, which its container finds. A hash of that file is part of its trials' ids."""
     plugin: bool = False
 
+    @property
+    def takes_gguf_template(self) -> bool:
+        return CONTAINERS[self.export_format].takes_gguf_template
+
 
 _ROUNDED = {"rounding", "sequential", "damping"}
 _FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "tune"}

@@ -152,7 +152,7 @@ def make_trial(
         raise InputError(f"{method.label} {method.params_label} needs calibration data")
     dtype = model.dtype or default_dtype(model, device)
     in_16_bits = DTYPE_BITS[dtype] == 16 or method.bits in method_info(method.method).bfloat16_bits
-    if model.gguf_fingerprint and method_info(method.method).export_format == "gguf":
+    if model.gguf_fingerprint and method_info(method.method).takes_gguf_template:
         inputs = {**(inputs or {}), GGUF_TEMPLATE: model.gguf_fingerprint}
     return Trial(
         model=model,

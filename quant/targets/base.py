@@ -126,6 +126,8 @@ class ContainerInfo:
     """For each method that a menu's usual choice may have, a sentence on whose work that row is."""
     single_file: bool = False
     """Whether one file holds the tokenizer, the chat templates and the settings too."""
+    takes_gguf_template: bool = False
+    """Whether a model's `gguf_template` lays its file out."""
     find_program: Callable[[str], str | None] = shutil.which
     """Gives the path of a program that its methods or its runtimes name."""
 

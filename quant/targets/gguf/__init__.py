@@ -50,5 +50,6 @@ GGUF = ContainerInfo(
         "real one.",
     },
     single_file=True,
+    takes_gguf_template=True,
     find_program=llama_cpp_program,
 )

@@ -123,8 +123,8 @@ def test_a_compressed_tensors_export_loads_through_that_library(arch, settings, 
         ("llama", {"method": "comb", "bits": 4, "function": "asinh"}, "not stored so"),
         ("llama", {"method": "hqq"}, "not stored so"),
         ("gpt2", WOQ, "c_attn is not an nn.Linear"),
-        ("gpt_oss", WOQ, "experts.* is not an nn.Linear"),
-        ("mixtral", WOQ, "the 64 inputs of .*w1 are no multiple of 128"),
+        ("gpt_oss", WOQ, "64 inputs of .*gate_up_proj are no multiple of 128.*experts only unquantized"),
+        ("mixtral", {**WOQ, "symmetric": False}, "the 64 inputs of .*w1 are no multiple of 128.*asymmetric"),
     ],
 )
 def test_what_compressed_tensors_cannot_hold_is_refused_and_leaves_nothing(arch, settings, cause, tmp_path):

@@ -20,7 +20,10 @@ HOMONYMS = {
     ("orchestrator/query/changes.py", "transformers"),
     ("orchestrator/report/captions.py", "transformers"),
     ("quant/extras.py", "compressed-tensors"),
+    # These three read a checkpoint's `quant_method`.
     ("quant/models/foreign.py", "compressed-tensors"),
+    ("quant/models/dequantizing.py", "compressed-tensors"),
+    ("quant/models/tensors.py", "compressed-tensors"),
 }
 
 
