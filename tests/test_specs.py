@@ -33,6 +33,7 @@ def test_the_method_grid_runs_and_no_row_copies_another(tmp_path, text_file, nam
     rows = run_sweep(SweepSpec.from_file(tmp_path / "spec.yaml"), results=tmp_path / "out", in_process=True)
     assert len(rows) == (1 + 5 + 2 + 19 * 5 * recipes if whole else 1 + 1 + 2 + 2 * recipes)
     assert set(rows["status"]) <= {"ok", "collapsed"}, rows["error"].dropna().tolist()
-    assert rows["time_ms"].is_unique
+    # Among hundreds of rows, one of the two times is equal to the clock's last digit by chance.
+    assert not rows.duplicated(["time_ms", "prefill_ms"]).any()
     assert rows["wer" if arch == "whisper" else "perplexity"].notna().all()
     assert len((tmp_path / "out/reports" / f"{name}.tsv").read_text().splitlines()) == len(rows) + 1

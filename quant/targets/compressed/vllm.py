@@ -22,6 +22,7 @@ _REMOVED = frozenset(
 # vLLM has code of its own for these. Most others run through transformers' code if it has none.
 _NATIVE = ("BloomForCausalLM", "Mamba2ForCausalLM", "WhisperForConditionalGeneration")
 _SPLIT_EXPERTS = ("Gemma4", "GptOss", "GraniteMoe", "Llama4")
+_NO_CACHE_SCALES = ("Lfm2", "Zamba2")  # their attention is built without the quantization's config
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _NEWEST = 999
 
@@ -133,6 +134,8 @@ def _experts(scheme: Scheme) -> _Gpus:
 def _cache(model: ServedModel) -> _Gpus:
     if model.kv_number != "fp8":
         raise UnsupportedError("its KV cache is not FP8")
+    if model.architecture.startswith(_NO_CACHE_SCALES):
+        raise UnsupportedError(f"its {model.architecture} has no place for the scales of an FP8 KV cache")
     if model.shares_cache:
         raise UnsupportedError("blocks that read another's FP8 KV cache would do so without its scales")
     if (smallest := min(model.head_sizes)) < 32:

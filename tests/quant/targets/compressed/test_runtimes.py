@@ -48,6 +48,7 @@ def judged(scheme, **changes):
         (Scheme("mxfp4", 4, 32), {}, f"vllm (SM80 to SM90, {ALL})"),
         (Scheme("fp8", 8, None, True, "fp8", True), {"parent": "experts.0"}, "need dynamic activations"),
         (Scheme("int", 4, 128, True, "int8"), {"parent": "experts.0"}, "only with symmetric int8"),
+        (None, {"kv_cache": True, "architecture": "Lfm2ForCausalLM"}, "no place for the scales"),
         (None, {"kv_cache": True, "kv_number": "int8"}, "its KV cache is not FP8"),
         (None, {"architecture": "MptForCausalLM"}, "does not serve MptForCausalLM"),
     ],
