@@ -66,6 +66,7 @@ _GRANITE = dict(_TIED, embedding_multiplier=12.0, residual_multiplier=0.22, atte
 _GRANITE |= dict(logits_scaling=4.0)
 _MAMBA = dict(layer_types=["mamba", "attention"], position_embedding_type="nope", mamba_n_heads=4)
 _MAMBA |= dict(mamba_d_state=16, mamba_chunk_size=16)
+_MAMBA |= dict(initializer_range=0.3)  # or else the KL of 8 bits is below what float32 can tell
 _OLMO3 = dict(SIZES, **_SLIDING, rope_parameters={"sliding_attention": _rope("default", 5e5)})
 _OLMO3["rope_parameters"]["full_attention"] = _rope("yarn", 5e5)
 
