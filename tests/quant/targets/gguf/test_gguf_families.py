@@ -188,6 +188,7 @@ def test_llama_cpp_drafts_with_the_head_that_we_keep(folder_of, tmp_path):
     model = loaded(folder := folder_of("Qwen3.5 with experts"))
     path = export_unquantized(folder, tmp_path / "model.gguf", model)
     options = ["--spec-type", "draft-mtp", "-n", 4, "-c", 256, "-t", 1, "--single-turn", "-v", "--ignore-eos"]
+    options += ["--seed", 0, "--grammar", "root ::= [a-z]{64}"]  # it aborts on a reply that is no UTF-8
     log = run_on_text("llama-cli", path, "one two", *options).stderr
     assert "called impl draft-mtp" in log
 
