@@ -230,7 +230,7 @@ def _log_probabilities(model: Any, window: Tensor) -> Tensor:
     return model(window[None]).logits[0, :-1].log_softmax(-1)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=24)
 def _expected(original: Any, window: tuple[int, ...]) -> Tensor:
     return _log_probabilities(original, torch.tensor(window))
 

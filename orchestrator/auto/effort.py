@@ -4,19 +4,24 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from orchestrator.planning.estimate import (
+    GUIDED_PASSES,
     QUANTIZING_TOKENS,
+    SEQUENTIAL_PASSES,
     STATISTICS_PASSES,
     WRITING_PASSES,
     guessed_pace,
     tuning_tokens,
 )
+from quant.config.catalog import method_info
 from quant.errors import InputError
+from quant.targets.menu import Entry
 
 _SHORTEST_WINDOW, _SHORTEST_BLENDED = 32, 128
 _MOST_WINDOWS = 4096
 _CHAT_WINDOW = 1024  # a conversation is cut at the window, and a short one would leave few replies to score
 _WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
 _STARTING_SECONDS = 45
+_FEW_BITS, _FEW_BITS_STEPS = 3.8, 16
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,22 @@ class Effort:
     """Calibration has at least so many tokens for each input of the widest layer."""
     quick: bool = False
     """Whether to leave out the races and tuning that are unlikely to change the pick, and the files beside it."""
+    in_sequence: bool = False
+    """Whether a tensor's codes may depend on another's, so that nothing rounded is shared between candidates."""
+
+    def settings(self, entry: Entry, bits: float) -> Entry:
+        """What a candidate gets beside its own settings, if its file has about so many `bits` for each weight.
+
+        A few steps of tuning gain 2% or less under `target_mb` at 4 bits, and many times that at 2 or 3.
+        """
+        steps = self.tune
+        if self.quick:
+            steps = _FEW_BITS_STEPS if bits < _FEW_BITS else 0 if "target_mb" in entry else steps
+        budget = "target_mb" in entry or "target_bits" in entry
+        wanted: Entry = {"sequential": True, "guided": True, "reallocate": budget} if self.in_sequence else {}
+        wanted["tune"] = steps and [0, steps]
+        taken = method_info(entry["method"]).settings
+        return {name: value for name, value in wanted.items() if value and name in taken}
 
     def for_width(self, columns: int) -> Self:
         """Takes more calibration windows for a model whose widest layer has this many inputs."""
@@ -101,6 +122,9 @@ class Effort:
         shared = STATISTICS_PASSES * calibration + validation + self.test_tokens + forecasts * quantizing
         tuning = tuning_tokens(self.tune, self.window) + validation
         racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
+        if self.in_sequence:
+            shared += GUIDED_PASSES * calibration
+            racing += raced * (quantizing + SEQUENTIAL_PASSES * calibration)
         finishing = min(raced, self.finalists) * (tuning + self.test_tokens)
         workers = max(1, gpus)  # the workers on a CPU share its cores
         tokens = writing + shared + racing / min(workers, raced + compared)
@@ -115,3 +139,4 @@ EFFORTS = {
     "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5, tokens_per_input=4),
     "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=2.0, tokens_per_input=16),
 }
+EFFORTS["max"] = replace(EFFORTS["high"], tune=512, in_sequence=True)

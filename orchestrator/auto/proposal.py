@@ -122,8 +122,7 @@ def propose(
         "calibration": {"windows": effort.calibration_windows},
         **layers,
         "methods": [
-            _plain(entry) | ({"tune": [0, effort.tune]} if _worth_tuning(entry, candidates, effort) else {})
-            for entry in candidates.entries
+            _plain(entry) | _refinements(entry, candidates, effort, skeleton) for entry in candidates.entries
         ],
         "search": {
             "runtime": goal.runtime,
@@ -187,16 +186,17 @@ def _seconds(
     else:
         raced, tables = _RUNGS_RACED, min(1, mixed)
     share = _FORECAST_ROWS / statistics.fmean(layer.rows for layer in skeleton.layers)
-    if not _worth_tuning(candidates.entries[0], candidates, effort):
-        effort = replace(effort, tune=0)
+    steps = _refinements(candidates.entries[0], candidates, effort, skeleton).get("tune", [0])
+    effort = replace(effort, tune=steps[-1])
     return effort.seconds(
         skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables * share, written
     )
 
 
-def _worth_tuning(entry: Entry, candidates: Candidates, effort: Effort) -> bool:
-    """The usual choice stays as users get it. A few steps gain 2% or less under `target_mb`."""
-    return entry != candidates.usual and not (effort.quick and "target_mb" in entry)
+def _refinements(entry: Entry, candidates: Candidates, effort: Effort, skeleton: "Skeleton") -> Entry:
+    """The usual choice stays as users get it."""
+    size_mb = entry.get("target_mb") or candidates.goal.max_size_mb or math.inf
+    return {} if entry == candidates.usual else effort.settings(entry, 8e6 * size_mb / skeleton.parameters)
 
 
 def _checked(document: dict[str, Any]) -> SweepSpec:

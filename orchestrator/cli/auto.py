@@ -64,7 +64,7 @@ def auto(
         ),
     ] = None,
     effort: Annotated[
-        Literal["low", "medium", "high"] | None,
+        Literal["low", "medium", "high", "max"] | None,
         typer.Option(help="How much text and tuning to spend. Default: high on GPUs, and low on the CPU."),
     ] = None,
     dry_run: Annotated[

@@ -14,8 +14,9 @@ _MORE = "the same holds for {} more nodes"
 def statistics_bytes(trial: Trial) -> int:
     """Returns the size of the float32 Hessians that a trial keeps on disk. Each shares a square with its factor."""
     shape, method = trial.model.shape, trial.method
-    # Sequential statistics depend on the trial's own codes, so no other trial could use them.
-    if shape is None or not method.needs_hessians or method.sequential:
+    # Sequential statistics depend on the trial's own codes, so no other trial could use them. Budgets need both.
+    own = method.sequential and not (method.target_bits or method.target_mb or method.fold_scales)
+    if shape is None or not method.needs_hessians or own:
         return 0
     # Attention has two distinct inputs, and so has an MLP. The Hessians of experts are not kept.
     block = 2 * shape.hidden**2 + (shape.experts == 1) * (shape.hidden**2 + shape.intermediate**2)

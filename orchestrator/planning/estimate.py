@@ -24,6 +24,7 @@ from quant.models.sources import bytes_to_download
 QUANTIZING_TOKENS = {"cpu": 4096, "cuda": 65536}  # the work of quantizing with GPTQ and of the probes
 WRITING_PASSES = {"cpu": 1.5, "cuda": 10}  # over the text that the model writes
 STATISTICS_PASSES = 2.5  # over the calibration text
+SEQUENTIAL_PASSES, GUIDED_PASSES = 6, 3
 _TUNING_PASSES, _TUNING_TOKENS = 4, 512
 _TOKENS_PER_CLIP = 1500
 # What is assumed of a model and a dataset that were never run. Rates are for one second on a modest node.
@@ -102,6 +103,10 @@ class Estimator:
         # Plain rounding and the probes take a third as long as they do with GPTQ.
         share = (1 + method_info(method.method).fit_cost(method) + 2 * method.calibrated) / 3
         tokens = share * QUANTIZING_TOKENS[trial.device] + tuning_tokens(method.tune, trial.eval.window)
+        tokens += method.reallocate * QUANTIZING_TOKENS[trial.device]
+        if method.sequential and trial.calibration:
+            passes = SEQUENTIAL_PASSES + method.guided * GUIDED_PASSES
+            tokens += passes * trial.calibration.windows * (trial.eval.window or _TOKENS_PER_CLIP)
         pace = guessed_pace(trial.model.parameters or _GUESSED_PARAMETERS, trial.device, dtype=trial.dtype)
         return pace * (tokens + self._scored_tokens(trial) + more_tokens)
 

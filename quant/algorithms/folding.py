@@ -122,11 +122,11 @@ def _behind_norms(stream: Stream, call: Call, members: list[Layer]) -> Iterator[
         call.rehearse()
     paths = {module: path for path, module in stream.model.named_modules()} if fed else {}
     for norm, layers in fed.items():
-        if (offset := _offset(norm, next(iter(layers)).columns)) is not None:
+        if (offset := norm_offset(norm, next(iter(layers)).columns)) is not None:
             yield Site(tuple(layers), paths[norm], offset=offset)
 
 
-def _offset(norm: nn.Module, width: int) -> float | None:
+def norm_offset(norm: nn.Module, width: int) -> float | None:
     """The c for which a norm's output is proportional to its weight + c, if that is 0 or 1."""
     shapes = {name: part.shape for name, part in norm.named_parameters()}
     if shapes not in ({"weight": (width,)}, {"weight": (width,), "bias": (width,)}):

@@ -61,8 +61,8 @@ class MethodInfo:
         return CONTAINERS[self.export_format].takes_gguf_template
 
 
-_ROUNDED = {"rounding", "sequential", "damping"}
-_FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "tune"}
+_ROUNDED = {"rounding", "sequential", "guided", "damping"}
+_FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "reallocate", "tune"}
 _CACHE = frozenset({"kv_cache"})
 _SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_scales"}
 _UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping"}
@@ -109,7 +109,7 @@ BUILT_IN = {
         version="2",
         earlier_versions={"1": {"column_scales": True}},
         settings=(_UNIFORM - {"smoothquant"})
-        | {"column_scales", "rounding", "sequential", "target_bits", "allowed_bits"},
+        | {"column_scales", "rounding", "sequential", "guided", "target_bits", "allowed_bits", "reallocate"},
         calibrated=True,
     ),
 }

@@ -34,6 +34,10 @@ class MethodConfig(Frozen):
     """The share of a Hessian's mean diagonal that GPTQ adds to it. By default, held-out windows choose how much."""
     sequential: bool = False
     """Takes each layer's statistics behind the layers already quantized, and corrects their error."""
+    guided: bool = False
+    """With `sequential`, weighs each calibration token by the loss's gradient at the layer's output."""
+    reallocate: bool = False
+    """Spends `target_bits` or `target_mb` a second time, by the KL that the first allocation is measured to have."""
     column_scales: bool = False
     """Keeps one 16-bit scale per input column, so that important columns get finer steps."""
     fold_scales: bool = False
@@ -152,6 +156,10 @@ class MethodConfig(Frozen):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
         if self.damping is not None and not self.needs_hessians:
             raise InputError("damping goes with `rounding: gptq`")
+        if self.guided and not self.sequential:
+            raise InputError("guided goes with `sequential: true`")
+        if self.reallocate and self.target_bits is None and self.target_mb is None:
+            raise InputError("reallocate goes with a budget: target_bits or target_mb")
         if self.pure and self.type is None:
             raise InputError("pure goes with a type, not with target_mb")
         if self.allowed_bits and self.target_bits is None:
@@ -212,7 +220,8 @@ class MethodConfig(Frozen):
         """Whether its result may depend on the seed."""
         drawn = self.params is not None and parse_recipe(self.params).random
         info = method_info(self.method)
-        return drawn or self.target_bits is not None or self.tune > 0 or info.random or info.plugin
+        sampled = self.target_bits is not None or self.tune > 0 or self.guided
+        return drawn or sampled or info.random or info.plugin
 
     @property
     def nominal_bits(self) -> int | None:
@@ -239,10 +248,12 @@ class MethodConfig(Frozen):
             self.rounding == "gptq" and "gptq",
             self.damping and f"damp{self.damping:.12g}",
             self.sequential and "seq",
+            self.guided and "guided",
             self.column_scales and "cs",
             self.fold_scales and "fold",
             self.target_bits and f"tb{self.target_bits}",
             self.allowed_bits,
+            self.reallocate and "realloc",
             self.tune and f"tune{self.tune}",
             self.served_scales and "served",
             self.activations != "none" and f"a-{self.activations}",

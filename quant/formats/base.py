@@ -32,6 +32,8 @@ class Format:
 
     fixed: ClassVar[tuple[str, ...]] = ()
     """The parameters that are no scales, which tuning leaves alone."""
+    coarse: ClassVar[tuple[str, ...]] = ()
+    """Scales that are small integers. Tuning could hardly move them, and they are most of all the parameters."""
 
     def codebook(self) -> Sequence[float]:
         """What each code stands for, before the scale and the offset. It may be in any order."""

@@ -17,6 +17,7 @@ class GgufFormat(Format):
     name: str
     entries: Sequence[float]
     block: int = 32
+    coarse = ("scales", "mins")
 
     def codebook(self) -> Sequence[float]:
         return self.entries

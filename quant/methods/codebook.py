@@ -83,6 +83,8 @@ class CodebookMethod(Method):
         "rounding",
         "damping",
         "sequential",
+        "guided",
+        "reallocate",
         "column_scales",
         "target_bits",
         "tune",
@@ -182,7 +184,7 @@ class CodebookMethod(Method):
     def harm_identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
         choosing = {"method", "target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
-        settings = self.config.model_dump(exclude=choosing)
+        settings = self.config.model_dump(exclude=choosing | {"guided", "reallocate"}) | {"sequential": False}
         settings.update(
             weighted=self.fits_weighted, rounding=self.rounds_by_gptq, served_scales=self.serves_scales
         )
@@ -245,6 +247,17 @@ class CodebookMethod(Method):
         format, scale = choice
         if scale is not None:
             weight, held_out = weight / scale, held_out * scale
+        if isinstance(format, VectorFormat) and weight.ndim == 2 and weight.is_cpu:
+            # A second search would take a third as long as the first, and a sample mostly shows that it is futile.
+            some = evenly_spaced(len(weight), _SAMPLE_ROWS)
+            own = {name: part[some] for name, part in parameters.items()}
+            nearest = self.round(format, grouped(weight[some], format.group_size), own).flatten(1)
+            plain, ours = (
+                ((format.matrix(each, own) - weight[some]) @ held_out.mT).norm()
+                for each in (nearest, codes[some])
+            )
+            if plain > 1.02 * ours:
+                return codes
         experts, columns, flat = weight.shape[:-2], weight.shape[-1], weight.flatten(0, -2)
         step = len(flat) if experts else max(1, (1 << (19 if weight.is_cpu else 26)) // columns)
         plain, gain = codes.new_empty(flat.shape), weight.new_zeros(experts)

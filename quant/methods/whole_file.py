@@ -21,6 +21,7 @@ from quant.methods.steps.harms import harms
 from quant.methods.work import Step, Work
 from quant.models.layers import Layer, find_layers
 from quant.stored import SIMULATED, DenseWeight, StoredWeight, narrowed
+from quant.targets.base import WHOLE_FILE_SETTINGS
 
 HALF = "F16"
 _MOST_WASTE = 0.02
@@ -48,10 +49,11 @@ def fill_file(method: "WholeFileMethod", work: Work) -> None:
     if method.types:
         return
     totals: dict[str, dict[str, Option]] = defaultdict(dict)
-    for layer, table in harms(method, work).items():
+    tables = harms(method, work)
+    for layer, table in tables.items():
         for name, (format, size) in method.candidates(layer).items():
             before = totals[method.tensor_of(layer)].get(name, Option(0, 0.0))
-            harm = table[format] if format else 0.0
+            harm = table[format] * work.corrections.get(layer, 1.0) if format else 0.0
             totals[method.tensor_of(layer)][name] = Option(before.size + size, before.harm + harm)
     options: dict[str, list[Option]] = {}
     names: dict[str, list[str]] = {}
@@ -70,6 +72,9 @@ def fill_file(method: "WholeFileMethod", work: Work) -> None:
             break
         room = sum(options[path][n].size for path, n in chosen.items()) - excess
     method.types = {layer.name: name for layer, name in types.items()}
+    work.expected = {
+        layer: tables[layer][format] for layer in work.layers if (format := method.chosen_format(layer))
+    }
     if (waste := 1 - method.size(types) / method.budget) > _MOST_WASTE:
         method.notes.append(
             f"The file leaves {waste:.1%} of its budget, since no tensor has a better type that fits."
@@ -83,7 +88,7 @@ class WholeFileMethod(CodebookMethod):
     """
 
     supported_bits = ()
-    settings = ("target_mb", "tune", "damping", "fold_scales")
+    settings = tuple(sorted(WHOLE_FILE_SETTINGS))
     calibrated = fits_weighted = rounds_by_gptq = True
     transform_steps: ClassVar[Sequence[Step]] = (even_inputs,)
     allocate_steps: ClassVar[Sequence[Step]] = (weigh_lookups, fill_file)

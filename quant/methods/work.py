@@ -63,6 +63,10 @@ class Work(Rounded):
     """It has no batches if the trial is not calibrated."""
     siblings: Sequence[Any] = ()
     """The methods of the trials that share this one's fit."""
+    expected: dict[Layer, float] = field(default_factory=dict)
+    """If a budget was spent, each layer's forecast harm in the format that it got, up to a common factor."""
+    corrections: dict[Layer, float] = field(default_factory=dict)
+    """What a budget multiplies each layer's forecast harms by."""
 
     def __post_init__(self) -> None:
         self._held_bytes = held_bytes(*self.weights.values())

@@ -100,10 +100,10 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def rehearse(self) -> None:
+    def rehearse(self) -> Any:
         """Runs the module without moving the pass on. It gets copies, since a block may change its inputs."""
         args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs))
-        self.module(*args, **kwargs)
+        return self.module(*args, **kwargs)
 
 
 class Lockstep:

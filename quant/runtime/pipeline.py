@@ -14,6 +14,7 @@ from quant.methods.contract import Method
 from quant.methods.steps.activations import check_cache, round_activations
 from quant.methods.steps.folding import smooth
 from quant.methods.steps.harms import harms
+from quant.methods.steps.reallocation import measure_harms
 from quant.methods.steps.rounding import round_layers
 from quant.methods.steps.tuning import tune_scales
 from quant.methods.steps.widths import allocate_widths
@@ -63,6 +64,16 @@ def _run(method: Method, work: Work, *steps: Step) -> None:
         step(method, work)
 
 
+def _allocate(method: Method, work: Work) -> None:
+    """Under `reallocate`, a budget is spent a second time, by what the first allocation was measured to cost."""
+    notes = [*method.notes]
+    _run(method, work, allocate_widths, *method.allocate_steps)
+    if method.config.reallocate and work.expected:
+        measure_harms(method, work)
+        method.notes, method.widths, method.types = notes, {}, {}
+        _run(method, work, allocate_widths, *method.allocate_steps)
+
+
 @torch.no_grad()
 def quantize_layers(
     original: Original,
@@ -77,7 +88,7 @@ def quantize_layers(
         original=original, layers=layers, calibration=calibration or Calibration([]), siblings=siblings
     )
     _run(method, work, check_cache, smooth, *method.transform_steps)
-    _run(method, work, _survey, allocate_widths, *method.allocate_steps)
+    _run(method, work, _survey, _allocate)
     _run(method, work, round_layers, *method.refine_steps)
     return finish_layers(original, work, method, calibration)
 
@@ -104,7 +115,7 @@ def forecast_layers(
 ) -> tuple[Quantized, float] | None:
     """Without quantizing: blank weights in the formats that will be chosen, and an estimate of the KL.
 
-    Transforms, refinements and `sequential` are left out of it, since they change all formats about alike.
+    Transforms, refinements, `sequential` and `reallocate` are left out, since they change all formats about alike.
     A search quantizes every trial for which this is None.
     """
     method.prepare(layers)

@@ -9,6 +9,11 @@ from typing import Any, NamedTuple, Self
 
 from quant.errors import UnsupportedError
 
+WHOLE_FILE_SETTINGS = frozenset(
+    {"target_mb", "tune", "damping", "fold_scales", "sequential", "guided", "reallocate"}
+)
+"""Those of a method that gives every matrix of a runtime's file a type."""
+
 
 class Conditions(NamedTuple):
     """What a runtime needs to compute what was scored."""

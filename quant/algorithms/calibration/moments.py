@@ -16,12 +16,10 @@ _BAND = 512  # of a symmetric sum, bands of so many rows are computed from the d
 class Moment:
     """The running mean of a·bᵀ over tokens."""
 
-    def __init__(self, layer: Layer, device: torch.device) -> None:
-        self.layer, self.total, self.count = (
-            layer,
-            torch.zeros(layer.columns, layer.columns, device=device),
-            0,
-        )
+    def __init__(self, layer: Layer, device: torch.device, rows: int | None = None) -> None:
+        """b is as wide as the layer's input, and so is a unless it has so many `rows`."""
+        self.layer, self.count = layer, 0
+        self.total = torch.zeros(rows or layer.columns, layer.columns, device=device)
 
     def add(self, a: Tensor, b: Tensor) -> None:
         a, b = a.flatten(0, -2), b.flatten(0, -2)

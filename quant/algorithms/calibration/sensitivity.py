@@ -1,7 +1,7 @@
 """How much a model's predictions move when a layer's outputs do."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -19,7 +19,7 @@ from quant.progress import advance
 _EMBEDDING_WINDOWS = 2
 _SAMPLED, _FEWEST_TOKENS = 4, 2048  # one window in so many, and at least so many tokens
 _ENOUGH_ROUTED = 32  # tokens, for an expert to borrow no sensitivity
-_MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
+MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
 
 
 def sensitivities(
@@ -39,10 +39,7 @@ def sensitivities(
     The experts of one tensor come together, along a further axis in front. If it `borrows`, see `_borrowed`.
     """
     stream = Stream(model, layers, batches)
-    head, windows = stream.model.get_output_embeddings(), _sample(batches)
-    watched = [
-        head if getattr(head, "stored", None) is weight else weight for weight in stream.weights.values()
-    ]
+    watched, windows = [stream.module_of(layer) for layer in stream.layers], _sample(batches)
     routed = {
         weight: torch.zeros((), device=stream.device)
         for layer, weight in stream.weights.items()
@@ -102,7 +99,7 @@ def _borrowed(fisher: Tensor, tokens: Tensor) -> Tensor:
 
 def _windows(batches: Batches) -> Batches:
     return [
-        {key: x[row : row + 1, :_MAX_TOKENS] if x.ndim == 2 else x[row : row + 1] for key, x in batch.items()}
+        {key: x[row : row + 1, :MAX_TOKENS] if x.ndim == 2 else x[row : row + 1] for key, x in batch.items()}
         for batch in batches
         for row in range(len(next(iter(batch.values()))))
     ]
@@ -121,28 +118,48 @@ def _fisher(
     For the modules in `routed`, only tokens whose input is not zero count, and their number is added there.
     """
     totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
-    starts: list[Tensor] = []
 
-    def watch(place: int, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        own = args[0].flatten(0, -2).any(dim=1, keepdim=True) if routed and module in routed else None
+    def watch(place: int, x: Tensor) -> Callable[[Tensor], None]:
+        own = x.flatten(0, -2).any(dim=1, keepdim=True) if routed and modules[place] in routed else None
 
         def add(gradient: Tensor) -> None:
             squares = gradient.flatten(0, -2).float().square()
             if routed and own is not None:
                 squares *= own
-                routed[module] += own.sum()
+                routed[modules[place]] += own.sum()
             first = squares[: gradient.ndim == 3].sum(dim=0)
             totals[place] = totals[place] + torch.stack([first, squares.sum(dim=0)])
 
+        return add
+
+    watchers = {module: partial(watch, place) for place, module in enumerate(modules)}
+    backward_passes(stream, watchers, windows, seed, unscored)
+    return totals
+
+
+def backward_passes(
+    stream: Stream,
+    watchers: Mapping[nn.Module, Callable[[Tensor], Callable[[Tensor], None]]],
+    windows: Batches,
+    seed: int,
+    unscored: int = 0,
+) -> None:
+    """Shows each module's watcher its input, and shows the gradient of its output to the function that it gets back.
+
+    The loss is that of tokens drawn from the model's own predictions, after the first `unscored`.
+    """
+    starts: list[Tensor] = []
+
+    def watch(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:
             starts.append(output.requires_grad_())
-        output.register_hook(add)
+        output.register_hook(watchers[module](args[0]))
         return output.clone()  # which the model may change in place
 
     generator = torch.Generator(stream.device if stream.device.type == "cuda" else "cpu").manual_seed(seed)
     with float32_logits(stream.model), recomputed(stream.model), contextlib.ExitStack() as hooks:
-        for place, module in enumerate(modules):
-            hooks.enter_context(module.register_forward_hook(partial(watch, place)))
+        for module in watchers:
+            hooks.enter_context(module.register_forward_hook(watch))
         for done, window in enumerate(windows):
             advance(done, len(windows))
             with torch.enable_grad():
@@ -152,4 +169,3 @@ def _fisher(
                 if loss.requires_grad:
                     torch.autograd.grad(loss, tuple(starts), allow_unused=True)
             starts.clear()
-    return totals

@@ -1,6 +1,6 @@
 """Calibration data, and the statistics that all trials on it share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,15 +12,18 @@ from torch import Tensor
 from quant.algorithms.calibration import statistics
 from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
 from quant.algorithms.calibration.experts import batch_bytes, expert_statistics
+from quant.algorithms.calibration.guidance import token_weights
 from quant.algorithms.calibration.held_out import SKETCH_ROWS, divided
 from quant.algorithms.calibration.moments import mirrored
 from quant.algorithms.calibration.reach import Reach
 from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
+from quant.algorithms.calibration.sequential import Quantize, quantize_in_sequence
 from quant.algorithms.calibration.stream import Batches
 from quant.algorithms.gptq import HessianFactor
 from quant.algorithms.shrinkage import factor_for
 from quant.cache import Cache
 from quant.config.trial import digest
+from quant.errors import UnsupportedError
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
@@ -129,16 +132,34 @@ class Calibration:
         self,
         original: Original,
         layers: Sequence[Layer],
-        quantize: statistics.Quantize,
+        quantize: Quantize,
         damping: float | None,
+        weights: Mapping[Layer, Sequence[Tensor]] | None = None,
     ) -> Reach:
-        """Runs `quantize_in_sequence` on these windows."""
+        """Runs `quantize_in_sequence` on these windows, with any `token_weights`."""
         fitted, held_out = self._divided
         room = batch_bytes(original) if self.holds_out else None
         with self.accurate_to("float32"):
-            return statistics.quantize_in_sequence(
-                original.copy(), layers, fitted, quantize, held_out, damping, room
+            return quantize_in_sequence(
+                original.copy(), layers, fitted, quantize, held_out, damping, room, weights
             )
+
+    def token_weights(
+        self, original: Original, layers: Sequence[Layer], seed: int
+    ) -> dict[Layer, list[Tensor]]:
+        """What each token of each batch counts for in a layer's Hessian. The held-out batches come last."""
+        batches = [batch for part in self._divided for batch in part]
+        if any(batch.keys() != {"input_ids"} for batch in batches):
+            raise UnsupportedError("guided needs a text model")
+
+        def gather() -> Entries:
+            with self.accurate_to("bfloat16"):
+                found = list(token_weights(original.copy(), layers, batches, seed, self.unscored))
+            yield from found
+
+        sizes = [batch["input_ids"].numel() for batch in batches]
+        found = self._shared(f"tokens{seed}", layers, original.device, gather, 4 * sum(sizes) * len(layers))
+        return {layer: list(weights.split(sizes)) for group, weights in found for layer in group}
 
     def sensitivities(self, original: Original, layers: Sequence[Layer], seed: int) -> dict[Layer, Tensor]:
         """The Fisher information of each layer's outputs."""

@@ -25,6 +25,26 @@ def forward(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
     return model(**inputs, use_cache=False)
 
 
+class Sharing:
+    """Learns, as layers are called, which of them are given the very same tensor, unchanged."""
+
+    def __init__(self) -> None:
+        self.groups: dict[Layer, list[Layer]] = {}
+        """Under the first layer of each, in the order in which they run."""
+        self._known: set[Layer] = set()
+        self._latest: tuple[Layer, Tensor, int] | None = None
+
+    def leads(self, layer: Layer, x: Tensor) -> bool:
+        """Notes a call, and tells whether the layer is the first of its group."""
+        if layer not in self._known:
+            self._known.add(layer)
+            latest, version = self._latest, 0 if x.is_inference() else x._version
+            if latest is None or x is not latest[1] or version != latest[2] or layer.kind == "experts":
+                self._latest = latest = layer, x, version
+            self.groups.setdefault(latest[0], []).append(layer)
+        return layer in self.groups
+
+
 class Stream:
     """A copy of a model whose layers can be watched and replaced."""
 
@@ -69,6 +89,11 @@ class Stream:
         for passes, members in self.blocks():
             with self.watching(members, see):
                 passes.advance()
+
+    def module_of(self, layer: Layer) -> nn.Module:
+        """The module that gives a layer's output. In float32, the head multiplies without calling its stored weight."""
+        head = self.model.get_output_embeddings()
+        return head if getattr(head, "stored", None) is self.weights[layer] else self.weights[layer]
 
     def replace(self, layer: Layer, matrix: Tensor) -> None:
         """From now on the layer multiplies by this matrix."""

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from quant.algorithms.calibration.reach import Reach, named
-from quant.algorithms.calibration.statistics import Target
+from quant.algorithms.calibration.sequential import Target
 from quant.methods.contract import Job, Method
 from quant.methods.work import Work
 from quant.models.layers import Layer
@@ -45,7 +45,8 @@ def round_layers(method: Method, work: Work) -> None:
             work.store(layer, method.quantize(job_of(weight, layer, target)), weight)
     elif config.sequential:
         with phase("calibration"):
-            reach = calibration.in_sequence(original, layers, store_corrected, config.damping)
+            weights = calibration.token_weights(original, layers, method.seed) if config.guided else None
+            reach = calibration.in_sequence(original, layers, store_corrected, config.damping, weights)
     else:
         for batch in calibration.hessians(original, layers, config.damping):
             targets = [Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch]

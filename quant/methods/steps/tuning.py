@@ -1,169 +1,194 @@
 """Trains a quantized model's scales, with its codes fixed, so that its predictions match the original's."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from quant.algorithms.calibration.held_out import divided
+from quant.algorithms.folding import norm_offset
 from quant.errors import UnsupportedError
 from quant.formats.base import CodedWeight, Parameters
 from quant.methods.contract import Method
+from quant.methods.steps.distillation import Recomputed, Teacher
 from quant.methods.work import Work
-from quant.models.head import SplitModel, float32_logits
-from quant.models.layers import Layer
 from quant.models.streaming import recomputed
 from quant.progress import advance, phase
-from quant.stored import StoredWeight
+from quant.stored import narrowed
 
-LEARNING_RATE = 1e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
-_STEP_TOKENS = 512
-
-
-class _Fixed(StoredWeight):
-    """A stored weight that tuning leaves alone."""
-
-    def __init__(self, stored: StoredWeight) -> None:
-        super().__init__(stored.rows, stored.columns, stored.bits)
-        self.stored = stored
-
-    def restore(self) -> Tensor:
-        return self.stored.restore()
+LEARNING_RATE = 2e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
+_NORM_RATE = 1e-2
 
 
-class _Trainable(StoredWeight):
-    """A coded weight whose scales are multiplied by 1 + `changes`, and rounded as they will be stored."""
+class _Kind(NamedTuple):
+    """Changes that share a limit on their learning rates."""
 
-    def __init__(self, coded: CodedWeight, changes_on: torch.device | str) -> None:
-        super().__init__(coded.rows, coded.columns, coded.bits)
-        self.coded = coded
-        shapes = {name: part.shape[1:] for name, part in coded.decoded(slice(0, 1))[1].items()}
+    groups: list[dict[str, Any]]
+    """As an optimizer takes them."""
+    most_removed: float
+    """The share of the loss that Adam's first step may remove through them, to first order."""
+
+
+class _Trainable(Recomputed):
+    """A coded weight whose scales are multiplied by 1 + their changes, and rounded as they will be stored.
+
+    A row's scales also have a change in common, which is learnt from far fewer tokens.
+    """
+
+    stored: CodedWeight
+
+    def __init__(self, coded: CodedWeight, changes_on: torch.device | str, as_released: bool) -> None:
+        super().__init__(coded)
+        fixed = coded.format.fixed + (() if as_released else coded.format.coarse)
         # The changes are not parameters of the module, so that they stay in place when it is streamed.
         self.changes = {
-            name: torch.zeros(coded.rows, *shape, device=changes_on, requires_grad=True)
-            for name, shape in shapes.items()
-            if name not in coded.format.fixed
+            name: torch.zeros(coded.rows, *part.shape[1:], device=changes_on, requires_grad=True)
+            for name, part in coded.decoded(slice(0, 1))[1].items()
+            if name not in fixed
         }
+        self.common = torch.zeros(coded.rows, device=changes_on, requires_grad=not as_released)
 
     def _changed(self, rows: Tensor | slice) -> tuple[Tensor, Parameters]:
-        codes, parameters = self.coded.decoded(rows)
+        codes, parameters = self.stored.decoded(rows)
+        common = 1 + self.common.to(codes.device)[rows]
         for name, change in self.changes.items():
-            parameters[name] = parameters[name] * (1 + change.to(codes.device)[rows])
-        rounded = self.coded.format.rounded({name: part.detach() for name, part in parameters.items()})
+            own = change.to(codes.device)[rows]
+            parameters[name] = parameters[name] * (common.view(-1, *[1] * (own.ndim - 1)) + own)
+        rounded = self.stored.format.rounded({name: part.detach() for name, part in parameters.items()})
         # The gradient passes through the rounding as if it were not there.
         return codes, {name: rounded[name] + (part - part.detach()) for name, part in parameters.items()}
 
     def restore_rows(self, index: Tensor | slice) -> Tensor:
-        return self.coded.matrix_of(*self._changed(index))
+        return self.stored.matrix_of(*self._changed(index))
 
     def restore(self) -> Tensor:
         return self.restore_rows(slice(None))
 
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Has the backward pass restore the matrix again, so that the model is never all held in full precision."""
-        return checkpoint(super().forward, x, bias, use_reentrant=False, preserve_rng_state=False)
-
     def result(self) -> CodedWeight:
-        return self.coded.with_tensors(self.coded.format.encode(*self._changed(slice(None))))
+        return self.stored.with_tensors(self.stored.format.encode(*self._changed(slice(None))))
+
+
+class _Norm:
+    """A norm whose output is multiplied by 1 + `change`."""
+
+    def __init__(self, path: str, work: Work, offset: float) -> None:
+        self.path, self._offset = path, offset
+        names = [f"{path}.{name}" for name in ("weight", "bias")]
+        self._old = {name: work.adjustments[name] for name in names if name in work.adjustments}
+        self.change = torch.zeros_like(self._old[names[0]], requires_grad=True)
+
+    def __call__(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return (output * (1 + self.change)).to(output.dtype)
+
+    def result(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Its parameters, as an export of this type holds them."""
+        return {
+            name: narrowed((old + offset) * (1 + self.change) - offset, dtype).float()
+            for (name, old), offset in zip(self._old.items(), (self._offset, 0.0), strict=False)
+        }
 
 
 def tune_scales(method: Method, work: Work) -> None:
-    """Takes `tune` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it."""
+    """Takes `tune` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it.
+
+    It also tunes the norms that hold folded scales, since an export is known to take those.
+    """
     if method.config.tune:
         with phase("tune"), work.calibration.accurate_to("float32"):
-            tuned = _trained(method, work)
-        for layer, stored in tuned.items():
-            work.store(layer, stored.to(work.original.device))
+            _tune(method, work)
 
 
-def _trained(method: Method, work: Work) -> dict[Layer, CodedWeight]:
-    original, batches, steps = (
-        work.original.adjusted(work.adjustments),
-        work.calibration.batches,
-        method.config.tune,
-    )
-    weights = {layer: _Fixed(w) if layer in work.unreached else w for layer, w in work.weights.items()}
-    if any(batch.keys() != {"input_ids"} for batch in batches):
-        raise UnsupportedError("tune needs a text model")
-    training, held_out = (
-        [piece[None] for batch in part for ids in batch["input_ids"] for piece in _pieces(ids)]
-        for part in divided(batches)
-    )
-    if not held_out:
-        raise UnsupportedError("tune needs at least two calibration windows, since it holds one out")
-    generator = torch.Generator().manual_seed(method.seed)
-    order = torch.cat(
-        [torch.randperm(len(training), generator=generator) for _ in range(-(-steps // len(training)))]
-    )
-    drawn = order[:steps].tolist()
-    teacher = SplitModel(original.copy())
-    used = sorted(set(drawn))
-    hidden = teacher.hidden([*held_out, *(training[n] for n in used)], lambda _: None)
-    targets = dict(zip(used, hidden[len(held_out) :], strict=True))
-
+def _tune(method: Method, work: Work) -> None:
+    original, steps, as_released = work.original, method.config.tune, not work.calibration.holds_out
+    teacher, generator = Teacher(work, "tune", as_released), torch.Generator().manual_seed(method.seed)
+    count = len(teacher.training)
+    order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-steps // count))])
+    drawn = [teacher.training[place] for place in order[:steps].tolist()]
     changes_on = original.device if original.resident else "cpu"
     trainable = {
-        layer: _Trainable(w, changes_on) for layer, w in weights.items() if isinstance(w, CodedWeight)
+        layer: _Trainable(stored, changes_on, as_released)
+        for layer, stored in work.weights.items()
+        if isinstance(stored, CodedWeight) and layer not in work.unreached
     }
     if not trainable:
         raise UnsupportedError("no layer of this trial has scales to tune")
-    student: Any = original.copy({**weights, **trainable})
+    teacher.predict([*teacher.held_out, *drawn])
+    norms = [] if as_released else _norms(work)
+    weights = {layer: trainable.get(layer) or Recomputed(stored) for layer, stored in work.weights.items()}
+    student = original.adjusted(work.adjustments).copy(weights)
+    before = teacher.held_out_kl(student)
 
-    def divergence(ids: Tensor, target: Tensor) -> Tensor:
-        with torch.no_grad():
-            expected = teacher.logits(target).log_softmax(dim=-1)
-        with float32_logits(student):
-            found = student(input_ids=ids.to(original.device), use_cache=False).logits[0, :-1].float()
-        return nn.functional.kl_div(found.log_softmax(dim=-1), expected.exp(), reduction="sum")
-
-    def held_out_kl() -> float:
-        total = sum(divergence(ids, target).item() for ids, target in zip(held_out, hidden, strict=False))
-        return total / sum(ids.numel() - 1 for ids in held_out)
-
-    before = held_out_kl()
-    groups = [
-        {"params": list(w.changes.values()), "lr": LEARNING_RATE * 2.0 ** (4 - w.bits)}
-        for w in trainable.values()
-    ]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12)
-    rates, share = [group["lr"] for group in optimizer.param_groups], None
-    with torch.enable_grad(), recomputed(student):
+    kinds = _kinds(list(trainable.values()), norms, as_released)
+    groups = [group for kind in kinds for group in kind.groups]
+    optimizer = torch.optim.Adam(groups, betas=(0.9 if as_released else 0.8, 0.95), eps=1e-12)
+    rates: list[float] = []
+    with torch.enable_grad(), recomputed(student), contextlib.ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(student.get_submodule(norm.path).register_forward_hook(norm))
         for step, place in enumerate(drawn):
             advance(step, steps)
-            loss = divergence(training[place], targets[place])
+            loss = teacher.divergence(student, place)
             if loss.requires_grad:  # it does not if only experts were selected and none of them ran
                 loss.backward()
-                share = share or _safe_share(optimizer, loss)
+                # The first step rests on one gradient, and moves every change by its whole rate.
+                warmth = 1.0 if rates or as_released else 0.5
+                rates = rates or [rate for kind in kinds for rate in _safe_rates(kind, loss)]
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * share * (1 - step / steps)
+                    group["lr"] = rate * warmth * (1 - step / steps)
             optimizer.step()
             optimizer.zero_grad()
-    after = held_out_kl()
+
+    adjustments = work.adjustments.copy()
+    for norm in norms:
+        adjustments |= norm.result(method.export_dtype)
+    del student, optimizer
+    after = teacher.held_out_kl(original.adjusted(adjustments).copy(weights))
     verdict = "" if after < before else ", so its result was discarded"
     method.notes.append(
         f"Tuning took the KL on held-out calibration windows from {before:.4g} to {after:.4g}{verdict}."
     )
-    return {layer: weight.result() for layer, weight in trainable.items()} if after < before else {}
+    if after < before:
+        work.adjustments = adjustments
+        for layer, weight in trainable.items():
+            work.store(layer, weight.result().to(original.device))
 
 
-def _safe_share(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
-    """The share of the learning rates at which Adam's first step would, to first order, remove no more than the loss.
+def _norms(work: Work) -> list[_Norm]:
+    found = []
+    for name, weight in work.adjustments.items():
+        path, _, slot = name.rpartition(".")
+        if slot == "weight" and weight.ndim == 1:
+            offset = norm_offset(work.original.model.get_submodule(path), len(weight))
+            found += [] if offset is None else [_Norm(path, work, offset)]
+    return found
 
-    A longer step overshoots, and the closer the model is to the original, the shorter that step is.
-    """
+
+def _kinds(weights: Sequence[_Trainable], norms: Sequence[_Norm], as_released: bool) -> list[_Kind]:
+    rates = [LEARNING_RATE * 2.0 ** (4 - weight.bits - as_released) for weight in weights]
+    scales = [
+        {"params": list(w.changes.values()), "lr": rate} for w, rate in zip(weights, rates, strict=True)
+    ]
+    if as_released:
+        return [_Kind(scales, 1.0)]
+    rows = [{"params": [w.common], "lr": rate} for w, rate in zip(weights, rates, strict=True)]
+    return [
+        _Kind(scales, 0.75),
+        _Kind(rows, 0.75),
+        _Kind([{"params": [norm.change], "lr": _NORM_RATE} for norm in norms], 0.5),
+    ]
+
+
+def _safe_rates(kind: _Kind, loss: Tensor) -> list[float]:
+    """A longer step overshoots. The closer the model is to the original, and the wider it is, the shorter these are."""
     removed = sum(
         (
             group["lr"] * change.grad.abs().sum()
-            for group in optimizer.param_groups
+            for group in kind.groups
             for change in group["params"]
             if change.grad is not None
         ),
         torch.tensor(1e-30, device="cpu"),
     )
-    return min(1.0, abs(loss.item()) / removed.item())
-
-
-def _pieces(ids: Tensor) -> Sequence[Tensor]:
-    return [piece for piece in ids.split(_STEP_TOKENS) if len(piece) > 1]
+    share = min(1.0, kind.most_removed * abs(loss.item()) / removed.item())
+    return [group["lr"] * share for group in kind.groups]

@@ -62,7 +62,9 @@ def allocate_widths(method: Method, work: Work) -> None:
     about = ["widths", tried, method.harm_identity]
     harms = calibration.derived(about, work.original, layers, method.config.damping, weigh)
     options = {
-        layer: [Option(size(layer, b), harm * (2**b - 1) ** -2) for b in widths]
+        layer: [
+            Option(size(layer, b), harm * work.corrections.get(layer, 1.0) * (2**b - 1) ** -2) for b in widths
+        ]
         for layer, (harm,) in harms.items()
     }
     count = sum(layer.rows * layer.columns for layer in layers)
@@ -94,6 +96,9 @@ def allocate_widths(method: Method, work: Work) -> None:
     chosen = allocate(options, target * count)
     method.widths = {
         layer.name: widths[first[leaders[name]] + chosen[leaders[name]]] for layer, name in names.items()
+    }
+    work.expected = {
+        layer: harm * (2 ** method.widths[layer.name] - 1) ** -2 for layer, (harm,) in harms.items()
     }
 
 

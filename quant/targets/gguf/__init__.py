@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from quant.targets.base import ContainerInfo, Runtime
+from quant.targets.base import WHOLE_FILE_SETTINGS, ContainerInfo, Runtime
 
 
 def llama_cpp_program(name: str) -> str | None:
@@ -14,7 +14,7 @@ def llama_cpp_program(name: str) -> str | None:
 _OWN = dict(
     implementation="quant.methods.gguf:Gguf",
     bits=(),
-    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales"}),
+    settings=WHOLE_FILE_SETTINGS | {"type", "pure"},
     calibrated=True,
     fit_cost=lambda config: 3,
     random=True,

@@ -1,6 +1,6 @@
 """The folders that Apple's mlx-lm loads, and the methods that fill them."""
 
-from quant.targets.base import ContainerInfo, Runtime
+from quant.targets.base import WHOLE_FILE_SETTINGS, ContainerInfo, Runtime
 from quant.targets.mlx.architectures import differences
 
 WIDTHS, GROUP_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
@@ -26,7 +26,7 @@ MLX = ContainerInfo(
         "mlx": dict(
             _BOTH,
             implementation="quant.targets.mlx.method:Mlx",
-            settings=frozenset({"group_size", "target_mb", "tune", "damping", "fold_scales"}),
+            settings=WHOLE_FILE_SETTINGS | {"group_size"},
             calibrated=True,
             fit_cost=lambda config: 3,
             random=True,

@@ -1,6 +1,7 @@
 import pytest
 
 from quant.methods.steps import tuning
+from quant.runtime.quantizer import quantize_trial
 from quant.runtime.session import Session
 from tests.tiny import tiny_model, tiny_trial
 
@@ -48,3 +49,21 @@ def test_it_streams_and_takes_experts(run, tmp_path):
     resident, streamed = (run(folder, size, method="woq", bits=2, tune=3) for size in (None, 1e6))
     assert (streamed.streamed, streamed.kl_divergence) == (True, resident.kl_divergence)
     assert "discarded" not in streamed.notes
+
+
+def test_the_norms_that_hold_folded_scales_are_tuned_and_scored_as_they_are_stored(
+    llama_dir, text_file, calibration_file, monkeypatch
+):
+    monkeypatch.setattr(tuning, "LEARNING_RATE", 0.0)
+    session, found = Session("cpu"), []
+    for steps in (0, 16):
+        trial, _, calibration = tiny_trial(
+            llama_dir, text_file, calibration_file, method="awq", bits=2, tune=steps
+        )
+        found.append(quantize_trial(session.load(trial), trial, calibration)[0])
+    plain, tuned = found
+    assert "discarded" not in tuned.method.notes[-1] and tuned.errors == plain.errors
+    assert plain.adjustments and tuned.adjustments.keys() == plain.adjustments.keys()
+    assert all(
+        0 < (tuned.adjustments[name] / old - 1).abs().max() < 0.2 for name, old in plain.adjustments.items()
+    )

@@ -135,6 +135,18 @@ def test_types_with_vectors_are_tuned_and_come_back_from_the_cache_and_as_a_chec
     assert foreign.kl_divergence == pytest.approx(row.kl_divergence, rel=2e-3)
 
 
+def test_a_file_that_is_made_in_sequence_is_better_and_is_made_again_to_the_byte(
+    session, wide, texts, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "0")
+    plain = session.run(*tiny_trial(wide, *texts, method="gguf", type="Q3_K_S", fold_scales=True))
+    steps = {"fold_scales": True, "sequential": True, "guided": True, "reallocate": True, "tune": 4}
+    row, file = exported(session, wide, texts, tmp_path / "out", target_mb=plain.file_size_mb, **steps)
+    assert row.file_size_mb <= plain.file_size_mb and row.kl_divergence < plain.kl_divergence
+    foreign = session.run(*tiny_trial(wide, *texts, method="checkpoint", path=str(file)))
+    assert foreign.kl_divergence == pytest.approx(row.kl_divergence, rel=2e-3)
+
+
 def test_a_budget_that_cannot_be_met_names_the_smallest_that_can(session, wide, texts):
     refused = session.run(*tiny_trial(wide, *texts, method="gguf", target_mb=0.01))
     smallest = float(refused.error.split()[-2])

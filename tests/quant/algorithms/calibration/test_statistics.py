@@ -4,7 +4,8 @@ from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
 from quant import quantize
 from quant.algorithms.calibration.sensitivity import sensitivities
-from quant.algorithms.calibration.statistics import CORRECTION, hessians, input_powers, quantize_in_sequence
+from quant.algorithms.calibration.sequential import UNCHECKED_CORRECTION, quantize_in_sequence
+from quant.algorithms.calibration.statistics import hessians, input_powers
 from quant.config import LayerSelection
 from quant.models.layers import find_layers
 from quant.models.swap import shallow_copy
@@ -106,7 +107,7 @@ def test_in_sequence_a_layer_sees_the_quantized_layers_and_aims_at_the_original_
     wanted = before[last] @ weight.T
     best = torch.linalg.lstsq(after[last], wanted).solution.T
     moved = given[last][0] - weight
-    assert (moved - CORRECTION * (best - weight)).norm() < 0.1 * moved.norm()
+    assert (moved - UNCHECKED_CORRECTION * (best - weight)).norm() < 0.1 * moved.norm()
 
 
 def kl(model, other):

@@ -1,0 +1,81 @@
+"""What the steps share that follow the gradient of a quantized model's KL divergence from the original."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from quant.algorithms.calibration.held_out import divided
+from quant.algorithms.calibration.sensitivity import MAX_TOKENS
+from quant.errors import UnsupportedError
+from quant.methods.work import Work
+from quant.models.head import SplitModel, float32_logits
+from quant.stored import StoredWeight
+
+
+class Recomputed(StoredWeight):
+    """Has the backward pass restore the matrix again, so that the model is never all held in full precision."""
+
+    def __init__(self, stored: StoredWeight) -> None:
+        super().__init__(stored.rows, stored.columns, stored.bits)
+        self.stored = stored
+
+    def restore(self) -> Tensor:
+        return self.stored.restore()
+
+    def restore_rows(self, index: Tensor) -> Tensor:
+        return self.stored.restore_rows(index)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return checkpoint(super().forward, x, bias, use_reentrant=False, preserve_rng_state=False)
+
+
+class Teacher:
+    """The original's predictions on pieces of the calibration windows. The held-out pieces come first."""
+
+    def __init__(self, work: Work, setting: str, as_released: bool = False) -> None:
+        """`setting` is named by errors. A row that was measured `as_released` weighed every prediction."""
+        batches = work.calibration.batches
+        if any(batch.keys() != {"input_ids"} for batch in batches):
+            raise UnsupportedError(f"{setting} needs a text model")
+        training, held_out = (
+            [
+                piece[None]
+                for batch in part
+                for ids in batch["input_ids"]
+                for piece in ids.split(MAX_TOKENS)
+                if len(piece) > 1
+            ]
+            for part in divided(batches)
+        )
+        if not held_out:
+            raise UnsupportedError(
+                f"{setting} needs at least two calibration windows, since it holds one out"
+            )
+        self.pieces = [*held_out, *training]
+        self.held_out, self.training = range(len(held_out)), range(len(held_out), len(self.pieces))
+        self._model = SplitModel(work.original.copy())
+        self._unscored = 0 if as_released else work.calibration.unscored
+        self._hidden: dict[int, Tensor] = {}
+
+    def predict(self, places: Iterable[int]) -> None:
+        """Runs the original on these pieces, and keeps what its head is given."""
+        wanted = sorted(set(places))
+        found = self._model.hidden([self.pieces[place] for place in wanted], lambda _: None)
+        self._hidden |= zip(wanted, found, strict=True)
+
+    def held_out_kl(self, student: Any) -> float:
+        """The student's mean KL on the held-out pieces."""
+        total = torch.stack([self.divergence(student, place) for place in self.held_out]).sum().item()
+        return total / max(1, sum(self.pieces[place].numel() - 1 - self._unscored for place in self.held_out))
+
+    def divergence(self, student: Any, place: int) -> Tensor:
+        """The student's KL, summed over a piece."""
+        with torch.no_grad():
+            expected = self._model.logits(self._hidden[place]).log_softmax(dim=-1)[self._unscored :]
+        with float32_logits(student):
+            logits = student(input_ids=self.pieces[place].to(expected.device), use_cache=False).logits
+        found = logits[0, self._unscored : -1].float().log_softmax(dim=-1)
+        return nn.functional.kl_div(found, expected.exp(), reduction="sum")
