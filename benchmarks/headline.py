@@ -50,11 +50,11 @@ def scores(file: Path, expected: dict[str, Path]) -> dict[str, Kl]:
     return found
 
 
-def peer(model: str, folder: Path) -> tuple[Path, float]:
+def peer(model: str, folder: Path, type_name: str = TYPE) -> tuple[Path, float]:
     """llama.cpp's file, and the CPU seconds of llama-imatrix and llama-quantize."""
     windows = torch.tensor(calibration_tokens(folder)).view(-1, llama_cpp.WINDOW)
     matrix = llama_cpp.importance_matrix(model, windows, folder)
-    file = llama_cpp.quantized_gguf(model, TYPE, windows, folder)
+    file = llama_cpp.quantized_gguf(model, type_name, windows, folder)
     return file.path, matrix.seconds + file.seconds
 
 
