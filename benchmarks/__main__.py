@@ -12,8 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-# It runs in an environment of its own, as its first lines say.
-_NOT_RUN = {"__main__", "llm_compressor_gptq"}
+# These run in environments of their own, as their first lines say.
+_NOT_RUN = {"__main__", "auto_round_peer", "llm_compressor_gptq"}
 
 
 def available() -> dict[str, str]:

@@ -30,9 +30,15 @@ def main() -> None:
     args = parser.parse_args()
     documents = torch.tensor(json.loads(args.tokens.read_bytes()))
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    tokenizer, texts = (
+        AutoTokenizer.from_pretrained(args.model),
+        args.tokens.with_name("auto_round_texts.json"),
+    )
+    # It takes only text, and drops what is too short. So each document runs on into the next, and is cut again.
+    texts.write_text(json.dumps(tokenizer.batch_decode(torch.cat([documents, documents.roll(1, 0)], dim=1))))
     shared = {
-        "tokenizer": AutoTokenizer.from_pretrained(args.model),
-        "dataset": list(documents.split(args.batch_size)),
+        "tokenizer": tokenizer,
+        "dataset": str(texts),
         "nsamples": len(documents),
         "seqlen": documents.shape[1],
         "batch_size": args.batch_size,
@@ -42,7 +48,14 @@ def main() -> None:
         "amp": False,  # bfloat16 is many times slower on most processors
     }
     if args.bits:
-        scheme = AutoScheme(args.bits, MIXED, nsamples=16, seqlen=documents.shape[1], low_gpu_mem_usage=False)
+        scheme = AutoScheme(
+            args.bits,
+            MIXED,
+            nsamples=16,
+            seqlen=documents.shape[1],
+            low_gpu_mem_usage=False,
+            low_cpu_mem_usage=False,
+        )
         peer = AutoRound(model, scheme=scheme, iters=0, layer_config={"lm_head": "GGUF:Q6_K"}, **shared)
         peer.quantize_and_save(str(args.output.with_suffix("")), format="gguf:q2_k_s")
         (file,) = args.output.with_suffix("").rglob("*.gguf")

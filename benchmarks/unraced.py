@@ -19,7 +19,7 @@ from quant.runtime.session import Session
 
 
 class Candidate:
-    """An entry of a spec's `methods`. The written text and the statistics stay in the folder, as `run_auto` keeps them."""
+    """An entry of a spec's `methods`. The written text and the statistics stay in the folder."""
 
     def __init__(self, model: str, folder: Path, entry: dict[str, Any], effort_name: str) -> None:
         os.environ["QUANTSWEEP_CACHE"] = str(folder / "cache")
