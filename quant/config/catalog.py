@@ -38,6 +38,8 @@ class MethodInfo:
     """The widths at which it computes in bfloat16, whatever the model's dtype."""
     activations: Mapping[str, str] = field(default_factory=lambda: {"int8": "int8", "fp8": "fp8"})
     """If it takes that setting, each value with the kind of number that the inputs are then rounded to."""
+    caches: tuple[str, ...] = ("fp8",)
+    """If it takes `kv_cache`, the values of that."""
     required: Mapping[str, str] = field(default_factory=dict)
     """The settings that a spec must give, each with what an error suggests."""
     varies_in_fit: frozenset[str] = frozenset()

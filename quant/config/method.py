@@ -56,8 +56,8 @@ class MethodConfig(Frozen):
     """Gives each layer's inputs one scale from calibration, where otherwise each token gets its own."""
     smoothquant: float = Field(default=0.0, ge=0.0, le=1.0)
     """The strength with which the inputs' outliers are moved into the weights. 0 is off, and true is 0.5."""
-    kv_cache: Literal["none", "fp8"] = "none"
-    """What attention's keys and values are rounded to."""
+    kv_cache: Literal["none", "fp8", "q8_0", "q4_0"] = "none"
+    """What attention's keys and values are rounded to. The last two are llama.cpp's, and go with `gguf`."""
     served_scales: bool = False
     """Rounds the scales to the 16-bit type that a server holds them in. The settings for serving all imply it."""
     path: str | None = None
@@ -158,6 +158,8 @@ class MethodConfig(Frozen):
             raise InputError("allowed_bits goes with target_bits")
         if self.activations not in ("none", *info.activations):
             raise InputError(f"{self.method} takes activations: {' or '.join(['none', *info.activations])}")
+        if self.kv_cache not in ("none", *info.caches):
+            raise InputError(f"{self.method} takes kv_cache: {' or '.join(['none', *info.caches])}")
         if self.activations == "none" and (self.static_activations or self.smoothquant):
             name = "smoothquant" if self.smoothquant else "static_activations"
             raise InputError(
@@ -191,7 +193,8 @@ class MethodConfig(Frozen):
     @property
     def for_serving(self) -> bool:
         """Whether its scales are rounded as a server holds them."""
-        return self.served_scales or bool(self.allowed_bits) or {self.activations, self.kv_cache} != {"none"}
+        rounds = self.activations != "none" or self.kv_cache == "fp8"
+        return self.served_scales or bool(self.allowed_bits) or rounds
 
     @property
     def needs_hessians(self) -> bool:

@@ -181,7 +181,7 @@ class CodebookMethod(Method):
     @property
     def harm_identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
-        choosing = {"method", "target_bits", "target_mb", "type", "pure", "tune", "fold_scales"}
+        choosing = {"method", "target_bits", "target_mb", "type", "pure", "tune", "fold_scales", "kv_cache"}
         settings = self.config.model_dump(exclude=choosing)
         settings.update(
             weighted=self.fits_weighted, rounding=self.rounds_by_gptq, served_scales=self.serves_scales

@@ -22,7 +22,9 @@ from quant.methods.whole_file import HALF, Candidate, WholeFileMethod
 from quant.methods.work import Step, Work
 from quant.models.layers import Layer, find_layers
 from quant.stored import StoredWeight
+from quant.targets.gguf.cache import quantize_cache
 from quant.targets.gguf.description import TEMPLATE, description_of, padded
+from quant.targets.gguf.memory import cache_types
 from quant.targets.gguf.mixes import fall_back
 
 _GRID_BITS = 3.8  # above this, the types whose codes are vectors gain too little to be worth weighing
@@ -68,6 +70,8 @@ class Gguf(WholeFileMethod):
             if hasattr(model, TEMPLATE):  # it is the user's file that is wrong
                 raise
             raise UnsupportedError(str(error)) from None
+        if self.config.kv_cache != "none" and not cache_types(description):
+            raise UnsupportedError("llama.cpp quantizes a KV cache only where 32 divides the size of its heads")
         found = {
             layer: parameter
             for layer in [*_further_tables(model, selection), *super().select(model, selection)]
@@ -140,6 +144,11 @@ class Gguf(WholeFileMethod):
         return replace(
             job, hessian=(hessian := cost.diag()), factor=factor_for(hessian, None, self.config.damping)
         )
+
+    def finish(self, model: nn.Module) -> nn.Module:
+        if self.config.kv_cache != "none":
+            quantize_cache(model, self.config.kv_cache)
+        return model
 
     def stacks(self, layer: Layer) -> bool:
         return self._description.leaders[self._parameters[layer]].columns is None

@@ -16,7 +16,7 @@ from quant.targets.compressed.schemes import fused_name
 
 
 def check_cache(method: Method, work: Work) -> None:
-    """Refuses a model whose KV cache is not one that a server holds in FP8."""
+    """Refuses a model whose KV cache is not one that a server quantizes."""
     if method.config.kv_cache == "none":
         return
     attentions = attention_modules(model := work.original.model)
@@ -42,10 +42,10 @@ def round_activations(method: Method, work: Work) -> None:
         or (layer.kind == "linear" and original.model.get_submodule(layer.path) is not head)
     }
     peaks: dict[Any, Tensor] = {}
-    if config.static_inputs or config.kv_cache != "none":
+    if config.static_inputs or config.kv_cache == "fp8":
         model = original.copy(weights, method.compute_dtype)
         inputs = {weights[layer]: name for layer, name in names.items() if config.static_inputs}
-        attentions = attention_modules(model) if config.kv_cache != "none" else {}
+        attentions = attention_modules(model) if config.kv_cache == "fp8" else {}
         with phase("calibration"):
             peaks = tensor_peaks(model, inputs, attentions, work.calibration.batches)
         if peaks and not torch.stack(list(peaks.values())).isfinite().all():
@@ -65,7 +65,7 @@ def round_activations(method: Method, work: Work) -> None:
     cache = {
         name: static_scale("fp8", peak, dtype) for name, peak in peaks.items() if name not in inputs_named
     }
-    if config.kv_cache != "none" and not cache:
+    if config.kv_cache == "fp8" and not cache:
         raise UnsupportedError("kv_cache needs a model whose attention puts keys and values into its cache")
     work.adjustments |= cache
 

@@ -95,7 +95,9 @@ def test_each_setting_for_serving_has_its_suffix_and_none_is_no_setting():
     [
         ({"method": "nvfp4", "activations": "fp8"}, "nvfp4 takes activations: none or fp4"),
         ({"method": "fp8", "smoothquant": 0.5}, "goes with quantized activations"),
-        ({"method": "fp8", "kv_cache": "int8"}, "'none' or 'fp8'"),
+        ({"method": "fp8", "kv_cache": "int8"}, "'none', 'fp8'"),
+        ({"method": "fp8", "kv_cache": "q8_0"}, "fp8 takes kv_cache: none or fp8"),
+        ({"method": "gguf", "type": "Q4_0", "kv_cache": "fp8"}, "none or q8_0 or q4_0"),
         ({"method": "woq", "target_bits": 5, "allowed_bits": 4}, r"as in 4\+8"),
         ({"method": "woq", "bits": 4, "allowed_bits": "4+8"}, "goes with target_bits"),
     ],
