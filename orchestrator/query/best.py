@@ -261,7 +261,7 @@ def _searchs_answer(ranking: Ranking, search: SearchPick, runtime: str) -> Answe
     answer, found = Answer(ranking, goal, search.row, reason, search=search), _choose(ranking, goal)
     if goal.max_kl is not None and search.row[KL.column] > goal.max_kl:
         answer.warnings.append(f"Its KL on the test text is over the limit of {goal.max_kl:.12g}.")
-    if found.within and (first := found.within[0].row) is not search.row:
+    if found.within and not goal.fastest and (first := found.within[0].row) is not search.row:
         answer.warnings.append(f"By the mean on the test text, that goal would pick {trial_name(first)}.")
     return _with_doubts(answer, found)
 

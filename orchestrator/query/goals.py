@@ -1,7 +1,7 @@
 """What the searches with a goal picked, and whether that is what their specs asked for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.choice.goal import Goal
 from orchestrator.query.findings import Finding, fate, works
@@ -29,25 +29,26 @@ class SearchPick:
 
 def search_picks(runs: Sequence[Manifest], rows: Sequence[Row]) -> list[SearchPick]:
     """Each sweep's last pick on each dataset among these rows, newest first. The runs are given oldest first."""
-    found: dict[tuple[str, str], SearchPick] = {}
+    found: dict[tuple[str, str], list[SearchPick]] = {}
     for run in (run for run in reversed(runs) if run.picks):
         keys = {reference.trial_key for reference in run.rows}  # a trial's id is the same on other hardware
         for pick in run.picks:
             if row := _row_of(pick, [row for row in rows if row["trial_key"] in keys]):
-                picked = SearchPick(run.sweep, run.run_id, _goal_of(run), pick.met, row)
-                found.setdefault((run.sweep, pick.dataset), picked)
-    return list(found.values())
+                picked = SearchPick(run.sweep, run.run_id, _goal_of(run, pick), pick.met, row)
+                same = found.setdefault((run.sweep, pick.dataset), [])
+                if not same or same[0].run_id == run.run_id:  # a search of several sizes has a pick for each
+                    same.insert(0, picked)
+    return [each for same in found.values() for each in same]
 
 
 def missed_goals(run: Manifest, rows: Sequence[Row]) -> list[Finding]:
     """Finds each model and dataset for which no candidate met the goal, or whose pick broke when scored in full."""
-    goal = _goal_of(run)
-    asked = ", ".join(
-        f"{key} {value}" for key, value in {"runtime": goal.runtime, **goal.limits}.items() if value
-    )
     found = []
     for pick in sorted(run.picks, key=lambda pick: (pick.model, pick.dataset)):
-        row = _row_of(pick, rows)
+        goal, row = _goal_of(run, pick), _row_of(pick, rows)
+        asked = ", ".join(
+            f"{key} {value}" for key, value in {"runtime": goal.runtime, **goal.limits}.items() if value
+        )
         if row and not works(row):
             cause = f"its pick, {trial_name(row)}, is {fate(row)}"
         elif pick.met:
@@ -59,8 +60,9 @@ def missed_goals(run: Manifest, rows: Sequence[Row]) -> list[Finding]:
     return found
 
 
-def _goal_of(run: Manifest) -> Goal:
-    return Goal.of_search(run.spec.get("search") or {})
+def _goal_of(run: Manifest, pick: Pick) -> Goal:
+    goal = Goal.of_search(run.spec.get("search") or {})
+    return replace(goal, max_size_mb=pick.max_size_mb or goal.max_size_mb)
 
 
 def _row_of(pick: Pick, rows: Sequence[Row]) -> Row | None:

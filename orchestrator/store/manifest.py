@@ -29,8 +29,9 @@ class Finalist(BaseModel):
 
     trial_id: str
     windows: int
-    kl: float
-    upper_bound: float
+    """It is 0, and the next two are None, for the only candidate of one of several sizes."""
+    kl: float | None
+    upper_bound: float | None
     """The KL is below this at the search's confidence."""
     forecast: float | None = None
     """The estimate of its KL before it was quantized."""
@@ -48,6 +49,8 @@ class Pick(BaseModel):
     """The first is the pick. There are none if no candidate could be scored."""
     met: bool
     """Whether the pick is within the limits. If not, it is the candidate that came closest."""
+    max_size_mb: float | None = None
+    """The limit on the pick's file, where the search has several."""
 
 
 class Manifest(BaseModel):
