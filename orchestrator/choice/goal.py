@@ -24,6 +24,10 @@ class Scored:
     """If this is None, its runtimes are not known yet either."""
     has_file_size: bool = True
     """Otherwise its size in memory stands in."""
+    cache_mb: float = 0.0
+    """The memory of its KV cache, where that counts towards the limit on size."""
+    work: tuple[int, int] = (16, 16)
+    """The bits of the numbers that it multiplies, and of those in its KV cache. Fewer serve more tokens."""
     bits: float = 0.0
     runs_on: Sequence[str] = ()
     window_kl: Sequence[float] = ()
@@ -55,12 +59,15 @@ class Goal:
     """With this, the KL must be within its limit by a one-sided t bound, and not only in the mean."""
     prefer_smaller: bool = False
     """Whether the lowest KL gives way to a smaller file that the paired test cannot tell from it."""
+    fastest: bool = False
+    """Whether, within a limit on quality, the least `work` wins and not the smallest file."""
 
     @classmethod
     def of_search(cls, rules: Mapping[str, Any]) -> Self:
         """The goal in a spec's `search` section."""
         asked = {key: rules.get(key) for key in ("max_size_mb", "max_kl", "confidence")}
-        return cls(rules.get("runtime") or "", **asked)  # type: ignore[arg-type]
+        fastest = rules.get("prefer") == "throughput"
+        return cls(rules.get("runtime") or "", fastest=fastest, **asked)  # type: ignore[arg-type]
 
     @property
     def limits(self) -> dict[str, float]:
@@ -94,7 +101,8 @@ class Goal:
 
     def allows(self, trial: Scored) -> bool:
         """Whether the runtime loads it and it fits, as far as is known."""
-        sizes = (trial.size_mb or 0, self.max_size_mb), (trial.bits, self.max_bits)
+        held = round((trial.size_mb or 0) + trial.cache_mb, 9)
+        sizes = (held, self.max_size_mb), (trial.bits, self.max_bits)
         return self.loads(trial) and all(most is None or size <= most for size, most in sizes)
 
     def upper_bound(self, trial: Scored) -> float:
@@ -113,6 +121,7 @@ class Goal:
     def __str__(self) -> str:
         """The goal of a search, in words."""
         within = "" if self.max_size_mb is None else f" within {self.max_size_mb:,.12g} MB"
-        if self.max_kl is None:
-            return f"the lowest KL{within}"
-        return f"the smallest file{within} with a KL of at most {self.max_kl:.12g}"
+        best = "the fastest scheme" if self.fastest else "the smallest file"
+        if self.max_kl is not None:
+            return f"{best}{within} with a KL of at most {self.max_kl:.12g}"
+        return f"{best}{within} with no more KL than the usual choice" if self.fastest else f"the lowest KL{within}"

@@ -45,7 +45,7 @@ def choose(scored: Iterable[S], goal: Goal) -> Pick[S]:
     return Pick(within, outside)
 
 
-def _rank(trial: Scored, goal: Goal) -> tuple[int, float, float]:
+def _rank(trial: Scored, goal: Goal) -> tuple[float, ...]:
     """Sorts those that meet the goal first, and the others by how close they come."""
     size = trial.size_mb or 0.0
     if trial.loss == math.inf or not goal.loads(trial):
@@ -54,7 +54,9 @@ def _rank(trial: Scored, goal: Goal) -> tuple[int, float, float]:
         return 2, size, trial.loss
     if goal.max_loss is None:
         return 0, trial.loss, size
-    return (0, size, trial.loss) if goal.meets(trial) else (1, goal.upper_bound(trial), size)
+    if not goal.meets(trial):
+        return 1, goal.upper_bound(trial), size
+    return (0, *trial.work, trial.loss) if goal.fastest else (0, size, trial.loss)
 
 
 def _cannot_tell(trial: Scored, best: Scored) -> bool:

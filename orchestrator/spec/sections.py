@@ -1,14 +1,14 @@
 """The sections of a spec that steer the run, as opposed to what is measured."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from orchestrator.methods import Runtime
 from orchestrator.spec.grid import as_list
 from orchestrator.spec.selector import check_selector
-from quant.config import Frozen
+from quant.config import Frozen, MethodConfig
 from quant.errors import InputError
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -108,6 +108,12 @@ class Search(Frozen):
     """Only a trial that this runtime loads can be picked."""
     max_size_mb: float | None = Field(default=None, gt=0)
     """The pick is the trial with the lowest KL among those whose file is at most this large."""
+    sizes_mb: tuple[Annotated[float, Field(gt=0)], ...] = ()
+    """Several such limits, each with a pick of its own among the files that fit no smaller one."""
+    cache_mb: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
+    """For each value of `kv_cache`, the memory that counts towards `max_size_mb` beside the file."""
+    prefer: Literal["quality", "throughput"] = "quality"
+    """`throughput` picks the narrowest activations and cache within `max_kl`, or else within a kept trial's KL."""
     max_kl: float | None = Field(default=None, gt=0)
     """The pick is the smallest file whose KL on the validation text is at most this, at `confidence`."""
     keep: Annotated[
@@ -119,7 +125,7 @@ class Search(Frozen):
     @property
     def has_goal(self) -> bool:
         """Whether all trials of a model and dataset compete for one pick, whatever their widths."""
-        return (self.runtime, self.max_size_mb, self.max_kl) != (None, None, None)
+        return any([self.runtime, self.max_size_mb, self.sizes_mb, self.max_kl, self.prefer != "quality"])
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -127,4 +133,11 @@ class Search(Frozen):
             raise InputError(
                 f"max_windows ({self.max_windows}) is below first_windows ({self.first_windows})"
             )
+        if self.sizes_mb and (self.max_size_mb or self.max_kl or self.prefer != "quality"):
+            raise InputError("sizes_mb goes with none of max_size_mb, max_kl and prefer")
+        if self.cache_mb and (self.max_kl or not self.max_size_mb):
+            raise InputError("cache_mb goes with max_size_mb, and not with max_kl")
+        caches = get_args(MethodConfig.model_fields["kv_cache"].annotation)
+        if unknown := self.cache_mb.keys() - caches:
+            raise InputError(f"cache_mb has {min(unknown)[:80]!r}; its keys are {', '.join(caches)}")
         return self

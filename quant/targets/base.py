@@ -22,6 +22,19 @@ class Conditions(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(filter(None, [*self.hardware, *self.options, self.dtype]))
 
+    def met_by(self, capability: int) -> bool:
+        """Whether a GPU of this compute capability will do.
+
+        >>> [Conditions((gpus, "TP 1")).met_by(90) for gpus in ("SM89+", "SM100+", "SM75 to SM90", "SM80")]
+        [True, False, True, False]
+        """
+        ranges = (re.fullmatch(r"SM(\d+)(?:(\+)| to SM(\d+))?", each) for each in self.hardware)
+        return all(
+            int(each[1]) <= capability and (each[2] or capability <= int(each[3] or each[1]))
+            for each in ranges
+            if each
+        )
+
 
 def read_runs_on(entries: Iterable[str] | None) -> dict[str, Conditions]:
     """The runtimes that a row's `runs_on` names, with their conditions. `Verdict.runs_on` writes it.
@@ -73,7 +86,11 @@ class Runtime:
     limits: str | None = None
     """A sentence on what it takes. If it has one, it rejects so much that rows do not note each cause."""
     timer: tuple[str, str] | None = None
-    """The program that times a file, and the function that gets a `Speed` from their two paths."""
+    """The program that times a file, and the function that gets a `Speed` from their paths, the threads and `kv_cache`."""
+    memory: str | None = None
+    """The function that foresees its `Memory`. Without one, `auto` takes no `--fit`."""
+    gpus: Mapping[str, int] = field(default_factory=dict)
+    """If its kernels depend on the GPU, the compute capability of each that it knows by name."""
 
     def serve(self, path: str, conditions: Conditions) -> list[str]:
         """The words of the command that serves an export."""

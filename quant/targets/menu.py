@@ -22,7 +22,10 @@ class Shapes(Protocol):
 
 
 class Menu(ABC):
-    """It is made from the `Shapes`, the runtime's name, and whether the workers have this machine's programs."""
+    """It is made from the `Shapes`, the runtime's name, and whether the workers have this machine's programs.
+
+    If the runtime has `gpus`, it may also be given a compute capability as `gpu`, and then offers only what that runs.
+    """
 
     usual: Entry | None
     usual_name: str
@@ -39,3 +42,7 @@ class Menu(ABC):
     @abstractmethod
     def within(self, budget: int) -> list[Entry]:
         """The trials that may have the lowest KL within this many bytes."""
+
+    def fast(self) -> list[tuple[Entry, int]]:
+        """The trials whose matrix products its `gpu` speeds up, each with about its bytes."""
+        return []

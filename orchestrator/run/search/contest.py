@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from orchestrator.choice.goal import Goal, Scored
@@ -38,18 +38,31 @@ class Contest:
 
     def waves(self) -> Iterator[list[Candidate]]:
         """Yields the candidates to score next. The caller fills in their scores before it goes on."""
+        if self.unopposed:
+            self.finalists = [self.unopposed]
+            return
         while wave := self._next_wave():
             yield self._asked(wave)
+        if self.goal.fastest and self.goal.max_kl is None:
+            self.goal = replace(self.goal, max_kl=self._bar(), confidence=None)
         leaders = self._leaders()
         if wave := [version for leader in leaders if self.goal.allows(leader) for version in leader.tuned]:
             yield self._asked(wave)
         best = (choose([leader, *leader.tuned], self.goal).ranked[0] for leader in leaders)
         self.finalists = choose(best, self.goal).ranked
 
-    @cached_property
-    def goal(self) -> Goal:
+    def __post_init__(self) -> None:
+        self.goal = Goal.of_search(dict(self.rules))
         """What the pick must meet."""
-        return Goal.of_search(dict(self.rules))
+        first, *others = [each for each in self.entrants if self.goal.allows(each)] or [None]
+        alone = self.rules.sizes_mb and first and not (others or first.tuned or first.asked)
+        self.unopposed = first if alone else None
+        """The only candidate for one of several sizes. No score on the validation text could change that pick."""
+
+    @property
+    def met(self) -> bool:
+        """Whether the pick is within the limits."""
+        return bool(self.unopposed or (self.finalists and self.goal.meets(self.finalists[0])))
 
     def drops(self) -> list[Drop]:
         """Says of each candidate that is no finalist why not."""
@@ -72,15 +85,27 @@ class Contest:
     def _scored(self) -> list[Candidate]:
         return [each for each in self.entrants if each.loss < math.inf and self.goal.loads(each)]
 
+    def _bar(self) -> float | None:
+        """The KL of the best kept candidate or, if none that fits is as good, the lowest of those."""
+        kept = [each.loss for each in self._scored() if each.kept]
+        fitting = [each.loss for each in self._scored() if self.goal.allows(each)]
+        return max(min(kept), min(fitting)) if kept and fitting else None
+
     def _next_wave(self) -> list[Candidate]:
         left = [each for each in self.entrants if not each.asked and self.goal.loads(each)]
+        if self.goal.fastest and (wave := [each for each in left if each.kept or self.goal.allows(each)]):
+            return wave
         sure = [each for each in left if each.forecast is None or (each.kept and self.goal.allows(each))]
         known = [each for each in left if each.forecast is not None and self.goal.allows(each)]
         scored = [each for each in self._scored() if self.goal.allows(each)]
         if self.rules.max_kl is not None:
             wave = self._near_the_limit(known, scored, self.rules.max_kl)
-        else:
-            wave = self._near_the_best(known, scored)
+        else:  # a forecast leaves out the harm of a quantized cache, so it ranks only those with the same one
+            wave = [
+                each
+                for cache in dict.fromkeys(each.cache_mb for each in known)
+                for each in self._near_the_best(*([c for c in part if c.cache_mb == cache] for part in (known, scored)))
+            ]
         if wave or sure or scored:
             return list(dict.fromkeys([*wave, *sure]))
         # Nothing fits, so the smallest is scored as the one that comes closest.
@@ -138,7 +163,9 @@ class Contest:
         if not (ranked := choose(self._scored(), self.goal).ranked):
             return []
         best, others = ranked[0], [each for each in ranked[1:] if self.goal.allows(each)]
-        if self.rules.max_kl is None or not self.goal.meets(best):
+        if self.goal.fastest:
+            rivals = others
+        elif self.rules.max_kl is None or not self.goal.meets(best):
             rivals = [each for each in others if each.loss / self._screen <= best.loss]
         else:
             rivals = [
@@ -156,7 +183,9 @@ class Contest:
         if not self.goal.loads(known):
             stage, reason = "limit", f"{self.rules.runtime} does not load it"
         elif not self.goal.allows(known):
-            stage, reason = "limit", f"its file of {known.size_mb:.6g} MB is over search.max_size_mb"
+            cache = f", with a cache of {known.cache_mb:.6g} MB," if known.cache_mb else ""
+            limit = "search.sizes_mb" if self.rules.sizes_mb else "search.max_size_mb"
+            stage, reason = "limit", f"its file of {known.size_mb:.6g} MB{cache} is over {limit}"
         elif candidate.window_kl:
             stage, reason = "race", "its output on validation text is not finite"
             kl = candidate.loss if candidate.loss < math.inf else None
@@ -175,3 +204,18 @@ class Contest:
             stage, reason = "screen", f"its forecast KL of {entrant.forecast:.3g} at {known.size_mb:.6g} MB"
             reason += f" leaves it no chance against {pick.name}" if pick else " was not followed up"
         return Drop(candidate.name, reason, {"stage": stage, **facts})
+
+
+def contests(rules: Search, entrants: list[Candidate]) -> list[Contest]:
+    """One for each of `sizes_mb`, among the files that fit no smaller size. A size that adds no file has none."""
+    if not (sizes := sorted(set(rules.sizes_mb))):
+        return [Contest(rules, entrants)]
+    fields: dict[float, list[Candidate]] = {size: [] for size in sizes}
+    for each in entrants:
+        fields[next((size for size in sizes if (each.size_mb or math.inf) <= size), sizes[-1])].append(each)
+    first = next(size for size in sizes if fields[size])
+    return [
+        Contest(rules.model_copy(update={"max_size_mb": size}), own)
+        for size, own in fields.items()
+        if own or size < first
+    ]

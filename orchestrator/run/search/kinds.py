@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
 
 from orchestrator.planning.reuse import OUT_OF_TIME
 from orchestrator.run.coordinator import sibling_key
-from orchestrator.run.search.contest import Candidate, Contest
+from orchestrator.run.search.contest import Candidate, Contest, contests
 from orchestrator.run.search.loop import Group, Loop, Steps
 from orchestrator.run.search.race import Drop, Race
 from orchestrator.spec import Search
@@ -15,6 +17,8 @@ from orchestrator.store.manifest import Finalist, Pick
 from orchestrator.text import count, describe
 from quant.config.measurement import Forecast, Validation
 from quant.config.trial import Trial
+
+_BITS = {"none": 16, "int8": 8, "fp8": 8, "q8_0": 8, "fp4": 4, "q4_0": 4}
 
 
 def begin_searches(loop: Loop, trials: list[Trial]) -> list[Trial]:
@@ -52,51 +56,66 @@ def _is_kept(trial: Trial, rules: Search) -> bool:
 def _contest(group: Group) -> Steps:
     """Forecasts every candidate, scores the promising ones on validation text, and tunes the finalists."""
     kept = {name for name, trial in group.trials.items() if _is_kept(trial, group.rules)}
-    entrants = {entrant.name: entrant for entrant in _entrants(group.trials, kept)}
+    entrants = {entrant.name: entrant for entrant in _entrants(group, kept)}
     group.alive = list(entrants)
     group.tuned_from = {version.name: name for name, each in entrants.items() for version in each.tuned}
     for name, answer in (yield from group.ask("forecast", [list(entrants)])).items():
         if answer is not None and math.isfinite(Forecast(*answer).kl):
             entrants[name].size_mb, entrants[name].runs_on, entrants[name].forecast = Forecast(*answer)
-    contest = Contest(group.rules, list(entrants.values()))
-    for number, wave in enumerate(contest.waves()):
+    if group.rules.sizes_mb:  # only quantizing these tells which size they compete for
+        yield from _validate(group, [each for each in entrants.values() if each.size_mb is None], True)
+    found = contests(group.rules, list(entrants.values()))
+    group.measure(each.unopposed.name for each in found if each.unopposed)
+    for number, waves in enumerate(zip_longest(*(each.waves() for each in found))):
+        wave = [each for part in waves for each in part or ()]
         if number == 0:  # the kept trials that do not race give idle workers something to do
             group.measure(sorted(kept - {v.name for each in wave for v in (each, *each.tuned)}))
         news = f"racing {len(wave)} of {count(len(entrants), 'candidate')}"
-        if wave[0].name not in entrants:
+        if not any(each.name in entrants for each in wave):
             news = f"tuning {count(len(wave), 'finalist')}"
-        batches, windows = [[each.name] for each in wave], group.rules.max_windows
         # Without its first wave, a search would have nothing to pick from.
-        answers = yield from group.ask("validate", batches, windows, news=news, needed=number == 0)
-        for each in wave:
-            if answers[each.name] is not None:
-                each.size_mb, each.runs_on, each.window_kl = Validation(*answers[each.name])
-    group.measure(sorted(kept | {finalist.name for finalist in contest.finalists}))
-    group.prune(contest.drops())
-    group.run.picks.append(_pick(group, contest))
+        yield from _validate(group, wave, number == 0, news)
+    group.measure(sorted(kept | {finalist.name for each in found for finalist in each.finalists}))
+    for contest in found:
+        group.prune(contest.drops())
+        group.run.picks.append(_pick(group, contest))
 
 
-def _entrants(trials: dict[str, Trial], kept: set[str]) -> Iterator[Candidate]:
+def _validate(group: Group, wave: list[Candidate], needed: bool, news: str = "") -> Steps:
+    batches, windows = [[each.name] for each in wave], group.rules.max_windows
+    answers = yield from group.ask("validate", batches, windows, news=news, needed=needed)
+    for each in wave:
+        each.asked = True
+        if answers[each.name] is not None:
+            each.size_mb, each.runs_on, each.window_kl = Validation(*answers[each.name])
+
+
+def _entrants(group: Group, kept: set[str]) -> Iterator[Candidate]:
     """Of the trials that differ only in `tune`, the one with the fewest steps stands for all."""
     versions: dict[str, list[Candidate]] = defaultdict(list)
-    for name, trial in sorted(trials.items(), key=lambda item: item[1].method.tune):
-        versions[trial.untuned.trial_id].append(Candidate(name))
-    return (Candidate(first.name, others, kept=first.name in kept) for first, *others in versions.values())
+    for name, trial in sorted(group.trials.items(), key=lambda item: item[1].method.tune):
+        method = trial.method
+        work = _BITS[method.activations], _BITS[method.kv_cache]
+        cache_mb = group.rules.cache_mb.get(method.kv_cache, 0.0)
+        versions[trial.untuned.trial_id].append(Candidate(name, cache_mb=cache_mb, work=work))
+    return (replace(first, tuned=others, kept=first.name in kept) for first, *others in versions.values())
 
 
 def _pick(group: Group, contest: Contest) -> Pick:
+    limit, cache_mb = contest.goal.max_size_mb, contest.finalists[0].cache_mb if contest.finalists else 0.0
     return Pick(
         model=group.first.model.name,
         dataset=group.first.dataset.name,
         candidates=len(contest.entrants),
         raced=sum(bool(each.window_kl) for each in contest.entrants),
-        met=bool(contest.finalists) and contest.goal.meets(contest.finalists[0]),
+        met=contest.met,
+        max_size_mb=round(limit - cache_mb, 6) if limit and (cache_mb or group.rules.sizes_mb) else None,
         finalists=[
             Finalist(
                 trial_id=group.trials[each.name].trial_id,
                 windows=len(each.window_kl),
-                kl=each.loss,
-                upper_bound=contest.goal.upper_bound(each),
+                kl=each.loss if each.window_kl else None,
+                upper_bound=contest.goal.upper_bound(each) if each.window_kl else None,
                 forecast=next(e.forecast for e in contest.entrants if each in (e, *e.tuned)),
             )
             for each in contest.finalists

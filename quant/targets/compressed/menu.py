@@ -1,6 +1,7 @@
 """The candidates for a runtime that loads compressed-tensors."""
 
 import math
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -9,14 +10,22 @@ from quant.errors import InputError, UnsupportedError
 from quant.targets.base import Verdict, noted_causes
 from quant.targets.compressed import COMPRESSED
 from quant.targets.compressed.container import Compressed
+from quant.targets.compressed.layout import CompressedLayout
 from quant.targets.compressed.leaving import leave_misfits
 from quant.targets.compressed.schemes import Scheme
+from quant.targets.container import Plan, Shipment
 from quant.targets.menu import Entry, Menu, Shapes
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _GROUPS = (128, 64, 32)
 _USUAL_DAMPING = 0.01  # that of the paper on GPTQ, and of llm-compressor
 _HEADER_BYTES = 4096  # a safetensors header grows with the digits of its offsets
+# The schemes whose matrix products run in the narrow type itself. A server loads each only where that is so.
+_FAST: tuple[Entry, ...] = (
+    {"method": "nvfp4", "weighted": True, "rounding": "gptq", "activations": "fp4"},
+    {"method": "fp8", "rounding": "gptq", "activations": "fp8"},
+    {"method": "woq", "bits": 8, "rounding": "gptq", "activations": "int8", "smoothquant": 0.5},
+)
 
 
 class _Export(NamedTuple):
@@ -29,8 +38,8 @@ class _Export(NamedTuple):
 class CompressedMenu(Menu):
     usual_name = "W4A16 with GPTQ"
 
-    def __init__(self, skeleton: Shapes, runtime: str, local: bool) -> None:
-        self._skeleton, self._runtime = skeleton, runtime
+    def __init__(self, skeleton: Shapes, runtime: str, local: bool, gpu: int | None = None) -> None:
+        self._skeleton, self._runtime, self._gpu = skeleton, runtime, gpu
         self._exports: dict[str, _Export] = {}
         record = next(each for each in COMPRESSED.runtimes if each.name == runtime)
         options = product((*_GROUPS, None), (False, True))
@@ -46,6 +55,8 @@ class CompressedMenu(Menu):
         if not self._schemes:
             verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
             causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
+            if needs := verdict.loads.get(runtime):
+                raise InputError(f"{runtime} needs {needs.hardware[0]} for this model, and that GPU is SM{gpu}")
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
         first = next(filter(self._fills, self._schemes), None)
         self._schemes.sort(key=lambda scheme: scheme is not first)
@@ -79,6 +90,12 @@ class CompressedMenu(Menu):
         entries.append(fp4 if self._loads(fp4) and self._export(fp4).file_bytes <= budget else None)
         return [entry for entry in entries if entry is not None]
 
+    def fast(self) -> list[tuple[Entry, int]]:
+        latent = any(layer.path.endswith(".kv_b_proj") for layer in self._skeleton.layers)
+        caches: list[Entry] = [{}] if latent else [{}, {"kv_cache": "fp8"}]
+        entries = (scheme | cache for scheme, cache in product(_FAST, caches))
+        return [(entry, self._export(entry).file_bytes) for entry in entries if self._loads(entry)]
+
     def _fills(self, scheme: Entry) -> bool:
         """Whether it can fill a size, which takes several widths, down to that of the usual choice."""
         widths = self._widths(scheme)
@@ -107,7 +124,8 @@ class CompressedMenu(Menu):
         return [bits for bits in _WIDTHS if self._loads(_weighted(scheme) | {"bits": bits})]
 
     def _loads(self, entry: Entry) -> bool:
-        return self._runtime in self._export(entry).verdict.loads
+        needs = self._export(entry).verdict.loads.get(self._runtime)
+        return needs is not None and (self._gpu is None or needs.met_by(self._gpu))
 
     def _export(self, entry: Entry) -> _Export:
         if entry["method"] == "awq":  # its scales are folded away, so it stores what `woq` does
@@ -119,12 +137,22 @@ class CompressedMenu(Menu):
     def _planned(self, entry: Entry) -> _Export:
         try:
             shipment = self._skeleton.blank(entry)
+            plan = _with_rounded_inputs(shipment) if "activations" in entry else Compressed().plan(shipment)
         except UnsupportedError as cause:
             return _Export(0, Verdict({}, (f"It has no compressed-tensors export, because {cause}.",)))
-        plan = Compressed().plan(shipment)
         assert plan is not None
         stored = sum(each.rows * each.format.row_bytes(each.columns) for each in shipment.weights.values())
         return _Export(*plan, 8 * stored / self.weights)
+
+
+def _with_rounded_inputs(blank: Shipment) -> Plan:
+    """Blank weights lack the rounding of their inputs and of the cache, which calibration gives them."""
+    layout = CompressedLayout.of(blank.model, blank.export_dtype, blank.held_dtype)
+    config, model = blank.config, layout.model
+    inputs: Entry = {"activations": config.activation_number, "static": config.static_inputs}
+    layers = [replace(each, scheme=each.scheme and replace(each.scheme, **inputs)) for each in model.layers]
+    served = replace(model, layers=layers, kv_cache=config.kv_cache != "none")
+    return Plan(layout.file_bytes(), Verdict.of(COMPRESSED.runtimes, served))
 
 
 def _awq(scheme: Entry) -> Entry:

@@ -22,6 +22,18 @@ _ROW_PARALLEL = (
     *("output_linear", "linear_right"),
 )
 _DEGREES = (1, 2, 4, 8)
+_GENERATIONS = {
+    75: "T4",
+    80: "A30 A100 A800",
+    86: "A10 A10G A40 A6000 RTX3090",
+    89: "L4 L40 L40S RTX4090",
+    90: "H20 H100 H200 H800 GH200",
+    100: "B200 GB200",
+    103: "B300 GB300",
+    120: "RTX5090 RTXPRO6000",
+}
+GPUS = {name: capability for capability, names in _GENERATIONS.items() for name in names.split()}
+"""The compute capability of NVIDIA's much used GPUs."""
 
 
 def fused_name(path: str, expert: bool = False) -> str:

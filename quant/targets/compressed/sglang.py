@@ -3,6 +3,7 @@
 from quant.errors import UnsupportedError
 from quant.targets.base import Conditions, Runtime
 from quant.targets.compressed.schemes import (
+    GPUS,
     Scheme,
     ServedModel,
     check_fused,
@@ -91,5 +92,6 @@ SGLANG = Runtime(
     command=("sglang", "serve"),
     menu="quant.targets.compressed.menu:CompressedMenu",
     support=_support,
+    gpus=GPUS,
     limits="SGLang takes integers only of 4 bits or of 8 symmetric ones, in layers whose widths fit its tiles.",
 )

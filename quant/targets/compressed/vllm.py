@@ -5,6 +5,7 @@ from typing import NamedTuple
 from quant.errors import UnsupportedError
 from quant.targets.base import Conditions, Runtime
 from quant.targets.compressed.schemes import (
+    GPUS,
     Scheme,
     ServedLayer,
     ServedModel,
@@ -196,5 +197,6 @@ VLLM = Runtime(
     command=("vllm", "serve"),
     menu="quant.targets.compressed.menu:CompressedMenu",
     support=_support,
+    gpus=GPUS,
     remarks=_remarks,
 )

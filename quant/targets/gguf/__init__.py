@@ -2,8 +2,14 @@
 
 import os
 import shutil
+from typing import Any
 
-from quant.targets.base import ContainerInfo, Runtime
+from quant.targets.base import Conditions, ContainerInfo, Runtime
+
+CACHE_TYPES = ("q8_0", "q4_0")
+"""Every build of llama.cpp has kernels for these. Other types and pairs of types must be compiled in."""
+CACHE_TYPE = "quantsweep_cache_type"
+"""The attribute in which an attention module holds one of them."""
 
 
 def llama_cpp_program(name: str) -> str | None:
@@ -11,10 +17,19 @@ def llama_cpp_program(name: str) -> str | None:
     return shutil.which(name, path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)
 
 
+def _support(model: Any) -> Conditions:
+    """The type of the cache is not in the file, so the server must be told it."""
+    for module in model.modules():
+        if kind := vars(module).get(CACHE_TYPE):
+            return Conditions(options=("--flash-attn on", f"--cache-type-k {kind}", f"--cache-type-v {kind}"))
+    return Conditions()
+
+
 _OWN = dict(
     implementation="quant.methods.gguf:Gguf",
     bits=(),
-    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales"}),
+    settings=frozenset({"type", "pure", "target_mb", "tune", "damping", "fold_scales", "kv_cache"}),
+    caches=CACHE_TYPES,
     calibrated=True,
     fit_cost=lambda config: 3,
     random=True,
@@ -28,6 +43,8 @@ LLAMA_CPP = Runtime(
     container="gguf",
     command=("llama-server", "-m"),
     menu="quant.targets.gguf.menu:GgufMenu",
+    support=_support,
+    memory="quant.targets.gguf.memory:foresee",
     timer=("llama-bench", "quant.targets.gguf.llama_cpp:time_file"),
 )
 GGUF = ContainerInfo(

@@ -20,17 +20,18 @@ _PROMPT_TOKENS, _GENERATED_TOKENS = 128, 32
 _TIMEOUT = 3600
 
 
-def time_file(program: str, file: Path) -> Speed:
+def time_file(program: str, file: Path, threads: int, kv_cache: str = "none") -> Speed:
     """Raises `UnsupportedError` with the cause if the program fails."""
     # The program splits its arguments at commas, so the file is handed over under a name that has none.
     with file.open("rb") as opened:
-        options = ["-m", f"/dev/fd/{opened.fileno()}", "-o", "json", "-r", 3]
+        options = ["-m", f"/dev/fd/{opened.fileno()}", "-o", "json", "-r", 3, "-t", threads]
+        options += [] if kv_cache == "none" else ["-fa", 1, "-ctk", kv_cache, "-ctv", kv_cache]
         done = _call(program, *options, "-p", _PROMPT_TOKENS, "-n", _GENERATED_TOKENS, fds=[opened.fileno()])
     if done.returncode:
         raise UnsupportedError(f"llama-bench failed: {_last_words(done)}")
     try:
         prompt, generation = json.loads(done.stdout)
-        device = prompt["gpu_info"] or f"{prompt['n_threads']} threads of {prompt['cpu_info']}"
+        device = prompt["gpu_info"] or f"{threads} thread{'s' * (threads > 1)} of {prompt['cpu_info']}"
         timed = f"llama-bench timed {_PROMPT_TOKENS} tokens of prompt and {_GENERATED_TOKENS} of output"
         return Speed(float(prompt["avg_ts"]), float(generation["avg_ts"]), f"{timed}, on {device}.")
     except (ValueError, KeyError, TypeError) as error:
