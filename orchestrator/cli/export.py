@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 _SAME_SETTING = ("model_fingerprint", "dataset_fingerprint", "protocol", "dtype", "device_name")
 _FORMATS = " ".join(f"{name}: for {container.purpose}." for name, container in CONTAINERS.items())
 
+DistinctName = Annotated[
+    bool,
+    typer.Option(
+        "--distinct-name",
+        help="Name a GGUF file by its bits and type, as the Hub, llama-server -hf and Ollama expect.",
+    ),
+]
+
 
 def export(
     trial_id: Annotated[
@@ -46,10 +54,11 @@ def export(
             "--trust-remote-code", help="Run the model's own code, even if it has not run here before."
         ),
     ] = False,
+    distinct_name: DistinctName = False,
 ) -> None:
     """Save a row's quantized model, with its tokenizer and a card of its measurements."""
     row, folder = _measured_row(results, trial_id), folder.expanduser()
-    chosen = export_row(results, row, folder, format, device, trust_remote_code)
+    chosen = export_row(results, row, folder, format, device, trust_remote_code, distinct_name=distinct_name)
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
     print(f"It was read back, but not run. To run it: {shlex.join(['quantsweep', 'verify', _plain(folder)])}")
@@ -67,6 +76,7 @@ def export_row(
     device: str | None,
     trust_remote_code: bool,
     predicting: bool = True,
+    distinct_name: bool = False,
 ) -> str:
     """Writes a row's model into the folder, and returns the format."""
     from orchestrator.cli.stored_trial import stored_trial, with_own_trust
@@ -104,6 +114,7 @@ def export_row(
         chosen,
         where,
         predicting,
+        distinct_name,
     ):
         print(f"warning: {warning}", file=sys.stderr)
     return chosen

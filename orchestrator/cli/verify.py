@@ -30,7 +30,12 @@ def verify(
     ] = False,
 ) -> None:
     """Check that an export is whole, and is the model that was scored."""
-    folder = folder.expanduser()
+    if not passes(folder.expanduser(), trust_remote_code):
+        raise typer.Exit(FAULTY)
+
+
+def passes(folder: Path, trust_remote_code: bool) -> bool:
+    """Checks a folder, and prints what was found."""
     try:
         if not folder.is_dir():
             raise InputError(f"there is no folder {folder}; give the folder of an export")
@@ -40,26 +45,30 @@ def verify(
     print(printable(f"{folder} {'fails' if faults else 'passes'}."))
     for sentence in faults or checked:
         print(printable(f"  {sentence}"))
-    raise typer.Exit(FAULTY if faults else 0)
+    return not faults
 
 
 def examine(folder: Path, receipt: "Receipt", trust_remote_code: bool) -> Findings:
-    """Holds the files against their receipt and, if they are whole, runs them."""
+    """Holds the files of an export or a family against their receipt and, if they are whole, runs them."""
     from quant.export.readback import receipt_faults
-    from quant.export.receipt import CARD
+    from quant.export.receipt import exports_in, is_editable
     from quant.export.runtimes import run_export
 
     if faults := receipt_faults(folder, receipt):
         return Findings(faults, [])
-    files = count(len(receipt.files.keys() - {CARD}), "file")
-    size = sum(receipt.files[name].size for name in receipt.weights)
-    whole = f"Its weights take {size:,} bytes{', as its row says' * (receipt.row_bytes is not None)}"
-    run = run_export(folder, receipt, trust_remote_code)
-    checked = [f"{whole}, and the receipt's checksums hold for {files}.", run.sentence]
+    checked = []
+    for place, export in exports_in(folder, receipt):
+        name = f"{export.name}: " * bool(receipt.members)
+        files = count(sum(not is_editable(each) for each in export.files), "file")
+        size = sum(export.files[each].size for each in export.weights)
+        whole = f"Its weights take {size:,} bytes{', as its row says' * (export.row_bytes is not None)}"
+        run = run_export(place, export, trust_remote_code)
+        checked += [f"{name}{whole}, and the receipt's checksums hold for {files}.", name + run.sentence]
+        faults += [name + run.sentence] * run.failed
     container = CONTAINERS[receipt.format]
     if others := [each.title for each in container.runtimes if each.title != container.load().runner]:
         checked.append(f"It was not run under {' or '.join(others)}.")
-    return Findings([run.sentence], []) if run.failed else Findings([], checked)
+    return Findings(faults, [] if faults else checked)
 
 
 def _findings(folder: Path, trust_remote_code: bool) -> Findings:
@@ -75,6 +84,7 @@ def _findings(folder: Path, trust_remote_code: bool) -> Findings:
         return Findings([f"{error}."], [])
     if receipt:
         faults, checked = examine(folder, receipt, trust_remote_code)
+        faults += [f"{each.name}: {each.warning}" for each in receipt.members if each.warning]
         return Findings([*faults, *filter(None, [receipt.warning])], checked)
     if (card := read_card(folder)) is None:
         return Findings(["It holds neither a receipt nor a model card of quantsweep's."], [])

@@ -1,19 +1,25 @@
 """Writes an export's model card, which says what the model is, how to load it and what was measured."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from quant.config.trial import Trial
+from quant.export.receipt import Receipt
+from quant.models import card as source_card
 from quant.models.memory import held_bytes
 from quant.models.modules import quantized_modules
+from quant.models.whole import source_folder
 from quant.targets.container import escaped
 from quant.targets.registry import CONTAINERS
 
 Row = Mapping[str, Any]
 
+_KEPT = (*source_card.LICENCE, "language", "pipeline_tag")
+_USAGE, _MEASUREMENTS = "## Use", "## Measurements"
 _MEASURES = {
     "perplexity": "perplexity",
     "wer": "word error rate",
@@ -21,8 +27,8 @@ _MEASURES = {
     "accuracy": "next-token accuracy",
     "top1_agreement": "top-1 agreement with the original",
     "bits_per_weight": "stored bits per quantized weight",
-    "model_size_mb": "size, MB",
     "file_size_mb": "file, MB",
+    "model_size_mb": "in memory while it was scored, MB",
     "time_ms": "decoding step, ms",
 }
 
@@ -66,14 +72,25 @@ def read_card(folder: Path) -> CardFacts | None:
 
 def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -> str:
     source, container = provenance.trial.model if provenance else None, CONTAINERS[format].load()
-    lines = ["---", "tags: [quantsweep]"]
+    name, facts = source.name if source else model.config.model_type, dict[str, Any]()
+    published = name
+    if original := source_folder(model):
+        published, facts = source_card.published_name(original), source_card.read_card(original) or {}
     if source and not Path(source.path).is_absolute():
-        lines += [f"base_model: {json.dumps(source.path)}", "base_model_relation: quantized"]
-    lines += ["---", "", f"# {escaped(source.name if source else model.config.model_type)}, quantized", ""]
+        published = source.path
+    listed: list[Any] = next((facts[key] for key in source_card.BASES if key in facts), [])
+    bases = list(filter(None, (base.get("name") if isinstance(base, dict) else base for base in listed)))
+    origin = f"This is {_linked(published)}, quantized."
+    origin += f" That model is based on {' and '.join(map(_linked, bases))}." * bool(bases)
+    if provenance and (size := provenance.row.get("original_size_mb")):
+        whose = "The base's" if source and source.base else "Its"
+        origin += f" {whose} weights took {size:,.1f} MB as they were downloaded."
+    lines = ["---", _front_matter(published, bases, facts), "---", ""]
+    lines += [f"# {escaped(name)}, quantized", "", origin, ""]
     lines += [
         f"Made with quantsweep, in its `{format}` format. {container.note} "
         "The original model's licence applies.",
-        "",
+        *("", _USAGE, ""),
         "\n\n".join(container.usage(model, folder)),
         "",
     ]
@@ -83,6 +100,36 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
     else:
         lines += _measurements(provenance)
     return "\n".join(lines) + "\n"
+
+
+def _front_matter(published: str, bases: Sequence[str], facts: Mapping[str, Any]) -> str:
+    """The Hub takes only its own ids as base models. A local fine-tune has none, and so is listed under its base."""
+    facts = {"language": facts.get("languages"), **facts}
+    front = {"tags": ["quantsweep"]} | {key: facts[key] for key in _KEPT if facts.get(key)}
+    if source_card.is_hub_id(published):
+        front |= {"base_model": [published], "base_model_relation": "quantized"}
+    elif known := list(filter(source_card.is_hub_id, bases)):
+        relation = facts.get("base_model_relation") or ("merge" if len(bases) > 1 else "finetune")
+        front |= {"base_model": known, "base_model_relation": relation}
+    front |= {key: front[key][0] for key in ("license", "base_model") if len(front.get(key, ())) == 1}
+    return yaml.safe_dump(front, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def _linked(name: str) -> str:
+    return (
+        f"[{escaped(name)}](https://huggingface.co/{name})" if source_card.is_hub_id(name) else escaped(name)
+    )
+
+
+def family_card(example: str, members: Sequence[Receipt]) -> str:
+    """The start of a family's card, from that of one of its members."""
+    start, _, rest = example.partition(f"\n{_USAGE}\n\n")
+    usage = "Each size is a subfolder, whose own README.md says how to load it and what was measured."
+    if CONTAINERS[members[0].format].single_file:
+        commands = rest.partition(f"\n\n{_MEASUREMENTS}\n")[0]
+        usage = f"Each size is one file, and you need only one of them. For example:\n\n{commands}"
+    warnings = [f"**{escaped(f'{each.name}: {each.warning}')}**" for each in members if each.warning]
+    return "\n\n".join([f"{start}\n{_USAGE}", usage, *warnings]) + "\n"
 
 
 def append_section(
@@ -103,13 +150,14 @@ def append_section(
 
 def _measurements(provenance: Provenance) -> list[str]:
     trial, row, base, warning = provenance
-    lines = ["## Measurements", "", *([f"**{warning}**", ""] if warning else [])]
+    lines = [_MEASUREMENTS, "", *([f"**{warning}**", ""] if warning else [])]
     if not row.get("logits_dtype") and "float16" in f"{row.get('dtype')} {row.get('compute_dtype')}":
         lines += ["**These scores come from logits that were rounded to 16 bits, and may be far off.**", ""]
     lines += ["| | quantized | original |", "| --- | --: | --: |"]
+    originals = {**(base or {}), "file_size_mb": row.get("original_size_mb")}
     for column, label in _MEASURES.items():
         if row.get(column) is not None:
-            original = "" if base is None or base.get(column) is None else f"{base[column]:.5g}"
+            original = "" if originals.get(column) is None else f"{originals[column]:.5g}"
             lines.append(f"| {label} | {row[column]:.5g} | {original} |")
     scored = f"{row['eval_samples']} clips" if row.get("eval_samples") else f"{row.get('eval_tokens')} tokens"
     replies = "chat_template" in trial.inputs and trial.eval.score == "assistant"

@@ -6,13 +6,12 @@ from safetensors import SafetensorError
 
 from quant.errors import FaultyExportError, InputError
 from quant.export.card import CardFacts
-from quant.export.receipt import CARD, Checksum, Receipt, file_names, write_receipt
+from quant.export.receipt import Checksum, Receipt, exports_in, file_names, is_editable, write_receipt
 from quant.models import files
 from quant.targets.container import Container
 from quant.targets.registry import CONTAINERS
 
 _CARD_SLACK = 1e-4  # a card gives five digits
-_READ_BY_TRANSFORMERS = (*files.TOKENIZER, *files.TEMPLATES, *files.WEIGHTS, files.ADAPTER_CONFIG)
 
 
 def seal(folder: Path, receipt: Receipt) -> None:
@@ -26,14 +25,16 @@ def seal(folder: Path, receipt: Receipt) -> None:
 
 
 def receipt_faults(folder: Path, receipt: Receipt) -> list[str]:
-    """A sentence for each way in which the folder is not what its receipt says. The card may be edited."""
+    """A sentence for each way in which the folder is not what its receipt says."""
     faults = [
         fault
         for name, wanted in receipt.files.items()
-        if name != CARD and (fault := difference(folder, name, wanted))
+        if not is_editable(name) and (fault := difference(folder, name, wanted))
     ]
     faults += [f"{name} was added, and changes what is loaded." for name in intruders(folder, receipt)]
-    return faults + _size_faults(receipt)
+    for member in receipt.members:
+        faults += [f"{member.name}: {fault}" for fault in _size_faults(member)]
+    return faults if receipt.members else faults + _size_faults(receipt)
 
 
 def difference(folder: Path, name: str, wanted: Checksum) -> str | None:
@@ -52,9 +53,17 @@ def intruders(folder: Path, receipt: Receipt) -> list[str]:
     """The files that are no part of the export, and that a runtime would read with it."""
     if CONTAINERS[receipt.format].single_file:
         return []
-    paths = [*folder.glob("*"), *folder.glob(f"{files.MORE_TEMPLATES}/*")]
-    names = {path.relative_to(folder).as_posix() for path in paths} - receipt.files.keys()
-    return sorted(name for name in names if files.matches(name, _READ_BY_TRANSFORMERS))
+    read = {
+        path.relative_to(folder).as_posix()
+        for place, _ in exports_in(folder, receipt)
+        for path in (*place.glob("*"), *place.glob(f"{files.MORE_TEMPLATES}/*"))
+        if is_read_by_transformers(path.relative_to(place).as_posix())
+    }
+    return sorted(read - receipt.files.keys())
+
+
+def is_read_by_transformers(name: str) -> bool:
+    return files.matches(name, (*files.TOKENIZER, *files.TEMPLATES, *files.WEIGHTS, files.ADAPTER_CONFIG))
 
 
 def card_faults(folder: Path, card: CardFacts) -> list[str]:

@@ -12,11 +12,12 @@ from quant.config import Frozen
 from quant.config.trial import digest
 from quant.errors import FaultyExportError, InputError
 from quant.models.files import RECEIPT
+from quant.targets.container import MODELFILE
 from quant.targets.predictions import Predictions
 from quant.targets.registry import CONTAINERS
 
 # Raise it with any change to these fields. Older versions stay readable.
-VERSION = 1
+VERSION = 2
 CARD = "README.md"
 
 
@@ -35,6 +36,8 @@ class Receipt(Frozen):
     version: int = VERSION
     format: Literal[*CONTAINERS]  # type: ignore[valid-type]
     trial_id: str | None = None
+    name: str | None = Field(None, pattern=r"^[^./\x00][^/\x00]*$")
+    """Tells it from the model's other sizes. In a family it names its subfolder, or its file before the suffix."""
     layers: str | None = None
     """A hash of the row's layer errors. Other hardware rounds the same trial to other codes."""
     source: str | None = None
@@ -48,6 +51,8 @@ class Receipt(Frozen):
     """Says how the weights differ from those that were scored."""
     files: dict[str, Checksum] = Field(default_factory=dict)
     predictions: Predictions | None = None
+    members: list["Receipt"] = Field(default_factory=list)
+    """The exports of a family, whose `files` include theirs. It has no trial, sizes or predictions of its own."""
 
     @field_validator("files")
     @classmethod
@@ -57,14 +62,28 @@ class Receipt(Frozen):
                 raise ValueError(f"{name!r} is not a file of the export")
         return files
 
+    @field_validator("members")
+    @classmethod
+    def _named(cls, members: list["Receipt"]) -> list["Receipt"]:
+        if any(member.name is None or member.members for member in members):
+            raise ValueError("each must be one export, with a name")
+        return members
+
     @property
     def weights(self) -> list[str]:
         """The names of the files that hold the weights."""
         return list(filter(holds_weights, self.files))
 
 
+def exports_in(folder: Path, receipt: Receipt) -> list[tuple[Path, Receipt]]:
+    """The folder and the receipt of each of a family's members, or else of the one export."""
+    apart = not CONTAINERS[receipt.format].single_file
+    found = [(folder / str(each.name) if apart else folder, each) for each in receipt.members]
+    return found or [(folder, receipt)]
+
+
 def export_path(folder: Path, receipt: Receipt) -> Path:
-    """What a runtime is given: the folder, or its one file."""
+    """What a runtime is given of one export: the folder, or its one file."""
     return folder / receipt.weights[0] if CONTAINERS[receipt.format].single_file else folder
 
 
@@ -74,6 +93,11 @@ def layers_digest(row: Mapping[str, Any]) -> str:
 
 def holds_weights(name: str) -> bool:
     return name.endswith((".gguf", ".safetensors"))
+
+
+def is_editable(name: str) -> bool:
+    """Whether a user may change or remove the file."""
+    return PurePosixPath(name).name == CARD or name.endswith(MODELFILE)
 
 
 def file_names(folder: Path) -> list[str]:

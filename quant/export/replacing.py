@@ -1,5 +1,6 @@
 """Clears a folder of its old export, and keeps whatever its user may have changed in it."""
 
+import contextlib
 import itertools
 from pathlib import Path
 
@@ -23,4 +24,7 @@ def make_way(folder: Path, old: Receipt | None, new: Receipt) -> Path | None:
         else:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
             path.rename(aside / name)
+    for below in sorted({parent for name in listed for parent in Path(name).parents[:-1]}, reverse=True):
+        with contextlib.suppress(OSError):
+            (folder / below).rmdir()  # which succeeds only if it is empty
     return aside if aside.exists() else None

@@ -17,6 +17,7 @@ from quant.export.source import copy_side_files
 from quant.models.files import LICENCES, TEMPLATES, TOKENIZER, matches
 from quant.models.modules import quantized_modules
 from quant.models.whole import with_towers
+from quant.targets.container import MODELFILE
 from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER
 
 
@@ -38,9 +39,17 @@ def save_quantized(
 
 
 def write(
-    model: Any, folder: Path, tokenizer: Any, format: str, provenance: Provenance | None = None
-) -> None:
-    """Writes all of an export's files into a folder that exists."""
+    model: Any,
+    folder: Path,
+    tokenizer: Any,
+    format: str,
+    provenance: Provenance | None = None,
+    distinct: bool = False,
+) -> str | None:
+    """Writes all of an export's files into a folder that exists. Returns a trial's distinct name.
+
+    If it is one file, `distinct` gives it that name.
+    """
     if format not in CONTAINERS:
         raise InputError(f"unknown format {format!r}; {suggest(format, CONTAINERS)}")
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
@@ -50,12 +59,19 @@ def write(
     if not quantized_modules(model):
         raise InputError("this model has no quantized layer; save the copy that `quantize` returns")
     info, trial = CONTAINERS[format], provenance.trial if provenance else None
+    container, distinct_name = info.load(), None
     whole = model if info.single_file else with_towers(model)
     try:
-        info.load().write(whole, folder, trial)
+        container.write(whole, folder, trial)
     except SafetensorError as error:  # such as a full disk
         raise OSError(str(error)) from error
+    if provenance:
+        bits = provenance.row.get("bits_per_weight") or 0
+        distinct_name = container.distinct_name(model, provenance.trial, bits)
     if info.single_file:
+        if distinct:
+            (path,) = container.weight_files(folder)
+            path.rename(path.with_name(f"{distinct_name}{path.suffix}"))
         copy_side_files(model, folder, lambda name: matches(name, LICENCES))
     else:
         # `save_pretrained` would refuse settings that transformers itself loads from published models.
@@ -65,7 +81,10 @@ def write(
         # A caller's tokenizer may not be the source's, whose files would then contradict it.
         replaced = (*TOKENIZER, *TEMPLATES) if tokenizer is not None and provenance is None else ()
         copy_side_files(model, folder, lambda name: not matches(name, replaced))
+    if text := container.modelfile(model, folder):
+        (folder / MODELFILE).write_text(text, encoding="utf-8")
     (folder / "README.md").write_text(card(model, format, provenance, folder), encoding="utf-8")
+    return distinct_name
 
 
 def _write_tokenizer(preprocessor: Any, folder: Path) -> None:

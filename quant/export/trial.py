@@ -46,10 +46,12 @@ def export_trial(
     format: str,
     device: str,
     predicting: bool = True,
+    distinct_name: bool = False,
 ) -> str | None:
     """Exports a trial. If the model differs from the measured one, it returns a warning that the card repeats.
 
     Unless it is `predicting`, the receipt lacks what is needed to check the export under a runtime.
+    With `distinct_name`, an export that is one file has the name that tells it from the model's other sizes.
     """
     container: Container = CONTAINERS[format].load()
     container.check(trial.method, row)
@@ -83,10 +85,12 @@ def export_trial(
         model = copy(dtype)
         if is_streamed(model):  # its blocks would be cast only as they run
             place(model, "cpu", dtype, loaded.original.held_dtype)
-        write(model, staging, loaded.preprocessor, format, Provenance(trial, row, base, warning))
+        provenance = Provenance(trial, row, base, warning)
+        name = write(model, staging, loaded.preprocessor, format, provenance, distinct_name)
         receipt = {
             "format": format,
             "trial_id": row.get("trial_id", trial.trial_id),
+            "name": name,
             "layers": layers_digest(row),
             "source": source,
             "row_bytes": None if warning else _row_bytes(trial, row, format),

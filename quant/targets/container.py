@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from quant.targets.foreign import ForeignCheckpoint
 from quant.targets.predictions import Predictions, log_probabilities
 
 HERE = "path/to/this/folder"
+MODELFILE = "Modelfile"
 
 
 class Shipment(NamedTuple):
@@ -73,6 +74,18 @@ class Container(ABC):
     @abstractmethod
     def write(self, model: Any, folder: Path, trial: Trial | None) -> None:
         """Writes the weights and the settings."""
+
+    def distinct_name(self, model: Any, trial: Trial, bits: float) -> str:
+        """Tells an export from the model's other sizes. `bits` is its row's `bits_per_weight`."""
+        return f"{file_stem(trial.model.name)}-{bits:.2f}bpw"
+
+    def modelfile(self, model: Any, folder: Path) -> str | None:
+        """The text of the file by which Ollama imports the weights that were written, if it does."""
+        return None
+
+    def hub_commands(self, repository: str, weights: Sequence[str]) -> list[list[str]]:
+        """The commands that fetch and serve each of these files from the Hub, if its runtimes pick one by a tag."""
+        return []
 
     @abstractmethod
     def usage(self, model: Any, folder: Path) -> list[str]:
@@ -131,6 +144,11 @@ class Container(ABC):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         auto = auto_class("text", config, whole=True)
         return auto.from_pretrained(folder, dtype=dtype, trust_remote_code=trust)
+
+
+def file_stem(name: str) -> str:
+    """A model's name as the start of a file's."""
+    return re.sub(r"[^\w.-]+", "-", name[:50]).strip("-.") or "model"
 
 
 def code_block(language: str, *lines: str) -> str:

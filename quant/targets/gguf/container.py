@@ -1,9 +1,10 @@
 """Exports a quantized copy of a model as a GGUF file."""
 
+import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from quant.config import MethodConfig
+from quant.config.gguf_types import canonical_mix
 from quant.config.trial import Trial
 from quant.errors import InputError
 from quant.formats.gguf import GgufFormat
@@ -20,12 +22,13 @@ from quant.models.foreign import is_gguf
 from quant.models.modules import QuantizedExperts, quantized_modules, stored_in
 from quant.stored import DenseWeight
 from quant.targets.base import Conditions
-from quant.targets.container import Container, code_block, escaped
+from quant.targets.container import MODELFILE, Container, code_block, escaped, file_stem
 from quant.targets.foreign import ForeignCheckpoint
-from quant.targets.gguf import GGUF, LLAMA_CPP
-from quant.targets.gguf.description import description_of, padded
+from quant.targets.gguf import GGUF, LLAMA_CPP, naming
+from quant.targets.gguf.description import GgufModel, description_of, padded
 from quant.targets.gguf.listing import value_of
 from quant.targets.gguf.llama_cpp import run_file
+from quant.targets.gguf.modelfile import modelfile
 from quant.targets.gguf.reader import read_gguf
 from quant.targets.gguf.spaces import as_prompt
 from quant.targets.gguf.tensors import GgufTensor
@@ -49,16 +52,7 @@ class GgufFile(Container):
 
     def write(self, model: Any, folder: Path, trial: Trial | None) -> None:
         """The file is named after the model and its mix."""
-        stored = {
-            path if isinstance(module, QuantizedExperts) else f"{path}.weight": stored_in(module)
-            for path, module in quantized_modules(model).items()
-        }
-        for parameter, each in stored.items():
-            if not all(map(_is_held, each)) or len({weight.format_name for weight in each}) > 1:
-                raise InputError(f"{_HOLDS}, and {parameter.removesuffix('.weight')} is stored otherwise")
-        description = description_of(model)
-        weights: dict[str, Any] = {key: each for key, each in stored.items() if key in description.matrices}
-        types = {parameter: each[0].format_name for parameter, each in weights.items()}
+        description, weights, types = _contents(model)
 
         def read(tensor: GgufTensor) -> Tensor:
             if (each := weights.get(tensor.parameter)) is None:
@@ -68,14 +62,31 @@ class GgufFile(Container):
                 return matrices.mT if tensor.transposed else matrices
             return torch.cat([weight.blocks.cpu() for weight in each])
 
-        name, mix = (trial.model.name, trial.method.type) if trial else (None, None)
-        commonest = Counter(types.values()).most_common(1)[0][0]
-        stem = re.sub(r"[^\w.-]+", "-", f"{name or model.config.model_type}"[:50]).strip("-.") or "model"
-        write_gguf(folder / f"{stem}-{mix or 'mixed'}.gguf", description, types, mix or commonest, read)
+        stem = file_stem(trial.model.name if trial else model.config.model_type)
+        label = (trial and trial.method.type) or "mixed"
+        if trial and trial.method.pure:  # the medium and large mixes are those that are not pure
+            label = re.sub("(?<=_K)_[ML]$", "", label)
+        file_type = _llama_cpps_mix(trial) or _median_file_type(description, types)
+        write_gguf(folder / f"{stem}-{label}.gguf", description, types, file_type, read)
+
+    def distinct_name(self, model: Any, trial: Trial, bits: float) -> str:
+        """It ends in the file's type. Only a mix of llama.cpp's own has no bits before that."""
+        if mix := _llama_cpps_mix(trial):
+            return naming.fetchable(f"{file_stem(trial.model.name)}-{mix}")
+        description, _, types = _contents(model)
+        stem = super().distinct_name(model, trial, bits)
+        return naming.fetchable(f"{stem}-{_median_file_type(description, types)}")
+
+    def modelfile(self, model: Any, folder: Path) -> str:
+        return modelfile(self.weight_files(folder)[0].name, description_of(model).metadata)
+
+    def hub_commands(self, repository: str, weights: Sequence[str]) -> list[list[str]]:
+        return naming.hub_commands(repository, weights)
 
     def usage(self, model: Any, folder: Path) -> list[str]:
         command = shlex.join([*LLAMA_CPP.command, self.weight_files(folder)[0].name])
-        return [code_block("sh", command), *map(escaped, description_of(model).differences)]
+        commands = code_block("sh", command, f"ollama create my-model -f {MODELFILE} && ollama run my-model")
+        return [commands, *map(escaped, description_of(model).differences)]
 
     def weight_files(self, folder: Path) -> list[Path]:
         return sorted(folder.glob("*.gguf"))
@@ -97,6 +108,36 @@ class GgufFile(Container):
 
     def run(self, path: Path, expected: Predictions, trust: bool) -> tuple[list[int], np.ndarray]:
         return run_file(path, expected.model_copy(update={"text": as_prompt(path, expected.text)}))
+
+
+def _contents(model: Any) -> tuple[GgufModel, dict[str, Any], dict[str, str]]:
+    """The file's description, and the stored weights and the type of each parameter that is quantized."""
+    stored = {
+        path if isinstance(module, QuantizedExperts) else f"{path}.weight": stored_in(module)
+        for path, module in quantized_modules(model).items()
+    }
+    for parameter, each in stored.items():
+        if not all(map(_is_held, each)) or len({weight.format_name for weight in each}) > 1:
+            raise InputError(f"{_HOLDS}, and {parameter.removesuffix('.weight')} is stored otherwise")
+    description = description_of(model)
+    weights: dict[str, Any] = {key: each for key, each in stored.items() if key in description.matrices}
+    return description, weights, {parameter: each[0].format_name for parameter, each in weights.items()}
+
+
+def _llama_cpps_mix(trial: Trial | None) -> str | None:
+    """The mix, if the trial has the types that llama-quantize gives it."""
+    if trial is None or trial.method.type is None or trial.method.pure or trial.layers.changed():
+        return None
+    return canonical_mix(trial.method.type)
+
+
+def _median_file_type(description: GgufModel, types: Mapping[str, str]) -> str:
+    weights, bits = Counter[str](), {}
+    for tensor, name in zip(description.tensors, description.stored_types(types), strict=True):
+        weights[name] += math.prod(tensor.shape)
+        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        bits[name] = 8 * size / block
+    return naming.median_file_type(weights, bits)
 
 
 def _is_held(weight: object) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import gguf
 
-from quant.models.card import published_name, read_card
-from quant.models.files import CONFIG, chat_templates, read_json
+from quant.models.card import published_name, read_card, saved_name
+from quant.models.files import chat_templates, read_json
 from quant.targets.gguf.architectures import Config
 from quant.targets.gguf.tokenizer import as_trained, recognize
 from quant.targets.gguf.vocabulary import add_chat_templates, add_tokenizer, definition
@@ -67,12 +67,12 @@ def add_metadata(
 
 
 def _origin(folder: Path, card: dict[str, Any], shapes: Shapes) -> gguf.Metadata:
-    """The name, the licence and so on, by the rules of llama.cpp's converter."""
-    name, saved = published_name(folder), read_json(folder / CONFIG).get("_name_or_path")
-    source = name if "/" in name else saved if isinstance(saved, str) and saved.isprintable() else None
+    """The name, the licence and so on, by the rules of llama.cpp's converter. But a fine-tune has its own name."""
+    name, saved = published_name(folder), saved_name(folder)
+    source = name if "/" in name else saved if saved and saved.endswith(f"/{name}") else None
     total = sum(map(math.prod, shapes.values()))
     general = gguf.Metadata.apply_metadata_heuristic(
-        gguf.Metadata(), card, {"_name_or_path": source or None}, Path(name), total
+        gguf.Metadata(), card, {"_name_or_path": source}, Path(name), total
     )
     stacked = [shape for tensor, shape in shapes.items() if "_exps." in tensor]
     experts, of_experts = stacked[0][0] if stacked else 0, sum(map(math.prod, stacked))
