@@ -162,7 +162,7 @@ def perplexities(path, folder, model=None, text=None, window=128, windows=8):
     return Perplexities(theirs, math.exp(torch.stack(losses).mean().item()))
 
 
-def llama_cpp_kl(path, model, window=128, windows=4):
+def llama_cpp_kl(path, model, window=128, windows=4, cache="f32"):
     """The KL from a model's predictions to llama.cpp's for a file, on the tokens that llama.cpp reads.
 
     llama.cpp saves log-probabilities in 16 bits, down to 16 below the largest.
@@ -173,7 +173,7 @@ def llama_cpp_kl(path, model, window=128, windows=4):
     with tempfile.TemporaryDirectory() as scratch:
         saved = Path(scratch, "logits")
         options = ["-c", window, "-b", window, "--chunks", windows, "-t", 1, "--no-warmup", "--fit", "off"]
-        options += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
+        options += ["--flash-attn", "off" if cache == "f32" else "on", "-ctk", cache, "-ctv", cache]
         run_on_text("llama-perplexity", path, sample_text(1, 600), "--save-all-logits", saved, *options)
         content = saved.read_bytes()
     _, vocabulary, _, *tokens = np.frombuffer(content, "i4", 3 + windows * window, offset=8).tolist()

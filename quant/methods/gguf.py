@@ -71,7 +71,9 @@ class Gguf(WholeFileMethod):
                 raise
             raise UnsupportedError(str(error)) from None
         if self.config.kv_cache != "none" and not cache_types(description):
-            raise UnsupportedError("llama.cpp quantizes a KV cache only where 32 divides the size of its heads")
+            raise UnsupportedError(
+                "llama.cpp quantizes a KV cache only where 32 divides the size of its heads"
+            )
         found = {
             layer: parameter
             for layer in [*_further_tables(model, selection), *super().select(model, selection)]
@@ -96,10 +98,6 @@ class Gguf(WholeFileMethod):
         spare_bits = _GRID_BITS - GGUF_FORMATS["Q2_K"].row_bytes(256) / 32
         room = sum(layer.rows * layer.columns for layer in wide) * spare_bits / 8
         return bool(wide) and self.budget < self.size(types) + room
-
-    @property
-    def harm_identity(self) -> list[object]:
-        return super().harm_identity + ["grids"] * self._takes_grids
 
     def tensor_of(self, layer: Layer) -> str:
         return self._description.leaders[self._parameters[layer]].name

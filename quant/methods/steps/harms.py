@@ -10,6 +10,7 @@ from quant.algorithms.calibration.shared import Batch
 from quant.algorithms.gptq import columns_at, damped_diagonal, rows_at
 from quant.formats.base import Format
 from quant.formats.levels import grouped
+from quant.formats.vectors import VectorFormat
 from quant.methods.codebook import CodebookMethod, importance_of, stacked
 from quant.methods.contract import Job
 from quant.methods.work import Work
@@ -25,8 +26,25 @@ def harms(method: CodebookMethod, work: Work) -> dict[Layer, dict[Format, float]
     and the Fisher information have a row for first tokens and one for later ones. Rows are drawn by their share of
     the harm, which in a head falls mostly on the few common tokens.
     """
+    table: dict[Layer, dict[Format, float]] = {layer: {} for layer in work.layers}
+    possible = {layer: method.possible_formats(layer) for layer in work.layers}
+    for vectors in (False, True):  # only the smallest files have the second kind, and they share the first
+        formats = {
+            layer: [each for each in own if isinstance(each, VectorFormat) is vectors]
+            for layer, own in possible.items()
+        }
+        if any(formats.values()):
+            for layer, found in _table(
+                method, work, formats, ["harms", method.harm_identity, vectors]
+            ).items():
+                table[layer].update(zip(formats[layer], found, strict=True))
+    return table
+
+
+def _table(
+    method: CodebookMethod, work: Work, formats: dict[Layer, list[Format]], about: object
+) -> dict[Layer, list[float]]:
     original, layers, calibration = work.original, work.layers, work.calibration
-    formats = {layer: method.possible_formats(layer) for layer in layers}
     fisher = calibration.sensitivities(original, layers, method.seed)
 
     def weigh(batch: Batch) -> list[Tensor]:
@@ -46,9 +64,7 @@ def harms(method: CodebookMethod, work: Work) -> dict[Layer, dict[Format, float]
             table |= zip(places, torch.atleast_2d(_harms(method, job, formats[job.layer], *own)), strict=True)
         return [table[place] for place in range(len(jobs))]
 
-    about = ["harms", method.harm_identity]
-    table = calibration.derived(about, original, layers, method.config.damping, weigh)
-    return {layer: dict(zip(formats[layer], table[layer], strict=True)) for layer in layers}
+    return calibration.derived(about, original, layers, method.config.damping, weigh)
 
 
 def _harms(
