@@ -8,6 +8,7 @@ from typing import Self
 
 from orchestrator.auto.candidates import Entry
 from orchestrator.auto.proposal import Proposal
+from orchestrator.auto.request import describe_memory
 from orchestrator.choice.paired import kl_ratio
 from orchestrator.methods import BASE
 from orchestrator.store.manifest import Pick
@@ -17,7 +18,7 @@ from quant.config import MethodConfig
 from quant.config.measurement import KindKl
 from quant.data.mixed import OWN
 from quant.data.prompts import UNSEEN
-from quant.targets.base import Speed
+from quant.targets.base import Speed, read_runs_on
 from quant.targets.registry import CONTAINERS, RUNTIMES
 
 LEFT_COLUMNS = 2
@@ -29,11 +30,21 @@ def _kinds(row: Row) -> dict[str, KindKl]:
     return {each["kind"]: each for each in row.get("kl_by_kind") or []}
 
 
-def _with_error(found: KindKl) -> str:
+def with_error(kl: float, stderr: float | None) -> str:
     """The KL with three figures, and its standard error to the same place."""
-    places = max(0, 2 - math.floor(math.log10(max(found["kl"], 1e-9))))
-    error = "" if found["stderr"] is None else f" ± {found['stderr']:.{places}f}"
-    return f"{found['kl']:.{places}f}{error}"
+    places = max(0, 2 - math.floor(math.log10(max(kl, 1e-9))))
+    return f"{kl:.{places}f}" + ("" if stderr is None else f" ± {stderr:.{places}f}")
+
+
+def filled(lines: Sequence[Mapping[str, str]]) -> Table:
+    """A table of cells by their headings. A column without any figure is left out."""
+    names = enumerate(lines[0])
+    headings = [name for n, name in names if n < LEFT_COLUMNS or any(line[name] for line in lines)]
+    return headings, [[line[name] for name in headings] for line in lines]
+
+
+def kv_cache_of(row: Row) -> str:
+    return json.loads(row["settings"])["method"].get("kv_cache", "none")
 
 
 @dataclass
@@ -50,6 +61,8 @@ class Evidence:
     """The pruned rows of the trade-off, where it was only forecast."""
     speeds: dict[str, Speed] = field(default_factory=dict)
     """The keys are the trials' ids."""
+    raced: list[Row] = field(default_factory=list)
+    """Where the candidates differ in how they are served, the pruned rows of those that raced."""
 
     @classmethod
     def of(cls, proposal: Proposal, pick: Pick, rows: Sequence[Row]) -> Self:
@@ -65,7 +78,7 @@ class Evidence:
             return next((row for row in same if config.bits in (None, row["bits"])), None)
 
         usual, pruned = proposal.candidates.usual, [row for row in rows if row["status"] == "pruned"]
-        return cls(
+        found = cls(
             proposal,
             pick,
             [by_id[finalist.trial_id] for finalist in pick.finalists],
@@ -74,6 +87,15 @@ class Evidence:
             next((row for row in working if row["method"] == BASE), None),
             [row for entry in proposal.candidates.trade_off if (row := row_of(entry, pruned))],
         )
+        if proposal.candidates.rules:
+            known = ({**row, **json.loads(row["evidence"])} for row in pruned)
+            found.raced = sorted((row for row in known if row.get("kl")), key=lambda row: row["kl"])
+        return found
+
+    @property
+    def members(self) -> list[Self]:
+        """As a `Family` has them."""
+        return [self]
 
     @property
     def timed(self) -> list[Row]:
@@ -96,11 +118,9 @@ class Evidence:
         return [self.table(), *filter(None, [self._kinds_table()])]
 
     def table(self) -> Table:
-        """A column without any figure is left out."""
-        shown = self._shown + ([("original", self.base)] if self.base else [])
-        lines = [self._cells(role, row) for role, row in shown]
-        headings = [name for name in lines[0] if any(line[name] for line in lines)]
-        return headings, [[line[name] for name in headings] for line in lines]
+        shown = self._shown + [("raced", row) for row in self.raced]
+        shown += [("original", self.base)] if self.base else []
+        return filled([self._cells(role, row) for role, row in shown])
 
     def _kinds_table(self) -> Table | None:
         shown = [(role, kinds) for role, row in self._shown if (kinds := _kinds(row))]
@@ -108,7 +128,12 @@ class Evidence:
             return None
         origins = dict.fromkeys(UNSEEN, "unseen kind") | {OWN: self.finalists[0]["dataset"]}
         cells = [
-            [kind, origins.get(kind, ""), *(_with_error(kinds[kind]) for _, kinds in shown)] for kind in own
+            [
+                kind,
+                origins.get(kind, ""),
+                *(with_error(of[kind]["kl"], of[kind]["stderr"]) for _, of in shown),
+            ]
+            for kind in own
         ]
         return ["test KL on", "", *(role for role, _ in shown)], cells
 
@@ -118,7 +143,7 @@ class Evidence:
         figures = {
             "file MB": (row["file_size_mb"], ",.1f"),
             "test KL": (row["kl_divergence"], ".4g"),
-            "validation KL": (finalist and finalist.kl, ".4g"),
+            "validation KL": (finalist.kl if finalist else row.get("kl"), ".4g"),
             "perplexity": (row["perplexity"], ".3f"),
             "prompt tok/s": (speed and speed.prompt, ",.0f"),
             "output tok/s": (speed and speed.generation, ",.1f"),
@@ -158,16 +183,45 @@ class Evidence:
         container = CONTAINERS[RUNTIMES[self.proposal.candidates.goal.runtime].container]
         return [*found, container.origins[usual["method"]]]
 
+    def _served(self) -> list[str]:
+        """What the memory is made of, and what the choice of the fastest rests on."""
+        pick, candidates, found = self.finalists[0], self.proposal.candidates, []
+        if (memory := candidates.memory) and self.pick.met:
+            size, cache = pick["file_size_mb"] * 1e6, kv_cache_of(pick)
+            total, *parts = map(
+                describe_memory, (memory.total(size, cache), size, memory.caches[cache], memory.buffers or 0)
+            )
+            options = dict.fromkeys(
+                [*read_runs_on(pick["runs_on"])[candidates.goal.runtime].options, *memory.options]
+            )
+            found.append(
+                f"Serving {memory.context:,} tokens takes at most {total}: {parts[0]} for the file, {parts[1]} for a "
+                f"{'16-bit' if cache == 'none' else cache} KV cache and {parts[2]} for buffers. "
+                f"That holds with {' '.join(options)}."
+            )
+        if candidates.goal.fastest:
+            found.append(
+                "The choice follows from rules, and was not timed: of the schemes that this GPU multiplies in 8 or 4 "
+                "bits, the narrowest that is good enough wins, and then the one with an FP8 cache. Weights alone in "
+                "4 bits may be faster for a single user."
+            )
+        if candidates.rules and kv_cache_of(pick) != "none":
+            found.append(
+                f"Its KL includes the rounding of the cache, in windows of {self.proposal.effort.window:,} tokens. "
+                "That can grow in a longer context."
+            )
+        return found
+
     def sentences(self) -> list[str]:
         """What the table means, and what it cannot tell."""
         pick, goal = self.finalists[0], self.proposal.candidates.goal
         first = self.pick.finalists[0]
         found = [
-            f"Of {count(self.pick.candidates, 'candidate')} for {goal}, the forecast left {self.pick.raced} to "
+            f"Of {count(self.pick.candidates, 'candidate')} for {self.proposal.candidates.aim}, the forecast left {self.pick.raced} to "
             f"race. The choice was made on {count(first.windows, 'validation window')} of "
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
-        found += self._against_the_usual()
+        found += self._served() + self._against_the_usual()
         forecasts = [
             f"{facts['forecast_kl'] / first.forecast:.2g} times its KL at {facts['file_size_mb']:,.0f} MB"
             for facts in (json.loads(row["evidence"]) for row in self.foreseen)

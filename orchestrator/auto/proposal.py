@@ -12,7 +12,7 @@ import yaml
 
 from orchestrator.auto.candidates import Candidates, Entry, choose_candidates
 from orchestrator.auto.effort import EFFORTS, Effort
-from orchestrator.choice.goal import Goal
+from orchestrator.auto.request import Request
 from orchestrator.planning.machine import Node
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.spec import SweepSpec
@@ -79,7 +79,7 @@ class Proposal:
 def propose(
     model: str,
     data: str,
-    goal: Goal,
+    request: Request,
     effort_name: str | None,
     node: Node,
     trust_remote_code: bool = False,
@@ -107,7 +107,7 @@ def propose(
         raise InputError(f"auto picks by the KL of text, and {resolved.name} is a speech model; write a spec")
     plan, (dataset,) = make_plan(first), first.datasets
     skeleton = Skeleton(resolved, "cuda" if node.gpus else "cpu")
-    candidates = choose_candidates(skeleton, goal, local)
+    candidates = choose_candidates(skeleton, request.for_model(resolved.name, resolved.max_positions), local)
     effort = _fitted(_for_layers(EFFORTS[effort_name], skeleton), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
@@ -115,7 +115,7 @@ def propose(
     skipped = list(skeleton.selection.skip)
     layers: dict[str, Any] = {"layers": {"skip": skipped}} if skipped else {}
     document: dict[str, Any] = {
-        "name": f"auto-{folder_name(resolved.name, goal)}"[:MAX_LABEL],
+        "name": f"auto-{folder_name(resolved.name, request)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
         "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
@@ -126,8 +126,9 @@ def propose(
             for entry in candidates.entries
         ],
         "search": {
-            "runtime": goal.runtime,
+            "runtime": request.goal.runtime,
             **candidates.goal.limits,
+            **candidates.rules,
             "finalists": effort.finalists,
             "screen": effort.screen,
             **({"trust_forecast": True} if effort.quick else {}),
@@ -139,24 +140,29 @@ def propose(
         },
         "resources": {"timeout": f"{max(_SHORTEST_TIMEOUT_HOURS, math.ceil(4 * seconds / 3600))}h"},
     }
-    weight_bytes = (effort.finalists + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
+    scored = max(effort.finalists, len(candidates.sizes_mb) + 1)
+    weight_bytes = (scored + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
     return Proposal(
         resolved, candidates, effort, effort_name, seconds, weight_bytes, document, tuple(skeleton.notes)
     )
 
 
-def folder_name(model: str, goal: Goal) -> str:
+def folder_name(model: str, request: Request) -> str:
     """The default name of the export's folder.
 
-    >>> folder_name("phi", Goal("vllm", 100, 0.05))
-    'phi-vllm-100MB-kl0.05'
+    >>> from orchestrator.choice.goal import Goal
+    >>> folder_name("phi", Request(Goal("vllm", 100, 0.05), gpu=90))
+    'phi-vllm-100MB-kl0.05-SM90'
     """
+    goal = request.goal
     limits = [
         goal.max_size_mb and f"{goal.max_size_mb:.12g}MB",
         goal.max_bits and f"{goal.max_bits:.12g}bits",
         goal.max_kl and f"kl{goal.max_kl:.12g}",
     ]
-    return "-".join([model, goal.runtime, *(limit for limit in limits if isinstance(limit, str))])
+    return "-".join(
+        [model, goal.runtime, *(limit for limit in limits if isinstance(limit, str)), *request.words]
+    )
 
 
 def save_spec(proposal: Proposal, folder: Path) -> Path:
@@ -179,7 +185,10 @@ def _seconds(
 ) -> float:
     """Candidates that fill one budget with mixed widths are close in their forecasts, so nearly all of them race."""
     mixed = sum("target_bits" in entry for entry in candidates.entries)
-    if candidates.goal.max_kl is None:
+    if candidates.rules:  # every candidate is quantized
+        raced, tables = len(candidates.entries) - bool(candidates.usual), mixed
+        effort = replace(effort, finalists=len(candidates.sizes_mb) or effort.finalists)
+    elif candidates.goal.max_kl is None:
         raced, tables = (
             min(effort.finalists, 1 + mixed) if effort.quick else max(effort.finalists, mixed),
             mixed,
@@ -196,6 +205,8 @@ def _seconds(
 
 def _worth_tuning(entry: Entry, candidates: Candidates, effort: Effort) -> bool:
     """The usual choice stays as users get it. A few steps gain 2% or less under `target_mb`."""
+    if candidates.goal.fastest:  # the schemes lie too far apart for tuning to change their order
+        return False
     return entry != candidates.usual and not (effort.quick and "target_mb" in entry)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from orchestrator.choice.paired import standard_error, t_reach
@@ -91,10 +91,6 @@ class Goal:
             return -self.min_accuracy
         return self.max_wer if self.max_kl is None else self.max_kl
 
-    def or_size(self, size_mb: float) -> Self:
-        """This goal, with the size as its limit if it has none."""
-        return self if self.has_limit else replace(self, max_size_mb=size_mb)
-
     def loads(self, trial: Scored) -> bool:
         """Whether the runtime loads it, as far as is known."""
         return trial.size_mb is None or self.runtime in ("", *read_runs_on(trial.runs_on))
@@ -124,4 +120,8 @@ class Goal:
         best = "the fastest scheme" if self.fastest else "the smallest file"
         if self.max_kl is not None:
             return f"{best}{within} with a KL of at most {self.max_kl:.12g}"
-        return f"{best}{within} with no more KL than the usual choice" if self.fastest else f"the lowest KL{within}"
+        return (
+            f"{best}{within} with no more KL than the usual choice"
+            if self.fastest
+            else f"the lowest KL{within}"
+        )

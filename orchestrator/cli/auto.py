@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 NOT_MET = 3
 _CORES_PER_WORKER = 8  # most of a search is one task after another, so a worker on the CPU gets many cores
-_LARGEST_LIMIT = 1e9
 
 
 def auto(
@@ -33,17 +32,38 @@ def auto(
         typer.Option("--for", metavar="RUNTIME", autocompletion=runtime_names, help=f"{RUNTIME_CHOICES}."),
     ] = DEFAULT_RUNTIME,
     max_size_mb: Annotated[
-        float | None,
+        list[float] | None,
         typer.Option(
-            metavar="N", help="Find the lowest KL that fits. Default: the size of the usual choice."
+            metavar="N",
+            help="Find the lowest KL that fits. Repeat it for several sizes. Default: the size of the usual choice.",
         ),
     ] = None,
     max_bits: Annotated[
-        float | None,
+        list[float] | None,
         typer.Option(
             metavar="N", help="The same, with the file's size in bits for each of the model's weights."
         ),
     ] = None,
+    family: Annotated[
+        bool, typer.Option("--family", help="Make the usual sizes from 2 to 8 bits, in one folder.")
+    ] = False,
+    fit: Annotated[
+        str | None,
+        typer.Option(metavar="MEMORY", help="Find the lowest KL that is served in this memory, such as 8GB."),
+    ] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=2**30, help="The tokens that the memory must hold. Default: 8192."
+        ),
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The GPU that will serve it, such as H100 or SM90.")
+    ] = None,
+    prefer: Annotated[
+        Literal["quality", "throughput"],
+        typer.Option(help="throughput finds the fastest scheme for --gpu that is good enough."),
+    ] = "quality",
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Find the smallest file with at most this KL.")
     ] = None,
@@ -67,6 +87,9 @@ def auto(
         Literal["low", "medium", "high"] | None,
         typer.Option(help="How much text and tuning to spend. Default: high on GPUs, and low on the CPU."),
     ] = None,
+    no_timing: Annotated[
+        bool, typer.Option("--no-timing", help="Do not time the files with llama-bench.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what it would do and save the spec, but run nothing.")
     ] = False,
@@ -83,16 +106,16 @@ def auto(
     gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
-    from orchestrator.choice.goal import Goal, OutOfReachError
+    from orchestrator.auto.request import Request
+    from orchestrator.choice.goal import OutOfReachError
     from orchestrator.query.runtimes import runtime_name
     from quant.targets.registry import RUNTIMES
 
-    goal = Goal(runtime_name(runtime), max_size_mb, max_kl, max_bits)
-    for flag, limit in (("--max-size-mb", max_size_mb), ("--max-bits", max_bits), ("--max-kl", max_kl)):
-        if limit is not None and not 0 < limit <= _LARGEST_LIMIT:
-            raise InputError(
-                f"{flag} is {limit:g}; it must be a number above 0, and at most {_LARGEST_LIMIT:g}"
-            )
+    sizes = max_size_mb or [], max_bits or []
+    request = Request.of_flags(
+        runtime_name(runtime), *sizes, max_kl, family, fit, context, gpu, prefer == "throughput"
+    )
+    goal = request.goal
     if only_data and data is None:
         raise InputError("--only-data goes with --data FILE")
     if gguf_template is not None and not CONTAINERS[RUNTIMES[goal.runtime].container].takes_gguf_template:
@@ -103,6 +126,7 @@ def auto(
 
     from orchestrator.auto.advice import own_advice
     from orchestrator.auto.evidence import Evidence
+    from orchestrator.auto.family import Family
     from orchestrator.auto.proposal import folder_name, propose, save_spec
     from orchestrator.cli.auto_export import Destination
     from orchestrator.planning.machine import local_node
@@ -124,7 +148,7 @@ def auto(
             proposal = propose(
                 model,
                 data or MIXED,
-                goal,
+                request,
                 effort,
                 node,
                 trust_remote_code,
@@ -135,10 +159,10 @@ def auto(
     except OutOfReachError as error:
         print(error)
         raise typer.Exit(NOT_MET) from None
-    folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, goal)))
-    destination = Destination.claim(folder, proposal, goal, str(results), export_device, trust_remote_code)
+    folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, request)))
+    destination = Destination.claim(folder, proposal, request, str(results), export_device, trust_remote_code)
     spec_path = save_spec(proposal, folder)
-    _announce(proposal, goal.has_limit, node, joined, spec_path)
+    _announce(proposal, not request.is_plain, node, joined, spec_path)
     if dry_run:
         return
 
@@ -149,9 +173,12 @@ def auto(
         manifest = execute(
             proposal.spec, RunOptions(results, address, workers, in_process=in_process, wait=wait)
         )
-    (pick,), (rows, _) = manifest.picks, rows_of(results, manifest, SCHEMA.names)
+    (pick, *_), (rows, _) = manifest.picks, rows_of(results, manifest, SCHEMA.names)
+    if request.several and (sizes_made := Family.of(proposal, manifest.picks, rows)).members:
+        destination.deliver(sizes_made, not no_timing)
+        return
     evidence = Evidence.of(proposal, pick, rows)
-    if not evidence.finalists or evidence.finalists[0]["status"] != "ok":
+    if request.several or not evidence.finalists or evidence.finalists[0]["status"] != "ok":
         broken = [row for row in (*evidence.finalists, *rows) if row["status"] not in ("ok", "pruned")]
         cause = f"{describe_row(broken[0])} is {broken[0]['status']}: {broken[0]['error']}" if broken else ""
         say(
@@ -165,7 +192,7 @@ def auto(
     if not pick.met:
         _print_miss(evidence, results)
         raise typer.Exit(NOT_MET)
-    destination.deliver(evidence)
+    destination.deliver(evidence, not no_timing)
 
 
 def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, spec_path: Path) -> None:
@@ -178,18 +205,28 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
         if limited
         else f", the size of {candidates.usual_name}; --max-size-mb, --max-bits or --max-kl sets another goal"
     )
-    say(f"Looking for {goal} for {proposal.model.name} under {goal.runtime}{default}.")
-    for sentence in proposal.notes:
+    say(f"Looking for {candidates.aim} for {proposal.model.name} under {goal.runtime}{default}.")
+    for sentence in [*proposal.notes, *candidates.notes]:
         say(sentence)
     tuned = (
         "the finalists that may gain by it"
         if effort.quick
         else f"up to {count(effort.finalists, 'finalist')}"
     )
-    say(
-        f"It forecasts {count(len(candidates.entries), 'candidate')}, races the promising ones on held-out text, "
-        f"tunes {tuned} for {count(effort.tune, 'step')}, and exports the best."
-    )
+    entries = count(len(candidates.entries), "candidate")
+    if candidates.sizes_mb:
+        say(
+            f"It quantizes and scores {entries} with the same text and statistics, and exports one for each size."
+        )
+    elif goal.fastest:
+        say(
+            f"It races {entries} on held-out text, and exports the one that is fastest by rule. Nothing is timed."
+        )
+    else:
+        say(
+            f"It forecasts {entries}, races the promising ones on held-out text, "
+            f"tunes {tuned} for {count(effort.tune, 'step')}, and exports the best."
+        )
     (dataset,) = proposal.spec.datasets
     if dataset.path == MIXED:
         say("It uses text of many kinds that the model writes itself. --data FILE adds your own.")

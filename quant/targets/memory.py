@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from quant.models.blocks import block_heads
 from quant.targets.base import Runtime
 
-USUAL_CONTEXT = 8192
-
 
 class Memory(NamedTuple):
     """What serving one conversation of `context` tokens takes, in bytes."""

@@ -104,7 +104,9 @@ class Contest:
             wave = [
                 each
                 for cache in dict.fromkeys(each.cache_mb for each in known)
-                for each in self._near_the_best(*([c for c in part if c.cache_mb == cache] for part in (known, scored)))
+                for each in self._near_the_best(
+                    *([c for c in part if c.cache_mb == cache] for part in (known, scored))
+                )
             ]
         if wave or sure or scored:
             return list(dict.fromkeys([*wave, *sure]))

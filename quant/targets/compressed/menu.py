@@ -56,7 +56,9 @@ class CompressedMenu(Menu):
             verdict = self._export(_weighted(schemes[-1]) | {"bits": 4}).verdict
             causes = " ".join([*verdict.notes, *noted_causes(" ".join(verdict.unnoted), runtime)])
             if needs := verdict.loads.get(runtime):
-                raise InputError(f"{runtime} needs {needs.hardware[0]} for this model, and that GPU is SM{gpu}")
+                raise InputError(
+                    f"{runtime} needs {needs.hardware[0]} for this model, and that GPU is SM{gpu}"
+                )
             raise InputError(f"{runtime} loads no quantized export of this model. {causes}")
         first = next(filter(self._fills, self._schemes), None)
         self._schemes.sort(key=lambda scheme: scheme is not first)

@@ -11,7 +11,7 @@ from quant.targets.memory import Memory
 
 _CELLS = 256  # a cache holds a multiple of this many tokens
 _MICRO_BATCHES = (512, 256, 128, 64)  # the first is llama.cpp's default
-_BUFFERS_SHARE = 0.1  # of a limit; beyond it, a smaller micro-batch leaves more for the weights
+_BUFFERS_SHARE = 0.08  # of a limit; beyond it, a smaller micro-batch leaves more for the weights
 _WINDOW_PERIODS = {"gpt-oss": 2}  # llama.cpp knows these without a key
 
 
@@ -38,7 +38,9 @@ def memory_of(description: GgufModel, context: int, limit: int | None = None) ->
     """It errs on the high side. Flash attention and a single slot make the figures follow from the shapes."""
     blocks, cells = _blocks(description), _padded(context)
     if not any(block.kv_heads or block.state for block in blocks):
-        raise InputError(f"the memory that llama.cpp takes for {description.layout.architecture} is not known")
+        raise InputError(
+            f"the memory that llama.cpp takes for {description.layout.architecture} is not known"
+        )
     for batch in _MICRO_BATCHES:
         held = [min(cells, _padded(block.window + batch)) if block.window else cells for block in blocks]
         buffers = _buffers(description, blocks, sum(set(held) | {cells}), batch)
@@ -70,15 +72,15 @@ def _padded(tokens: int) -> int:
 
 
 def _buffers(description: GgufModel, blocks: list[_Block], masked: int, batch: int) -> int:
-    """The compute buffer holds a micro-batch's logits, or else its masks, above what the blocks work in.
+    """The compute buffer and the output of one token. A mask is made in float32, and then copied to float16.
 
-    A mask is made in float32 and then copied to float16.
+    A micro-batch's logits come last. They go below the final hidden states if there is room, and else above them.
     """
     tensors = (*description.tensors, *description.carried)
-    vocabulary = next(each.shape[0] for each in tensors if each.name == "token_embd.weight")
-    scratch = 4 * max(block.scratch for block in blocks)
-    logits = 4 * vocabulary + min(2 * masked, scratch // 2)
-    return batch * (scratch + max(logits, 6 * masked)) + 4 * vocabulary
+    vocabulary, width = next(each.shape for each in tensors if each.name == "token_embd.weight")
+    scratch, logits = 4 * max(block.scratch for block in blocks), 4 * vocabulary
+    working = scratch + 6 * masked
+    return batch * max(working, min(working, logits + 8 * width) + logits) + logits
 
 
 def _blocks(description: GgufModel) -> list[_Block]:
@@ -113,7 +115,9 @@ def _blocks(description: GgufModel) -> list[_Block]:
             channels, taps = convolution[-2:]
             state = channels * (taps - 1) + size("ssm.state_size") * size("ssm.inner_size")
             mixing = max(mixing, 8 * channels)
-        dense = max((shape[-1] for role, shape in roles.items() if role in ("ffn_down", "ffn_down_shexp")), default=0)
+        dense = max(
+            (shape[-1] for role, shape in roles.items() if role in ("ffn_down", "ffn_down_shexp")), default=0
+        )
         routed = size("expert_used_count") * (3 * roles.get("ffn_down_exps", (0,))[-1] + 2 * width)
         inputs = 3 * count * size("embedding_length_per_layer_input")
         scratch = max(mixing, 3 * dense, routed) + 3 * width + inputs

@@ -39,6 +39,7 @@ def auto(model, tmp_path, monkeypatch):
     def call(*flags, model=model, data="notes.txt", timed=False, blend=False):
         flags = (*(["--data", data, *["--only-data"] * (not blend)] if data else []), *flags)
         with monkeypatch.context() as patch:
+            patch.setattr("orchestrator.auto.timing._others_seconds", lambda: 0.0)  # as on an idle machine
             if not timed:
                 patch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
             return quantsweep("auto", model, "--effort", "low", "--in-process", *flags)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from orchestrator.auto.candidates import Candidates
 from orchestrator.auto.evidence import Evidence
 from orchestrator.choice.goal import Goal
 from orchestrator.choice.paired import kl_ratio
@@ -29,7 +30,7 @@ def row(method, window_kl, **kinds):
 
 
 def said(pick, usual):
-    candidates = SimpleNamespace(goal=Goal("llama.cpp", 10), usual_name="Q4_K_M")
+    candidates = Candidates(Goal("llama.cpp", 10), [], None, "Q4_K_M")
     first = Finalist(trial_id="gguf", windows=6, kl=0.1, upper_bound=0.2)
     found = Pick(model="m", dataset="mixed", candidates=2, raced=2, finalists=[first], met=True)
     return " ".join(

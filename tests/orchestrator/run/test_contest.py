@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from orchestrator.run.search.contest import Candidate, Contest
+from orchestrator.run.search.contest import Candidate, Contest, contests
 from orchestrator.spec import Search
 
 WINDOWS = [0.8, 1.3, 0.9, 1.1, 0.7, 1.2]
@@ -130,3 +130,52 @@ def test_a_trusted_forecast_races_only_the_best_that_are_close(second, raced):
     truth = {name: (9, kl, kl, kl) for name, kl in (("a", 0.1), ("b", second), ("c", second + 0.01))}
     assert play(truth, max_size_mb=9, screen=1.25, trust_forecast=True)[1][0] == raced
     assert len(play(truth, max_size_mb=9, screen=1.25)[1][0]) > len(raced)
+
+
+def finish(contest, kls):
+    """Plays a contest, and returns the names of those that were scored."""
+    for wave in contest.waves():
+        for each in wave:
+            each.window_kl = [share * kls[each.name] for share in WINDOWS]
+    return [each.name for each in contest.entrants if each.asked]
+
+
+def entrant(name, size, forecast=None, **known):
+    return Candidate(name, forecast=forecast, size_mb=size, **known)
+
+
+def test_each_size_has_a_pick_and_a_lone_candidate_is_not_raced():
+    entrants = [entrant("a", 9, 0.4), entrant("b", 19, 0.2), entrant("c", 20, 0.21), entrant("over", 50, 0.1)]
+    none, first, second, last = contests(Search(sizes_mb=[30, 10, 20, 1, 25]), entrants)
+    scored = [finish(each, {"b": 0.3, "c": 0.2, "over": 0.1}) for each in (none, first, second, last)]
+    assert scored == [[], [], ["b", "c"], ["over"]]
+    assert [each.finalists[0].name for each in (first, second)] == ["a", "c"]
+    assert [each.met for each in (none, first, second, last)] == [False, True, True, False]
+
+
+def test_a_cache_counts_towards_the_size_and_its_harm_is_measured_whatever_the_forecast():
+    entrants = [
+        entrant("16", 2, 0.9, cache_mb=8),
+        entrant("8", 6, 0.1, cache_mb=4),
+        entrant("4", 8, 0.01, cache_mb=2),
+        entrant("over", 8, 0.01, cache_mb=4),
+    ]
+    contest = Contest(Search(max_size_mb=10, trust_forecast=True), entrants)
+    assert finish(contest, {"16": 0.9, "8": 0.1, "4": 0.3}) == ["16", "8", "4"]
+    assert contest.finalists[0].name == "8"
+
+
+@pytest.mark.parametrize(
+    ("limits", "pick"),
+    [({}, "8, cache"), ({"max_kl": 0.5}, "4"), ({"max_kl": 0.02}, "8"), ({"max_size_mb": 4.5}, "4")],
+)
+def test_the_fastest_within_the_kl_or_within_that_of_the_usual_choice_wins(limits, pick):
+    entrants = [
+        entrant("usual", 5, 0.1, kept=True),
+        entrant("8", 8, work=(8, 16)),
+        entrant("8, cache", 8, work=(8, 8)),
+        entrant("4", 4, work=(4, 16)),
+    ]
+    contest = Contest(Search(prefer="throughput", **limits), entrants)
+    finish(contest, {"usual": 0.1, "8": 0.01, "8, cache": 0.05, "4": 0.2})
+    assert (contest.finalists[0].name, contest.met) == (pick, True)

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from orchestrator.auto.candidates import choose_candidates
+from orchestrator.auto.request import Request
 from orchestrator.choice.goal import Goal
 from quant import quantize, save_quantized
 from quant.config import ModelConfig
@@ -20,7 +21,7 @@ pytest.importorskip("compressed_tensors")
 
 def planned(folder, runtime):
     skeleton = Skeleton(resolve_model(ModelConfig(name="m", path=str(folder))), "cpu")
-    return skeleton, choose_candidates(skeleton, Goal(runtime))
+    return skeleton, choose_candidates(skeleton, Request(Goal(runtime)))
 
 
 @pytest.mark.parametrize(
