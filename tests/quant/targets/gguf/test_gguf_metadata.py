@@ -217,3 +217,11 @@ def test_a_lone_tokenizer_model_gives_sentencepieces_tokens(tmp_path):
     write_sentencepiece(folder / "tokenizer.model", ["▁t", "he", "an", "▁a", "▁the", *"▁aehnt"])
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     assert llama_cpp_tokens(exported(folder), "the ant, then é") == [1, *theirs.encode("the ant, then é")]
+
+
+@pytest.mark.parametrize(("folder", "name", "bases"), [("mine", "Mine", 1), ("Tiny-v2", "Tiny v2", None)])
+def test_a_fine_tune_is_not_named_after_the_model_that_it_was_loaded_from(tmp_path, folder, name, bases):
+    edit(tiny_gguf_model(tmp_path / folder) / "config.json", _name_or_path="acme/Tiny-v2")
+    found, _ = described(tmp_path / folder)
+    assert (found["general.name"], found.get("general.base_model.count")) == (name, bases)
+    assert found.get("general.organization") == (None if bases else "Acme")
