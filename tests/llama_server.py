@@ -25,13 +25,13 @@ def llama_cpp_source():
 
 
 @contextlib.contextmanager
-def llama_server(path):
+def llama_server(path, flag="-m"):
     """Serves a file. It yields a function that sends a route a body, or none, and returns the answer."""
     if (program := shutil.which("llama-server", path=os.environ.get("QUANTSWEEP_LLAMA_CPP") or None)) is None:
         pytest.skip("llama-server is not in the folder that QUANTSWEEP_LLAMA_CPP names, or else on PATH")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = ["-m", path, "--host", "127.0.0.1", "--port", port, "--offline", "--no-warmup", "--fit", "off"]
+    options = [flag, path, "--host", "127.0.0.1", "--port", port, "--offline", "--no-warmup", "--fit", "off"]
     options += ["-t", 1, "-c", 256, "-b", 32, "-np", 1]
 
     def ask(route, body=None):

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from quant.export.receipt import Receipt
 
 FAULTY = 3
+Export = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `auto` or `export` wrote.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 
 
 class Findings(NamedTuple):
@@ -23,12 +25,7 @@ class Findings(NamedTuple):
     """What was found to be right, and what could not be checked."""
 
 
-def verify(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `auto` or `export` wrote.")],
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
-    ] = False,
-) -> None:
+def verify(folder: Export, trust_remote_code: TrustRemoteCode = False) -> None:
     """Check that an export is whole, and is the model that was scored."""
     if not passes(folder.expanduser(), trust_remote_code):
         raise typer.Exit(FAULTY)

@@ -206,7 +206,7 @@ def test_every_export_of_an_adapter_is_whole_and_keeps_both_licences(tmp_path, b
         "LICENSE-base": "base",
     }
     assert b"its own" in next(out.glob("*.gguf")).read_bytes()
-    assert len(list(out.iterdir())) == 5
+    assert len(list(out.iterdir())) == 6
 
     edit(base / "config.json", rms_norm_eps=0.1)
     assert command("export", woq.trial_id, tmp_path / "late", "--results", tmp_path / "results")
