@@ -1,9 +1,11 @@
-"""The package as users get it: installed into a clean environment, and run from another folder."""
+"""The last commit as users get it: installed from a wheel or from git, and run from another folder."""
 
-import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -11,59 +13,78 @@ import pandas as pd
 import pytest
 
 from tests.llama_cpp import tiny_gguf_model
+from tests.manual import ROOT, arguments_of_quantsweep, blocks, shell_lines
 
-ROOT = Path(__file__).parent.parent
-
-
-@pytest.fixture
-def tmp_path(tmp_path):
-    """It is removed at once, since pytest would keep the environment's gigabytes for three runs."""
-    with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
-        yield Path(folder)
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+PACKAGES = ("quant", "orchestrator", "quantsweep")
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_a_sweep_and_auto(tmp_path, llama_dir, text_file, source):
-    def run(*command):
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
-        subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+@pytest.fixture(scope="module", params=["wheel", "git", "clean"])
+def installed(request, tmp_path_factory):
+    """An environment with the package. Only the `clean` one installs its dependencies, and so needs an index."""
+    with tempfile.TemporaryDirectory(
+        dir=tmp_path_factory.getbasetemp()
+    ) as name:  # pytest would keep gigabytes
+        folder, requirement = Path(name), f"git+{ROOT.as_uri()}"
+        if request.param != "git":
+            run(folder, "git", "clone", "--quiet", ROOT, "clone")
+            run(folder, sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "clone")
+            (requirement,) = folder.glob("dist/*.whl")
+            shutil.rmtree(folder / "clone")
+        run(folder, sys.executable, "-m", "venv", "--without-pip", "env")
+        options = ["-c", ROOT / "constraints.txt"]
+        if request.param != "clean":
+            # A folder that a .pth file names has its own .pth files ignored, and so the editable install.
+            (packages,) = folder.glob("env/lib/*/site-packages")
+            (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+            options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+        pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
+        run(folder, *pip, "install", "--quiet", "--no-compile", *options, requirement)
+        yield folder / "env"
 
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", "--quiet", ROOT, "clone")
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
-        (requirement,) = tmp_path.glob("dist/*.whl")
-    run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt", requirement)
 
-    spec = {
-        "models": [str(llama_dir)],
-        "datasets": [str(text_file)],
-        "methods": [{"method": "woq", "bits": 4}],
+def run(folder, *command):
+    """Returns what it printed."""
+    environment = {
+        key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "RAY_ADDRESS"))
     }
-    (tmp_path / "spec.json").write_text(json.dumps(spec))
-    run("env/bin/quantsweep", "run", "spec.json", "--workers", "1")
-    assert list(pd.read_parquet(tmp_path / "results/trials").status) == ["ok", "ok"]
-    run(
-        "env/bin/python",
-        "-c",
-        "from quantsweep import load_results; assert len(load_results('results')) == 2",
-    )
-    assert list(tmp_path.glob("env/lib/*/site-packages/quantsweep/py.typed"))
-    assert "<svg" in (tmp_path / "results/reports/llama.html").read_text()
+    environment["HF_HUB_OFFLINE"] = "1"
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, f"{shlex.join(map(str, command))}\n{done.stdout}{done.stderr}"
+    return done.stdout
 
-    tiny_gguf_model(tmp_path / "tiny", dtype="bfloat16")
-    for runtime, file in [("llama.cpp", "*.gguf"), ("vllm", "model.safetensors")]:
-        run(
-            "env/bin/quantsweep",
-            "auto",
-            "./tiny",
-            "--for",
-            runtime,
-            "--max-size-mb",
-            "0.26",
-            "--out",
-            runtime,
-        )
-        assert next((tmp_path / runtime).glob(file)).stat().st_size <= 260_000
+
+def test_an_install_has_every_file_of_the_packages_and_imports_them(installed, tmp_path):
+    (packages,) = installed.glob("lib/*/site-packages")
+    tracked = run(ROOT, "git", "ls-tree", "-r", "--name-only", "HEAD", *PACKAGES).splitlines()
+    assert any(name.endswith(".js") for name in tracked)
+    assert [name for name in tracked if not (packages / name).is_file()] == []
+    code = f"import importlib.util as u; print(*(u.find_spec(name).origin for name in {PACKAGES}), sep='\\n')"
+    found = run(tmp_path, installed / "bin/python", "-c", code).splitlines()
+    assert found == [str(packages / name / "__init__.py") for name in PACKAGES]
+    assert run(tmp_path, installed / "bin/quantsweep", "--version").startswith("quantsweep ")
+
+
+def test_the_readmes_commands_work(installed, tmp_path):
+    """A folder that is named like the README's model is found before the Hub is asked."""
+    tiny_gguf_model(tmp_path / SMOL, num_hidden_layers=1, max_position_embeddings=512, dtype="bfloat16")
+    # The user's crontab and the Hub are left alone.
+    added = {"schedule": ["--crontab", "crontab"], "publish": ["--dry-run"], "run": ["--workers", "1"]}
+
+    def quantsweep(*words):
+        return run(tmp_path, installed / "bin/quantsweep", *words, *added.get(words[0], []))
+
+    lines = (words for _, block in blocks("README.md", "sh") for words in shell_lines(block))
+    printed = {words[0]: quantsweep(*words) for words in filter(None, map(arguments_of_quantsweep, lines))}
+    assert printed.keys() >= {"auto", "init", "run", "best", "schedule"}
+
+    file = next(tmp_path.glob("*/*.gguf"))
+    assert file.name in printed["auto"]
+    assert file.name in quantsweep("publish", file.parent, "me/tiny")
+    assert set(pd.read_parquet(tmp_path / "results/trials").status) <= {"ok", "pruned"}
+    (line,) = (line for line in printed["best"].splitlines() if "quantsweep export" in line)
+    assert "Wrote" in quantsweep(*shlex.split(line.partition("quantsweep ")[2]))
+    page = (tmp_path / "results/reports/SmolLM2-135M.html").read_text()
+    assert "<svg" in page and "<script" in page
+    assert str(installed) in (tmp_path / "crontab").read_text()
