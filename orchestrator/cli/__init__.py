@@ -15,6 +15,7 @@ from orchestrator.cli import (
     functions,
     nightly,
     plan,
+    publish,
     results,
     run,
     schedule,
@@ -26,7 +27,7 @@ from quant.errors import FaultyExportError, QuantsweepError
 
 _NIGHTLY = "Guard it nightly"
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
-    "Pick a quantization": (auto.auto, results.best, export.export, verify.verify),
+    "Pick a quantization": (auto.auto, results.best, export.export, verify.verify, publish.publish),
     "Write and run a sweep": (
         authoring.init,
         plan.plan,
