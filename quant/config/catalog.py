@@ -48,13 +48,16 @@ class MethodInfo:
     """Whether it draws on the seed whatever its settings."""
     export_format: str = DEFAULT_CONTAINER
     """What `quantsweep export` writes unless it is told otherwise."""
-    holds_template: bool = False
-    """Whether that format has the chat templates inside its file of weights."""
     check: str | None = None
     """A `module:function` that raises `InputError` for a model's folder that it cannot do, without loading torch."""
     program: str | None = None
     """The program that it runs, which its container finds. A hash of that file is part of its trials' ids."""
     plugin: bool = False
+
+    @property
+    def holds_template(self) -> bool:
+        """Whether its export has the chat templates inside its file of weights."""
+        return CONTAINERS[self.export_format].single_file
 
     @property
     def takes_gguf_template(self) -> bool:
@@ -93,7 +96,7 @@ BUILT_IN = {
     "mxfp4": MethodInfo("quant.methods.fp4:Mxfp4", bits=(4,), settings=_FP4, activations={"fp4": "mxfp4"}),
     "gptq": MethodInfo("quant.methods.gptq:Gptq", settings=_UNIFORM, calibrated=True),
     **{
-        name: MethodInfo(**fields, export_format=container.name, holds_template=container.single_file)
+        name: MethodInfo(**fields, export_format=container.name)
         for container in CONTAINERS.values()
         for name, fields in container.methods.items()
     },
