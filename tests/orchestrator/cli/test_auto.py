@@ -80,7 +80,12 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
         line = next(line for line in done.out.splitlines() if line.startswith(role))
         cells = next(each for each in card.splitlines() if each.startswith(f"| {role} |"))
         assert cells.replace("|", " ").split() == line.split()
-    assert sorted(path.name for path in file.parent.iterdir()) == ["README.md", RECEIPT, file.name]
+    assert sorted(path.name for path in file.parent.iterdir()) == [
+        "Modelfile",
+        "README.md",
+        RECEIPT,
+        file.name,
+    ]
     assert "Under llama.cpp its predictions are the scored model's" in done.out
     run("llama-completion", "-m", file, "-p", "ba", "-n", 4, "-no-cnv")
     assert "output tok/s" in done.out and "output tok/s" in card
