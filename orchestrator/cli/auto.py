@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
+from orchestrator.cli.export import DistinctName
 from orchestrator.cli.spec_flags import TEMPLATE_HELP
 from orchestrator.text import count, describe_row, rough_duration
 from quant.errors import InputError
@@ -81,6 +82,7 @@ def auto(
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
     gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
+    distinct_name: DistinctName = False,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.choice.goal import Goal, OutOfReachError
@@ -137,6 +139,7 @@ def auto(
         raise typer.Exit(NOT_MET) from None
     folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, goal)))
     destination = Destination.claim(folder, proposal, goal, str(results), export_device, trust_remote_code)
+    destination = replace(destination, distinct_name=distinct_name)
     spec_path = save_spec(proposal, folder)
     _announce(proposal, goal.has_limit, node, joined, spec_path)
     if dry_run:

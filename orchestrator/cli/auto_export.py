@@ -54,6 +54,7 @@ class Destination:
     results: str
     device: str | None
     trust_remote_code: bool
+    distinct_name: bool = False
 
     @classmethod
     def claim(
@@ -113,6 +114,12 @@ class Destination:
             return "The model's chat template, or another file beside its weights, has changed."
         if receipt.trial_id != pick["trial_id"] or receipt.layers != layers_digest(pick):
             return "It holds another pick than today's."
+        if (
+            self.distinct_name
+            and CONTAINERS[receipt.format].single_file
+            and [Path(name).stem for name in receipt.weights] != [receipt.name]
+        ):
+            return "Its file has another name."
         return None
 
     def _write(self, evidence: Evidence, old: Receipt | None) -> tuple[Receipt, Findings]:
@@ -120,7 +127,16 @@ class Destination:
         goal, pick = evidence.proposal.candidates.goal, evidence.finalists[0]
         format, ours = RUNTIMES[goal.runtime].container, bool(old or read_card(self.folder))
         with staged(self.folder, replacing=ours) as staging:
-            export_row(self.results, pick, staging, format, self.device, self.trust_remote_code)
+            export_row(
+                self.results,
+                pick,
+                staging,
+                format,
+                self.device,
+                self.trust_remote_code,
+                True,
+                self.distinct_name,
+            )
             receipt = read_receipt(staging)
             assert receipt
             limit = goal.max_size_mb and round(goal.max_size_mb * 1e6)
