@@ -217,8 +217,8 @@ class Evidence:
         pick, goal = self.finalists[0], self.proposal.candidates.goal
         first = self.pick.finalists[0]
         found = [
-            f"Of {count(self.pick.candidates, 'candidate')} for {self.proposal.candidates.aim}, the forecast left {self.pick.raced} to "
-            f"race. The choice was made on {count(first.windows, 'validation window')} of "
+            f"Of {count(self.pick.candidates, 'candidate')} for {self.proposal.candidates.aim}, the forecast left "
+            f"{self.pick.raced} to race. The choice was made on {count(first.windows, 'validation window')} of "
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
         found += self._served() + self._against_the_usual()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.cli.common import DEFAULT_RESULTS, Address, Results, Wait, Workers, runtime_names, say
+from orchestrator.cli.export import DistinctName
 from orchestrator.cli.spec_flags import TEMPLATE_HELP
 from orchestrator.text import count, describe_row, rough_duration
 from quant.errors import InputError
@@ -104,6 +105,7 @@ def auto(
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
     gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
+    distinct_name: DistinctName = False,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.auto.request import Request
@@ -161,6 +163,7 @@ def auto(
         raise typer.Exit(NOT_MET) from None
     folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, request)))
     destination = Destination.claim(folder, proposal, request, str(results), export_device, trust_remote_code)
+    destination = replace(destination, distinct_name=distinct_name)
     spec_path = save_spec(proposal, folder)
     _announce(proposal, not request.is_plain, node, joined, spec_path)
     if dry_run:

@@ -60,6 +60,7 @@ class Destination:
     results: str
     device: str | None
     trust_remote_code: bool
+    distinct_name: bool = False
 
     @classmethod
     def claim(
@@ -126,6 +127,13 @@ class Destination:
         held = [(each.trial_id, each.layers) for each in receipt.members or [receipt]]
         if held != [(pick["trial_id"], layers_digest(pick)) for pick in picks]:
             return "It holds another pick than today's."
+        if (
+            self.distinct_name
+            and not receipt.members
+            and CONTAINERS[receipt.format].single_file
+            and [Path(name).stem for name in receipt.weights] != [receipt.name]
+        ):
+            return "Its file has another name."
         return None
 
     def _write(
@@ -163,7 +171,8 @@ class Destination:
         """Returns the receipt with the limit that the pick must keep."""
         goal = evidence.proposal.candidates.goal
         format = RUNTIMES[goal.runtime].container
-        export_row(self.results, evidence.finalists[0], folder, format, self.device, self.trust_remote_code)
+        where = self.results, evidence.finalists[0], folder, format, self.device
+        export_row(*where, self.trust_remote_code, distinct_name=self.distinct_name)
         receipt, limit = read_receipt(folder), evidence.pick.max_size_mb or goal.max_size_mb
         assert receipt
         return receipt.model_copy(update={"limit_bytes": limit and round(limit * 1e6)})

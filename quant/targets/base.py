@@ -86,7 +86,7 @@ class Runtime:
     limits: str | None = None
     """A sentence on what it takes. If it has one, it rejects so much that rows do not note each cause."""
     timer: tuple[str, str] | None = None
-    """The program that times a file, and the function that gets a `Speed` from their paths, the threads and `kv_cache`."""
+    """The program that times a file, and the function from their paths, threads and `kv_cache` to a `Speed`."""
     memory: str | None = None
     """The function that foresees its `Memory`. Without one, `auto` takes no `--fit`."""
     gpus: Mapping[str, int] = field(default_factory=dict)

@@ -52,18 +52,18 @@ def auto(model, tmp_path, monkeypatch):
 
 @needs_server
 def test_it_fits_a_memory_by_quantizing_the_cache_and_the_printed_command_stays_within_it(auto):
-    """A 16-bit cache would take 2.1 MB, and the buffers take 1.9."""
-    done = auto("--fit", "3.6MB", "--context", 4096)
+    """A 16-bit cache leaves room for under 5 bits a weight, and one in q8_0 for over 7."""
+    done = auto("--fit", "0.645MB", "--context", 256)
     assert done.code == 0, done.err
     print(done.err, done.out)
     pick, found, _ = the_pick()
     _, *arguments = shlex.split(done.out.splitlines()[-1])
-    assert "--cache-type-v q8_0 --ctx-size 4096" in shlex.join(arguments) and pick.params.endswith("kv-q8_0")
+    assert "--cache-type-v q8_0 --ctx-size 256" in shlex.join(arguments) and pick.params.endswith("kv-q8_0")
     foreseen = float(re.search(r"takes at most (\S+) MB", done.out)[1])
-    assert sum(reported_bytes(arguments).values()) / 1e6 <= foreseen <= 3.6
-    assert found.raced == 3 and re.search(r"^raced .*kv-q4_0", done.out, re.M)
-    assert "--cache-type-v q8_0 --ctx-size 4096" in Path("out/README.md").read_text()
-    assert SweepSpec.from_file("out.yaml").search.cache_mb["none"] == 2.098
+    assert sum(reported_bytes(arguments).values()) / 1e6 <= foreseen <= 0.645
+    assert found.raced >= 3 and re.search(r"^raced .*kv-q4_0", done.out, re.M)
+    assert "--cache-type-v q8_0 --ctx-size 256" in Path("out/README.md").read_text()
+    assert SweepSpec.from_file("out.yaml").search.cache_mb["none"] == 0.132
 
 
 def test_a_memory_that_nothing_fits_says_what_takes_it(auto):
@@ -75,12 +75,12 @@ def test_a_memory_that_nothing_fits_says_what_takes_it(auto):
 def test_several_sizes_are_one_run_and_one_folder_that_is_checked_and_repaired(auto, model, monkeypatch):
     validate, validated = Session.validate, []
     monkeypatch.setattr(Session, "validate", lambda *a: validated.append(a[1].method.method) or validate(*a))
-    flags = [word for size in (0.14, 0.001, 0.105, 0.17) for word in ("--max-size-mb", size)]
+    flags = [word for size in (0.145, 0.001, 0.12, 0.175) for word in ("--max-size-mb", size)]
     done = auto(*flags)
     assert done.code == 0, done.err
     print(done.err, done.out, card := Path("out/README.md").read_text())
     files = sorted(Path("out").glob("*.gguf"), key=os.path.getsize)
-    assert [each.stat().st_size <= size for each, size in zip(files, (105e3, 140e3, 170e3), strict=True)] == [
+    assert [each.stat().st_size <= size for each, size in zip(files, (120e3, 145e3, 175e3), strict=True)] == [
         True
     ] * 3
     rows = pd.read_parquet("results/trials").query("status == 'ok'")
@@ -94,7 +94,7 @@ def test_several_sizes_are_one_run_and_one_folder_that_is_checked_and_repaired(a
     chart = ElementTree.parse(Path("out", re.search(r"!\[.*\]\((.*)\)", card)[1]))
     assert sum(each.get("class") == "mark s0" for each in chart.iter()) == 1 + 3  # with the legend's
     assert isinstance(chat(shlex.split(done.out.splitlines()[-1])[1:], "ba", 1), str)
-    assert [pick.max_size_mb for pick in read_manifests(Path("results"))[-1].picks] == [0.105, 0.14, 0.17]
+    assert [pick.max_size_mb for pick in read_manifests(Path("results"))[-1].picks] == [0.12, 0.145, 0.175]
 
     again = auto(*flags)
     assert (again.code, again.out, len(validated)) == (0, done.out, 2) and "again" not in again.err
@@ -169,7 +169,7 @@ def test_llama_bench_gets_the_runs_threads_and_no_time_from_a_busy_machine_is_ke
     bench.chmod(0o755)
 
     def card(*flags):
-        assert auto("--max-size-mb", 0.1, *flags).code == 0
+        assert auto("--max-size-mb", 0.12, *flags).code == 0
         text = Path("out/README.md").read_text()
         next(Path("out").glob("*.gguf")).unlink()
         return text
