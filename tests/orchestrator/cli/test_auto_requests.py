@@ -177,7 +177,7 @@ def test_llama_bench_gets_the_runs_threads_and_no_time_from_a_busy_machine_is_ke
     assert "4,321" not in card("--no-timing") and not Path("called").exists()
     monkeypatch.setattr(timing, "_others_seconds", iter([0.0, 1e6, *[0.0] * 9]).__next__)
     assert "4,321" not in card() and "4,321" in card()
-    assert all(f" -t {the_pick()[0].threads} " in line for line in Path("called").read_text().splitlines())
+    assert all(f" -t {the_pick()[0].threads:.0f} " in line for line in Path("called").read_text().splitlines())
 
 
 def test_only_the_work_of_others_makes_a_machine_busy(monkeypatch):
