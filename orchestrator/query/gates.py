@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.methods import BASE
+from orchestrator.query.answers import SHARES
 from orchestrator.query.findings import Finding, fate, working_bases, works
 from orchestrator.query.labels import full_name, number
 from orchestrator.query.quality import task_name
@@ -26,8 +27,14 @@ _FIGURES = {
     "max_file_size_mb": ("file_size_mb", "file size in MB", None),
     "min_task_scores": ("task_scores", "", "text"),
     "max_task_scores": ("task_scores", "", "text"),
+    "min_answer_agreement": ("answer_agreement", "share of replies that agree", "text"),
+    "max_answer_loops": ("answer_loops", "share of replies that loop or never stop", "text"),
+    "min_tool_call_agreement": ("tool_call_agreement", "share of tool calls that agree", "text"),
 }
-_AGAINST_BASE = ("max_kl", "max_kl_p99", "max_perplexity_increase")
+_AGAINST_BASE = (
+    *("max_kl", "max_kl_p99", "max_perplexity_increase"),
+    *("min_answer_agreement", "max_answer_loops", "min_tool_call_agreement"),
+)
 
 
 class _Reading(NamedTuple):
@@ -92,6 +99,9 @@ def _readings(row: Row, base: Row | None, limit: str, bound: Any) -> Iterator[_R
                 yield _Reading(task_name(score), score["value"], value, error)
     elif limit == "max_perplexity_increase":
         yield _Reading(name, row[column] / base[column] - 1 if base else None, bound)
+    elif column in SHARES and row[column] is not None:
+        low, high = row[f"{column}_interval"]
+        yield _Reading(name, row[column], bound, f"95% interval {low:.2f} to {high:.2f}")
     elif limit == "max_kl" and bound < (row["kl_noise"] or 0):
         yield _Reading(name, row[column], bound, f"the limit is below kl_noise {number(row['kl_noise'], 2)}")
     else:

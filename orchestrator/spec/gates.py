@@ -23,6 +23,10 @@ class Limits(Frozen):
     """A key is `task/metric`, or a task's name for its first metric."""
     max_task_scores: dict[str, float] | None = Field(default=None, min_length=1)
     """The same for metrics in which lower is better."""
+    min_answer_agreement: float | None = Field(default=None, ge=0, le=1)
+    """This and the next two are shares that `eval.answers` measures."""
+    max_answer_loops: float | None = Field(default=None, ge=0, le=1)
+    min_tool_call_agreement: float | None = Field(default=None, ge=0, le=1)
 
 
 def split_gate(gate: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

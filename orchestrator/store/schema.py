@@ -34,6 +34,7 @@ BULKY_COLUMNS = (
     "layer_errors",
     "position_kl",
     "layer_types",
+    "changed_replies",
 )
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
@@ -49,6 +50,12 @@ _TASK = pa.struct(
         ("higher_is_better", pa.bool_()),
     ]
 )
+_COUNTS = (
+    *("token_limit", "prompts", "identical", "agreeing", "looping", "endless", "mended", "cut"),
+    *("original_cut", "original_looping", "calls", "same_calls"),
+)
+_ANSWERS = pa.struct([("source", _TEXT), *((name, _INT) for name in _COUNTS)])
+_REPLY = pa.struct([(name, _TEXT) for name in ("verdict", "prompt", "original", "reply")])
 
 SCHEMA = pa.schema(
     [
@@ -145,6 +152,14 @@ SCHEMA = pa.schema(
         ("task_scores", pa.list_(_TASK)),
         # Added in format 3.
         ("kl_by_kind", pa.list_(_KIND)),
+        ("answer_agreement", _REAL),
+        ("answer_loops", _REAL),
+        ("tool_call_agreement", _REAL),
+        ("answer_agreement_interval", pa.list_(_REAL)),
+        ("answer_loops_interval", pa.list_(_REAL)),
+        ("tool_call_agreement_interval", pa.list_(_REAL)),
+        ("answer_counts", _ANSWERS),
+        ("changed_replies", pa.list_(_REPLY)),
     ],
     metadata={FORMAT_KEY: str(FORMAT_VERSION)},
 )

@@ -61,6 +61,39 @@ class TaskScore(TypedDict):
     higher_is_better: bool | None
 
 
+class AnswerCounts(TypedDict):
+    """The numbers of replies behind the shares of `eval.answers`."""
+
+    source: str
+    """The dataset's `chats`, or built-in `requests`, which are plain `questions` without a chat template."""
+    token_limit: int
+    prompts: int
+    identical: int
+    agreeing: int
+    looping: int
+    """Those that loop where the original's does not."""
+    endless: int
+    """Those that never stop where the original's does, and that do not loop."""
+    mended: int
+    """Those that do not loop where the original's does."""
+    cut: int
+    """Those that reach the token limit, for whatever reason."""
+    original_cut: int
+    original_looping: int
+    calls: int
+    """The prompts on which the original calls a tool."""
+    same_calls: int
+
+
+class ChangedReply(TypedDict):
+    """A reply that is not the original's."""
+
+    verdict: str
+    prompt: str
+    original: str
+    reply: str
+
+
 @dataclass
 class Measurement:
     """None means that a figure does not apply, or that the trial ended before it was taken."""
@@ -102,6 +135,13 @@ class Measurement:
     wer: float | None = None
     eval_samples: int | None = None
     task_scores: list[TaskScore] | None = None
+    answer_agreement: float | None = None
+    answer_loops: float | None = None
+    tool_call_agreement: float | None = None
+    answer_agreement_interval: list[float] | None = None
+    answer_loops_interval: list[float] | None = None
+    tool_call_agreement_interval: list[float] | None = None
+    answer_counts: AnswerCounts | None = None
 
     time_ms: float | None = None
     time_ms_iqr: float | None = None
@@ -137,6 +177,8 @@ class Measurement:
     layer_errors: list[LayerError] | None = None
     layer_types: list[str] | None = None
     """The `format_name` of each layer in `layer_errors`."""
+    changed_replies: list[ChangedReply] | None = None
+    """The worst few, with the worst first."""
 
     def note(self, sentence: str) -> None:
         """Adds to the row's notes."""

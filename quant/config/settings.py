@@ -1,8 +1,9 @@
 """Frozen settings of a model, a dataset and an evaluation. Imports no torch."""
 
-from typing import Any, Literal
+import json
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Kind = Literal["text", "speech"]
@@ -102,6 +103,23 @@ class EvalConfig(Frozen):
     """What multiplies by packed weights. `plain` always restores them first; `triton` is for CUDA."""
     cuda_graphs: bool = False
     """Time the decoding step under a CUDA graph."""
+    task_chat_template: bool = False
+    """Puts the tasks' prompts through the model's chat template, with each example as a turn."""
+    task_metadata: dict[str, str | bool | int | float | list[int | str]] | None = None
+    """The harness's `--metadata`, such as `{max_seq_lengths: [4096, 8192]}` for RULER."""
+    answers: int | None = Field(default=None, ge=1, le=4096)
+    """The original and each quantized model reply to so many held-out prompts, and the replies are compared."""
+    answer_tokens: int = Field(default=256, ge=16, le=32768)
+    """A reply is cut off after so many tokens."""
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if (self.task_chat_template or self.task_metadata) and not self.tasks:
+            raise ValueError("task_chat_template and task_metadata are for `tasks`, and there are none")
+        return self
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.changed(), sort_keys=True))
 
 
 class LayerSelection(Frozen):

@@ -188,9 +188,10 @@ def resolve_eval(settings: EvalConfig, model: ResolvedModel, device: str, chats:
         raise InputError(f"eval.{asked} needs a CUDA device, and this sweep runs on the CPU")
     if not chats:
         settings = settings.model_copy(update={"score": "assistant"})
+    if not settings.answers:
+        settings = settings.model_copy(update={"answer_tokens": EvalConfig().answer_tokens})
     if model.kind == "speech":
-        unused = {"window": None, "max_tokens": None, "bos": "default", "tasks": (), "task_limit": None}
-        return settings.model_copy(update=unused)
+        return EvalConfig(**settings.model_dump(include={"max_samples", "language", "kernel", "cuda_graphs"}))
     limit = model.max_positions
     window = settings.window or min(DEFAULT_WINDOW, limit or DEFAULT_WINDOW)
     if limit is not None and window > limit:

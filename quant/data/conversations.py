@@ -57,13 +57,17 @@ class ChatEncoder:
                     f"{label}: the chat template of the model fails on the conversation {opening!r}...: {error}"
                 ) from error
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens after which the model writes its reply to these turns."""
+    def prompt(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> list[int]:
+        """The tokens after which the model writes its reply to these turns. The options go to the template."""
         try:
-            text = self._render(messages, None, add_generation_prompt=True)
+            text = self._render(messages, tools, add_generation_prompt=True, **options)
         except Exception as error:  # a template can raise anything
             raise InputError(f"the chat template of the model fails on a plain request: {error}") from error
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def started(self, ids: list[int]) -> list[int]:
+        """The tokens with the BOS token in front, if `eval.bos` asks for it."""
+        return ids if self.start is None or ids[:1] == [self.start] else [self.start, *ids]
 
     def _encode(self, messages: list[Message], tools: Any) -> Conversation:
         text = self._render(messages, tools)
@@ -78,7 +82,7 @@ class ChatEncoder:
             for start, stop in self._spans(messages, tools, text):
                 before, after = (self._count(part) for part in (text[:start].rstrip(" "), text[:stop]))
                 scored[before:after] = True
-        elif _GENERATION.search(template := self._template(tools)):
+        elif _GENERATION.search(template := dated_template(self.tokenizer, tools)):
             marked = self.tokenizer.apply_chat_template(
                 self._shaped(messages),
                 tools,
@@ -102,13 +106,10 @@ class ChatEncoder:
     def _count(self, text: str) -> int:
         return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _template(self, tools: Any) -> str:
-        template = self.tokenizer.get_chat_template(None, tools)
-        return _FIXED_DATE + template if "strftime_now" in template else template
-
     def _render(self, messages: Sequence[Message], tools: Any, **options: Any) -> str:
+        template = dated_template(self.tokenizer, tools)
         return self.tokenizer.apply_chat_template(
-            self._shaped(messages), tools, chat_template=self._template(tools), tokenize=False, **options
+            self._shaped(messages), tools, chat_template=template, tokenize=False, **options
         )
 
     def _shaped(self, messages: Sequence[Message]) -> list[Message]:
@@ -177,6 +178,12 @@ class ChatEncoder:
             return stop + len(self._closer)
         found = self._control.search(text, stop)
         return found.end() if found and not text[stop : found.start()].strip() else stop
+
+
+def dated_template(tokenizer: Any, tools: Any = None) -> str:
+    """The tokenizer's chat template, in which it is always the same day."""
+    template = tokenizer.get_chat_template(None, tools)
+    return _FIXED_DATE + template if "strftime_now" in template else template
 
 
 def _common_start(text: str, other: str) -> int:

@@ -3,6 +3,7 @@
 from quant.config import EvalConfig
 from quant.config.model import ResolvedModel
 from quant.config.trial import Trial, digest
+from quant.data import questions
 from quant.data.corpus import ChatData, Data, MixedData, SpeechData, given
 from quant.data.mixed import Amount
 from quant.data.words import needs_own_normalizer
@@ -26,12 +27,19 @@ def data_inputs(
     model: ResolvedModel, eval: EvalConfig, scored: Data, calibration: Data | None
 ) -> dict[str, str]:
     """The hashes that go into the id of a trial that scores and calibrates on this data."""
+    found = {}
+    if eval.answers and model.kind == "text":
+        found["answers"] = digest([questions.IDENTITY, model.chat_template])
+    if eval.task_chat_template and model.kind == "text":
+        if model.chat_template is None:
+            raise InputError(f"eval.task_chat_template is set, but model {model.name} has no chat template")
+        found["task_template"] = model.chat_template
     if isinstance(given(scored), ChatData) or isinstance(given(calibration), ChatData):
         if model.chat_template is None:
             raise no_chat_template(model.name)
-        return {"chat_template": model.chat_template}
+        return found | {"chat_template": model.chat_template}
     transcripts = (clip.transcript for clip in scored.clips) if isinstance(scored, SpeechData) else None
-    return {"normalizer": "2"} if transcripts and needs_own_normalizer(eval.language, transcripts) else {}
+    return {"normalizer": "2"} if transcripts and needs_own_normalizer(eval.language, transcripts) else found
 
 
 def no_chat_template(model: str) -> InputError:

@@ -1,7 +1,8 @@
-"""Draws text from a model, for many documents in step."""
+"""Has a model write many texts in step: documents that are drawn, and greedy replies."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,6 +20,40 @@ class Draft(NamedTuple):
     seed: int
     sequel: Sequence[int] = ()
     """What follows whenever the model ends its text."""
+
+
+def end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """The tokens by which a model ends its text."""
+    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+
+
+@torch.inference_mode()
+def greedy(
+    model: Any, prompts: Sequence[Sequence[int]], limit: int, ends: Collection[int]
+) -> list[list[int]]:
+    """The likeliest token at each step, up to one of the `ends` or for `limit` tokens. It pads on the left."""
+    from transformers import GenerationConfig
+
+    width = max(map(len, prompts))
+    ids, mask = (
+        torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device="cpu").to(
+            device_of(model)
+        )
+        for rows in (prompts, [[1] * len(prompt) for prompt in prompts])
+    )
+    config = GenerationConfig(
+        do_sample=False,
+        max_new_tokens=limit,
+        eos_token_id=sorted(ends) or None,
+        pad_token_id=0,
+        use_cache=True,
+    )
+    # What is not set here would be taken from the model's own, such as a penalty that hides a loop.
+    with float32_logits(model), patch.object(model, "generation_config", config):
+        written = model.generate(input_ids=ids, attention_mask=mask, generation_config=config)
+    rows = written[:, width:].tolist()
+    return [row[: next((n + 1 for n, token in enumerate(row) if token in ends), limit)] for row in rows]
 
 
 def drawn(logits: Tensor, at: Tensor) -> Tensor:

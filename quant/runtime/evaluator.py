@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from quant.errors import InputError
 from quant.metrics import language, latency, speech
 from quant.metrics.kinds import kl_by_kind
 from quant.metrics.layout import Windows
+from quant.metrics.tasks import load_tasks, score_tasks
 from quant.progress import phase
+from quant.runtime.answering import score_answers
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.tokens import Batch, TokenSource, token_source
 
@@ -60,6 +63,9 @@ class Evaluator(ABC):
     def score(self, into: Measurement, model: nn.Module | None, reference: Any) -> None:
         """Fills in a row's quality. None for a model stands for the reference's own."""
 
+    def behave(self, into: Measurement, model: nn.Module) -> None:  # noqa: B027
+        """Fills in a working row's tasks and replies, where the model's kind has them."""
+
     def kl_noise(self, compute_dtype: torch.dtype) -> float | None:
         """The KL that the types of the reference and the trial cause by themselves, where KL is measured."""
         return None
@@ -84,11 +90,14 @@ class TextEvaluator(Evaluator):
         return token_source(self.trial, self.loaded, calibration, "the calibration text")
 
     def check(self, skeleton: Any, calibration: Data | None) -> None:
+        if (settings := self.trial.eval).tasks:
+            load = partial(load_tasks, settings.tasks, self.preprocessor, settings.task_metadata)
+            self.cache.get(("tasks load", self.loaded.key, settings), lambda: bool(load()), lambda _: 0)
         if scored := self.source.given:
             self._check_tokens(skeleton, self.preprocessor, _ids(scored.scored()), scored.label)
         if calibration is not None and (other := self._other(calibration).given):
-            if settings := self.trial.calibration:
-                used: Sequence[Any] = [batch["input_ids"] for batch in other.calibration(settings.windows)]
+            if source := self.trial.calibration:
+                used: Sequence[Any] = [batch["input_ids"] for batch in other.calibration(source.windows)]
             else:
                 used = _ids(other.everything())
             self._check_tokens(skeleton, self.preprocessor, used, other.label)
@@ -107,6 +116,16 @@ class TextEvaluator(Evaluator):
             into.kl_by_kind = kl_by_kind(scores.kl, reference.layout, kinds)
         if remark := self.source.remark():
             into.note(remark)
+
+    def behave(self, into: Measurement, model: nn.Module) -> None:
+        trial, settings = self.trial, self.trial.eval
+        if settings.tasks:
+            options = settings.task_limit, settings.task_chat_template, settings.task_metadata
+            into.task_scores = score_tasks(model, self.preprocessor, settings.tasks, *options)
+        if settings.answers:
+            score_answers(
+                into, trial, self.loaded, self.source.data, model if trial.method.quantizes else None
+            )
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float:
         return max(self.loaded.kl_noise(dtype, self.windows) for dtype in {self.loaded.dtype, compute_dtype})

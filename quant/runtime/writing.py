@@ -11,7 +11,7 @@ from quant.data.conversations import ChatEncoder
 from quant.data.mixed import Amount, Start, starts
 from quant.errors import InputError
 from quant.models.blocks import block_heads
-from quant.models.sampling import Draft, sample
+from quant.models.sampling import Draft, end_tokens, sample
 from quant.products import accurate_to
 from quant.progress import advance, phase
 from quant.runtime.loaded_model import LoadedModel
@@ -23,8 +23,8 @@ _PROMPT_SHARE = 3 / 4  # of a document, at most
 
 def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
     """The tokens [documents, length] of each amount. Documents of one length share their batches."""
-    tokenizer, original = loaded.preprocessor, loaded.original
-    model: Any = original.copy()
+    tokenizer = loaded.preprocessor
+    model: Any = loaded.original.copy()
     prompter = _Prompter(tokenizer, trial.eval.bos)
     drafts: dict[int, list[Draft]] = {}
     for amount in amounts:
@@ -32,18 +32,11 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
             prompter.draft(start, amount.length, int(digest([trial.seed, amount.part, number])[:15], 16))
             for number, start in enumerate(starts(amount.part, amount.count))
         )
-    room = (
-        _CPU_CACHE_BYTES
-        if loaded.device.type == "cpu"
-        else (original.free_bytes(model) + loaded.on_device.unused) / 2
-    )
+    room = batch_tokens(loaded, model, loaded.on_device.unused)
     batches = [
-        (length, batch)
-        for length, alike in drafts.items()
-        for batch in _even_batches(alike, room / (length * _token_bytes(model.config, loaded.dtype.itemsize)))
+        (length, batch) for length, alike in drafts.items() for batch in _even_batches(alike, room / length)
     ]
-    stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    ends = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])} - {None}
+    ends = end_tokens(model, tokenizer)
     vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
     steps, total = itertools.count(1), sum(length for length, _ in batches)
     written: dict[int, list[list[int]]] = {length: [] for length in drafts}
@@ -55,9 +48,26 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
     return [np.array([written[each.length].pop(0) for _ in range(each.count)], np.int64) for each in amounts]
 
 
+def batch_tokens(loaded: LoadedModel, model: Any, more_bytes: float = 0) -> float:
+    """How many tokens' keys and values fit beside a copy of the model."""
+    on_cpu = loaded.device.type == "cpu"
+    room = _CPU_CACHE_BYTES if on_cpu else (loaded.original.free_bytes(model) + more_bytes) / 2
+    return room / _token_bytes(model.config, loaded.dtype.itemsize)
+
+
 def _token_bytes(config: Any, itemsize: int) -> int:
     """What the keys and values of one token take, if every block keeps them."""
     return itemsize * sum(each.kv_heads * (each.head_size + each.value_size) for each in block_heads(config))
+
+
+def question_ids(tokenizer: Any, request: str) -> list[int]:
+    """A request to a model that has no chat template."""
+    return _text_ids(tokenizer, f"Question: {request}\nAnswer:")
+
+
+def _text_ids(tokenizer: Any, text: str) -> list[int]:
+    ids = tokenizer(text)["input_ids"]
+    return ids[:-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids
 
 
 def _even_batches(drafts: list[Draft], fitting: float) -> list[list[Draft]]:
@@ -72,19 +82,17 @@ class _Prompter:
         self._tokenizer, self._encoder = tokenizer, ChatEncoder(tokenizer, 0, bos, "all")
 
     def draft(self, start: Start, length: int, seed: int) -> Draft:
-        ids = self._ids(start)
-        if self._encoder.start is not None and ids[:1] != [self._encoder.start]:
-            ids = [self._encoder.start, *ids]
+        ids = self._encoder.started(self._ids(start))
         if len(ids) > (most := max(1, int(_PROMPT_SHARE * length))):
             ids = ids[:1] + ids[len(ids) - most + 1 :]
         # A model that has ended its text is given the prompt again, and draws another.
         return Draft(ids, seed, ids)
 
     def _ids(self, start: Start) -> list[int]:
-        if start.system is None or not self._tokenizer.chat_template:
-            text = start.text if start.system is None else f"Question: {start.text}\nAnswer:"
-            ids = self._tokenizer(text)["input_ids"]
-            return ids[:-1] if len(ids) > 1 and ids[-1] == self._tokenizer.eos_token_id else ids
+        if start.system is None:
+            return _text_ids(self._tokenizer, start.text)
+        if not self._tokenizer.chat_template:
+            return question_ids(self._tokenizer, start.text)
         request = {"role": "user", "content": start.text}
         try:
             return self._encoder.prompt([{"role": "system", "content": start.system}, request])

@@ -44,6 +44,7 @@ def test_paths_start_at_the_specs_folder(read, tmp_path):
         ("methods: checkpoint", "needs a path"),
         ("methods: nf4\neval: {tasks: other.yaml}", "there is no file"),
         ("methods: nf4\neval: {task_limit: 5}", "there are none"),
+        ("methods: nf4\neval: {task_chat_template: true}", "there are none"),
     ],
 )
 def test_what_is_missing_is_named(read, text, message):

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ from quant.errors import InputError
 from quant.metrics.tasks import load_tasks, score_tasks
 from quantsweep import load_results
 from tests.orchestrator.command import quantsweep
-from tests.tiny import WORDS
+from tests.tiny import CHAT_TEMPLATE, WORDS
 
 TASK = """
 task: words
@@ -121,3 +122,59 @@ def test_a_task_that_generates_and_has_a_function(tmp_path, llama_dir, examples)
     (score,) = score_tasks(model, tokenizer, [str(tmp_path / "next.yaml")], None)
     assert (score["metric"], score["value"], score["samples"]) == ("exact_match", 1.0, 24)
     assert {file.name for file in read_task(tmp_path / "next.yaml").files} >= {"own.py", "words.yaml"}
+
+
+def test_the_chat_template_is_applied_if_asked(tmp_path, llama_dir, examples):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama_dir)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        llama_dir, chat_template=CHAT_TEMPLATE.replace("so {%", "so{%")
+    )
+    for example in examples:
+        ids = tokenizer.convert_tokens_to_ids(["<s>", "su", *example["question"].split(), "</s>", "so"])
+        example["choices"] = [f" {choice}" for choice in example["choices"]]
+        logits = model(torch.tensor([ids])).logits[0, -1]
+        example["answer"] = int(logits[[tokenizer.vocab[c.strip()] for c in example["choices"]]].argmax())
+    (tmp_path / "data/words.jsonl").write_text("\n".join(map(json.dumps, examples)))
+    (plain,), (chatted,) = (
+        score_tasks(model, tokenizer, [str(tmp_path / "words.yaml")], None, chat) for chat in (False, True)
+    )
+    assert plain["value"] < chatted["value"] == 1
+
+
+LONG = """
+import datasets
+from lm_eval.tasks.ruler.common_utils import get_tokenizer
+
+def make(max_seq_lengths, pretrained, **_):
+    word = get_tokenizer(pretrained=pretrained).convert_ids_to_tokens(9)
+    rows = [{"input": f"{word} " * n, "outputs": [""], "max_length": n} for n in max_seq_lengths]
+    return {"test": datasets.Dataset.from_list(rows)}
+"""
+
+
+def test_a_long_context_task_gets_its_lengths_and_a_tokenizer_that_runs_no_code(tmp_path, llama_dir, spec):
+    model = shutil.copytree(llama_dir, tmp_path / "llama")
+    (model / "own.py").write_text("raise RuntimeError('the code of the model ran')")
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    settings["auto_map"] = {"AutoTokenizer": [None, "own.Tokenizer"]}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "long.py").write_text(LONG)
+    ruler = "!function lm_eval.tasks.ruler.common_utils"
+    metrics = [f"{{metric: '{n}', aggregation: {ruler}.aggregate_metrics }}" for n in (20, 40, 4096)]
+    (tmp_path / "words.yaml").write_text(
+        "task: long\ncustom_dataset: !function long.make\ntest_split: test\noutput_type: generate_until\n"
+        f"doc_to_text: input\ndoc_to_target: '{{{{outputs}}}}'\nprocess_results: {ruler}.process_results\n"
+        f"generation_kwargs: {{max_gen_toks: 2, until: []}}\nmetric_list: [{', '.join(metrics)}]"
+    )
+    text = spec.read_text().replace(str(llama_dir), str(model))
+    spec.write_text(text.replace("task_limit: 20", "task_metadata: {max_seq_lengths: [20, 40]}"))
+    done = quantsweep("run", spec, "--in-process", "--results", tmp_path / "results")
+    assert done.code == 0, done
+    for scores in load_results(tmp_path / "results").task_scores:
+        assert {score["metric"]: score["value"] for score in scores} == {"20": 1, "40": 1}
+
+
+def test_the_chat_template_of_a_model_without_one_is_refused(tmp_path, spec):
+    spec.write_text(spec.read_text().replace("task_limit: 20", "task_chat_template: true"))
+    done = quantsweep("run", spec, "--in-process", "--results", tmp_path / "results")
+    assert done.code == 2 and "model llama has no chat template" in done.err
