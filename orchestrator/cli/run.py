@@ -35,6 +35,7 @@ _FIGURES = {
     "perplexity": ("perplexity", ".3f"),
     "KL": ("kl_divergence", ".4g"),
     "accuracy": ("accuracy", ".4f"),
+    "replies agree": ("answer_agreement", ".0%"),
     "WER": ("wer", ".4f"),
     "ms/step": ("time_ms", ".2f"),
 }

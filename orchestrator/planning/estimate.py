@@ -102,6 +102,7 @@ class Estimator:
         # Plain rounding and the probes take a third as long as they do with GPTQ.
         share = (1 + method_info(method.method).fit_cost(method) + 2 * method.calibrated) / 3
         tokens = share * QUANTIZING_TOKENS[trial.device] + tuning_tokens(method.tune, trial.eval.window)
+        tokens += (trial.eval.answers or 0) * trial.eval.answer_tokens * (1 + WRITING_PASSES[trial.device])
         pace = guessed_pace(trial.model.parameters or _GUESSED_PARAMETERS, trial.device, dtype=trial.dtype)
         return pace * (tokens + self._scored_tokens(trial) + more_tokens)
 

@@ -126,15 +126,15 @@ def _option_sets(choices: list[Any]) -> list[Any]:
     for options in choices:
         if isinstance(options, dict):
             # An empty list stays as it is, for validation to refuse.
-            lists = {key: [_typed(v) for v in as_list(value)] or [[]] for key, value in options.items()}
+            lists = {key: [typed(v) for v in as_list(value)] or [[]] for key, value in options.items()}
             sets += _multiply(lists)
         else:
             sets.append(options)
     return sets
 
 
-def _typed(value: Any) -> Any:
-    """A plug-in's options have no declared types, so unquoted numbers and booleans get their own."""
+def typed(value: Any) -> Any:
+    """Where a field declares no type, as in a plug-in's options, unquoted numbers and booleans get their own."""
     if isinstance(value, Bare):
         for parse in (int, float, json.loads):
             with contextlib.suppress(ValueError):

@@ -19,7 +19,7 @@ from pydantic import (
 from orchestrator.methods import BASE
 from orchestrator.spec.document import Document, read_document
 from orchestrator.spec.gates import check_gate
-from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, grid_size
+from orchestrator.spec.grid import any_case, as_list, check_grid, expand_grid, grid_size, typed
 from orchestrator.spec.paths import locate_task, spec_folder
 from orchestrator.spec.problems import describe
 from orchestrator.spec.sections import Resources, Search, Tolerances
@@ -147,6 +147,11 @@ class SweepSpec(Frozen):
         tasks = [locate_task(task, spec_folder(info)) for task in as_list(section.get("tasks") or [])]
         if section.get("task_limit") is not None and not tasks:
             raise InputError("task_limit caps the examples of `tasks`, and there are none")
+        if isinstance(metadata := section.get("task_metadata"), dict):
+            metadata = {
+                k: list(map(typed, v)) if isinstance(v, list) else typed(v) for k, v in metadata.items()
+            }
+            section = section | {"task_metadata": metadata}
         return section | {"tasks": list(dict.fromkeys(tasks))}
 
     @field_validator("layers", mode="before")

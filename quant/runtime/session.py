@@ -23,7 +23,6 @@ from quant.data.identity import fingerprint_for
 from quant.data.mixed import Amount
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
 from quant.metrics.latency import synchronize
-from quant.metrics.tasks import load_tasks, score_tasks
 from quant.models.footprint import USABLE_SHARE
 from quant.models.inputs import with_local_inputs
 from quant.models.loading import load_notes, load_skeleton, silence_libraries
@@ -75,7 +74,6 @@ class Session:
         self._device_bytes = device_bytes or usable
         self._cache = Cache(cache_bytes or psutil.virtual_memory().total // 4)
         self._loaded: LoadedModel | None = None
-        self._checked_tasks: set[tuple[object, ...]] = set()
         self._timeline = Timeline()
 
     @property
@@ -118,9 +116,6 @@ class Session:
     def check(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
         """Raises `InputError` for what would fail the trial, without loading any weights."""
         trial = with_local_inputs(trial, download=False)
-        if trial.eval.tasks and trial.model.kind == "text" and trial.eval.tasks not in self._checked_tasks:
-            load_tasks(trial.eval.tasks)
-            self._checked_tasks.add(trial.eval.tasks)
         evaluator = make_evaluator(trial, self.load(trial), data)
         folder = fetch_model(trial.model, weights=False)
         skeleton = load_skeleton(trial.model, folder)
@@ -186,10 +181,8 @@ class Session:
         with phase("eval"):
             model = quantized.model(original)
             evaluator.score(row, model if trial.method.quantizes else None, reference)
-            if trial.eval.tasks and trial.model.kind == "text" and row.status == "ok":
-                row.task_scores = score_tasks(
-                    model, loaded.preprocessor, trial.eval.tasks, trial.eval.task_limit
-                )
+            if row.status == "ok":
+                evaluator.behave(row, model)
         row.streamed = is_streamed(model) or not original.resident
         for sentence in [*load_notes(original.model), *quantized.method.notes]:
             row.note(sentence)
