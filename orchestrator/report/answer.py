@@ -25,6 +25,7 @@ _FIELDS = (
     *("trial_id", "trial_key", "run_id", "imported_from"),
     *("kl_noise", "logits_dtype", "cuda_graphs", "streamed", "notes"),
     *("file_size_mb", "original_size_mb", "runs_on", "kernel", "kl_p99", "position_kl", "task_scores"),
+    *("answer_agreement", "answer_loops", "tool_call_agreement"),
 )
 
 

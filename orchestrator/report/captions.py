@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterable
 
+from orchestrator.query.answers import answer_warnings
 from orchestrator.query.best import TIE, Answer, logits_warning
 from orchestrator.query.goals import SearchPick
 from orchestrator.query.labels import number, protocol_words, trial_name
@@ -133,7 +134,7 @@ def row_notes(row: Row) -> list[str]:
         notes.append("Its time does not compare with those taken under CUDA graphs.")
     if never_fit(row) and not row["notes"]:
         notes.append("It does not fit the device, so its time and memory were not measured.")
-    return notes
+    return notes + answer_warnings(row)
 
 
 def names(rows: list[Row], most: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from orchestrator.methods import BASE
+from orchestrator.query.answers import answer_facts
 from orchestrator.query.labels import number
 from orchestrator.query.sizes import has_file_size, share_of_original, shipped_size
 from orchestrator.store.reader import Row
@@ -50,6 +51,7 @@ def details(row: Row, base: Row | None = None) -> list[tuple[str, str]]:
         if positions := positions_of(row):
             parts = (f"{context_range(index)}: {number(kl, 2)}" for index, kl in positions)
             found.append(("KL by tokens of context", ", ".join(parts)))
+        found += answer_facts(row)
     original = task_scores(base) if base else {}
     for heading, score in task_scores(row).items():
         beside = f" (base {task_text(original[heading])})" if heading in original else ""

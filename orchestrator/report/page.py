@@ -25,6 +25,7 @@ from orchestrator.report.details import details, task_headings, task_scores, tas
 from orchestrator.report.heatmap import SHADES, heat_maps
 from orchestrator.report.history import history
 from orchestrator.report.nights import all_notices, table_notices
+from orchestrator.report.replies import replies_section
 from orchestrator.report.svg import NARROW, WIDE, mark
 from orchestrator.store.location import Location
 from orchestrator.store.nightly_state import SweepState
@@ -91,6 +92,7 @@ def model_page(table: Table, picks: list[tuple[Ranking, Answer | None]], context
         provenance=captions.provenance(table),
         meanings=captions.function_meanings(table.rows),
         shades=SHADES,
+        replies=replies_section(table.rows, [pick.row for _, pick in picks if pick]),
     )
 
 
