@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from orchestrator.auto.behaviour import replies_sentences, replies_table
 from orchestrator.auto.candidates import Entry
 from orchestrator.auto.proposal import Proposal
 from orchestrator.choice.paired import kl_ratio
@@ -93,7 +94,7 @@ class Evidence:
 
     def tables(self) -> list[Table]:
         """The rows side by side, and their KL on each kind of text if there are several."""
-        return [self.table(), *filter(None, [self._kinds_table()])]
+        return [self.table(), *filter(None, [self._kinds_table(), replies_table(self._shown)])]
 
     def table(self) -> Table:
         """A column without any figure is left out."""
@@ -193,4 +194,4 @@ class Evidence:
             found.append(f"Its KL is below the {pick['kl_noise']:.2g} that {pick['dtype']} causes by itself.")
         if speed := next(iter(self.speeds.values()), None):
             found.append(speed.protocol)
-        return found
+        return found + replies_sentences(pick, self.usual, self.proposal.candidates.usual_name)

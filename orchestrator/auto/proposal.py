@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from orchestrator.auto.behaviour import answer_settings
 from orchestrator.auto.candidates import Candidates, Entry, choose_candidates
 from orchestrator.auto.effort import EFFORTS, Effort
 from orchestrator.choice.goal import Goal
@@ -86,6 +87,7 @@ def propose(
     only_data: bool = False,
     local: bool = False,
     gguf_template: str | None = None,
+    answers: int | None = None,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
@@ -118,7 +120,8 @@ def propose(
         "name": f"auto-{folder_name(resolved.name, goal)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
-        "eval": {"window": effort.window, "max_tokens": effort.test_tokens},
+        "eval": {"window": effort.window, "max_tokens": effort.test_tokens}
+        | answer_settings(effort_name, answers),
         "calibration": {"windows": effort.calibration_windows},
         **layers,
         "methods": [

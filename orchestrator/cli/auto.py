@@ -81,6 +81,15 @@ def auto(
         bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
     ] = False,
     gguf_template: Annotated[str | None, typer.Option(metavar="FILE", help=TEMPLATE_HELP)] = None,
+    answers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=0,
+            max=4096,
+            help="Compare replies to so many prompts; 0 skips it. Default: by effort.",
+        ),
+    ] = None,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.choice.goal import Goal, OutOfReachError
@@ -131,6 +140,7 @@ def auto(
                 only_data,
                 not joined,
                 gguf_template,
+                answers,
             )
     except OutOfReachError as error:
         print(error)
