@@ -6,7 +6,7 @@ from orchestrator.query.answers import AGREEING, SHARES, answer_faults, share_te
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
 
-_ASKED = {"low": (16, 40), "medium": (32, 128)}
+_ASKED = {"low": (12, 32), "medium": (32, 128)}
 """The prompts, and the tokens of a reply. Higher efforts take `_MOST`."""
 _MOST = 64, 256
 _SOURCES = {

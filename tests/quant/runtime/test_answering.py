@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from orchestrator.auto.behaviour import replies_sentences
 from orchestrator.cli.verify import Findings
 from orchestrator.query.answers import answer_faults
 from orchestrator.query.gates import check_gates
@@ -105,6 +106,15 @@ def test_the_page_shows_changed_replies_as_text(swept):
     assert "Replies that agree: 100% (89–100%)" in (swept[0] / "reports" / "talker.md").read_text()
 
 
+def test_auto_quotes_a_reply_as_text_but_never_the_users_chats(swept):
+    pick, usual = swept[1][LOOPS], swept[1][SOUND]
+    said = " ".join(replies_sentences(pick, usual, "Q8"))
+    assert "alert(1)" in said and said.isprintable() and "Warning: fewer of its replies agree" in said
+    private = pick | {"answer_counts": pick["answer_counts"] | {"source": "chats"}}
+    assert "alert" not in " ".join(replies_sentences(private, usual, "Q8"))
+    assert "Warning" not in " ".join(replies_sentences(usual, pick, "Q5"))
+
+
 def measured(model_dir, data, **settings):
     trial, *corpus = tiny_trial(model_dir, data, eval=EVAL | settings, method="woq", bits=8)
     row = Session("cpu").run(trial, *corpus)
@@ -167,7 +177,7 @@ def test_auto_warns_on_the_terminal_and_in_the_card(tmp_path, monkeypatch, model
     damage(monkeypatch, lambda config: FAULTS[LOOPS] if config.quantizes else None)
     # The export has no such fault, so its check is left out.
     monkeypatch.setattr("orchestrator.cli.auto_export.examine", lambda *_: Findings([], []))
-    done = quantsweep(*command, "--data", text_file, "--only-data", "--out", "small")
+    done = quantsweep(*command, "--data", text_file, "--only-data", "--answers", 16, "--out", "small")
     assert done.code == 0, done
     card = Path("small/README.md").read_text()
     for text in (done.out, card):
