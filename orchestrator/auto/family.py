@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from orchestrator.auto.behaviour import replies_table
 from orchestrator.auto.evidence import Evidence, Table, filled, with_error
 from orchestrator.auto.proposal import Proposal
 from orchestrator.auto.request import describe_memory
 from orchestrator.choice.paired import standard_error
+from orchestrator.query.answers import answer_faults
 from orchestrator.report.page import asset
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store.manifest import Pick
@@ -15,31 +17,7 @@ from orchestrator.store.reader import Row
 from quant.targets.base import Speed
 from quant.targets.registry import CONTAINERS, RUNTIMES
 
-_MEMORIES_GB = (
-    0.25,
-    0.5,
-    1,
-    1.5,
-    2,
-    3,
-    4,
-    6,
-    8,
-    12,
-    16,
-    24,
-    32,
-    48,
-    64,
-    80,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    1024,
-)
+_MEMORIES_GB = [size * 2**power for power in range(-2, 11) for size in (1, 1.5)]
 
 
 @dataclass
@@ -79,13 +57,14 @@ class Family:
         shown = [(self.names[row["trial_id"]], "", row) for row in self.timed]
         shown += [(usual_name, "the usual choice", first.usual)] if first.usual else []
         shown += [("original", "", first.base)] if first.base else []
-        return [filled([self._cells(*each) for each in shown]), *filter(None, [self._suited()])]
+        replies = replies_table([(f"{row['file_size_mb']:,.1f} MB", row) for row in self.timed])
+        return [filled([self._cells(*each) for each in shown]), *filter(None, [self._suited(), replies])]
 
     def _cells(self, name: str, remark: str, row: Row) -> Mapping[str, str]:
         memory, speed = self.proposal.candidates.memory, self.speeds.get(row["trial_id"])
         cells = {"file": name, "": remark, "file MB": f"{row['file_size_mb']:,.1f}"}
         figures = {
-            "bits per weight": (row["bits_per_weight"], ".2f"),
+            "bits per weight": (None if row is self.members[0].base else row["bits_per_weight"], ".2f"),
             "same top token": (row["top1_agreement"], ".1%"),
             "perplexity": (row["perplexity"], ".3f"),
             "prompt tok/s": (speed and speed.prompt, ",.0f"),
@@ -117,6 +96,11 @@ class Family:
             f"{row['eval_tokens']:,} test tokens of {row['dataset']}, and each ± is one standard error.",
             *candidates.notes,
             *self.failures,
+            *(
+                f"Warning: {self.names[r['trial_id']]} {fault}."
+                for r in self.timed
+                for fault in answer_faults(r)
+            ),
         ]
         if memory := candidates.memory:
             held = f"The memory holds the weights and a 16-bit KV cache of {memory.context:,} tokens"

@@ -45,6 +45,7 @@ def auto(model, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
             given = ["--data", "notes.txt", "--only-data", "--effort", "low", "--in-process", "--out", "out"]
+            given += ["--answers", 0] * ("--answers" not in flags)
             return quantsweep("auto", model, *given, *flags)
 
     return call
@@ -55,7 +56,6 @@ def test_it_fits_a_memory_by_quantizing_the_cache_and_the_printed_command_stays_
     """A 16-bit cache leaves room for under 5 bits a weight, and one in q8_0 for over 7."""
     done = auto("--fit", "0.645MB", "--context", 256)
     assert done.code == 0, done.err
-    print(done.err, done.out)
     pick, found, _ = the_pick()
     _, *arguments = shlex.split(done.out.splitlines()[-1])
     assert "--cache-type-v q8_0 --ctx-size 256" in shlex.join(arguments) and pick.params.endswith("kv-q8_0")
@@ -76,9 +76,9 @@ def test_several_sizes_are_one_run_and_one_folder_that_is_checked_and_repaired(a
     validate, validated = Session.validate, []
     monkeypatch.setattr(Session, "validate", lambda *a: validated.append(a[1].method.method) or validate(*a))
     flags = [word for size in (0.145, 0.001, 0.12, 0.175) for word in ("--max-size-mb", size)]
-    done = auto(*flags)
+    done = auto(*(flags := ["--answers", 2, *flags]))
     assert done.code == 0, done.err
-    print(done.err, done.out, card := Path("out/README.md").read_text())
+    card = Path("out/README.md").read_text()
     files = sorted(Path("out").glob("*.gguf"), key=os.path.getsize)
     assert [each.stat().st_size <= size for each, size in zip(files, (120e3, 145e3, 175e3), strict=True)] == [
         True
@@ -90,6 +90,7 @@ def test_several_sizes_are_one_run_and_one_folder_that_is_checked_and_repaired(a
         line = next(line for line in card.splitlines() if line.startswith(f"| {file.name} |"))
         kl = score_file(file, str(model), scored_windows(model, "out.yaml")).kl
         assert float(re.search(r"(\S+) ±", line)[1]) == pytest.approx(kl, rel=0.01)
+    assert re.search(r"^\| identical replies \|  \|( \d of 2 \|){3}$", card, re.M)
     assert "There is no file for 0.001 MB" in card and f"| 250 MB | {files[-1].name} |" in card
     chart = ElementTree.parse(Path("out", re.search(r"!\[.*\]\((.*)\)", card)[1]))
     assert sum(each.get("class") == "mark s0" for each in chart.iter()) == 1 + 3  # with the legend's
@@ -134,7 +135,6 @@ def test_a_gpu_gets_the_schemes_that_it_speeds_up(auto, gpu, activations):
 def test_the_fastest_that_is_as_good_as_the_usual_choice_is_exported(auto):
     done = auto("--for", "vllm", "--gpu", "H100", "--prefer", "throughput")
     assert done.code == 0, done.err
-    print(done.err, done.out)
     pick, found, _ = the_pick()
     assert found.raced == 5 and "a-" in pick.params and pick.params.endswith("kv-fp8")
     assert json.loads(Path("out/config.json").read_text())["quantization_config"]["kv_cache_scheme"]
@@ -177,7 +177,9 @@ def test_llama_bench_gets_the_runs_threads_and_no_time_from_a_busy_machine_is_ke
     assert "4,321" not in card("--no-timing") and not Path("called").exists()
     monkeypatch.setattr(timing, "_others_seconds", iter([0.0, 1e6, *[0.0] * 9]).__next__)
     assert "4,321" not in card() and "4,321" in card()
-    assert all(f" -t {the_pick()[0].threads:.0f} " in line for line in Path("called").read_text().splitlines())
+    assert all(
+        f" -t {the_pick()[0].threads:.0f} " in line for line in Path("called").read_text().splitlines()
+    )
 
 
 def test_only_the_work_of_others_makes_a_machine_busy(monkeypatch):
