@@ -1,5 +1,6 @@
 """The memory that llama-server takes beside a file's tensors, worked out from the file's keys and shapes."""
 
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -79,8 +80,8 @@ def _buffers(description: GgufModel, blocks: list[_Block], masked: int, batch: i
     tensors = (*description.tensors, *description.carried)
     vocabulary, width = next(each.shape for each in tensors if each.name == "token_embd.weight")
     scratch, logits = 4 * max(block.scratch for block in blocks), 4 * vocabulary
-    working = scratch + 6 * masked
-    return batch * max(working, min(working, logits + 8 * width) + logits) + logits
+    working, gaps = scratch + 6 * masked, 8 * width
+    return batch * max(working + gaps, min(working, logits + gaps) + logits) + logits
 
 
 def _blocks(description: GgufModel) -> list[_Block]:
@@ -115,12 +116,14 @@ def _blocks(description: GgufModel) -> list[_Block]:
             channels, taps = convolution[-2:]
             state = channels * (taps - 1) + size("ssm.state_size") * size("ssm.inner_size")
             mixing = max(mixing, 8 * channels)
-        dense = max(
-            (shape[-1] for role, shape in roles.items() if role in ("ffn_down", "ffn_down_shexp")), default=0
+        dense = sum(
+            shape[-1 if "down" in role else 0]
+            for role, shape in roles.items()
+            if re.fullmatch("ffn_(gate|up|down)(_shexp)?", role)
         )
         routed = size("expert_used_count") * (3 * roles.get("ffn_down_exps", (0,))[-1] + 2 * width)
         inputs = 3 * count * size("embedding_length_per_layer_input")
-        scratch = max(mixing, 3 * dense, routed) + 3 * width + inputs
+        scratch = max(mixing, dense, routed) + 3 * width + inputs
         return _Block(kv_heads, head("key"), value_size, window, state, scratch)
 
     return list(map(block, range(count)))
