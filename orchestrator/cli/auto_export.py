@@ -158,7 +158,7 @@ class Destination:
                 )
                 raise FaultyExportError(
                     f"the pick's export failed its check, and was discarded. {' '.join(findings.faults)} "
-                    f"To look at it: {' or '.join(commands)}"
+                    f"To look at it: {' or '.join(map(str, commands))}"
                 )
             if timing:
                 self._time(evidence, staging, _paths(staging, receipt))

@@ -35,6 +35,16 @@ class Contest:
     entrants: list[Candidate]
     finalists: list[Candidate] = field(default_factory=list)
     """Once the waves are over, it holds the best version of each finalist, with the pick first."""
+    goal: Goal = field(init=False)
+    """What the pick must meet."""
+    unopposed: Candidate | None = field(init=False)
+    """The only candidate for one of several sizes. No score on the validation text could change that pick."""
+
+    def __post_init__(self) -> None:
+        self.goal = Goal.of_search(dict(self.rules))
+        allowed = [each for each in self.entrants if self.goal.allows(each)]
+        alone = self.rules.sizes_mb and len(allowed) == 1 and not (allowed[0].tuned or allowed[0].asked)
+        self.unopposed = allowed[0] if alone else None
 
     def waves(self) -> Iterator[list[Candidate]]:
         """Yields the candidates to score next. The caller fills in their scores before it goes on."""
@@ -50,14 +60,6 @@ class Contest:
             yield self._asked(wave)
         best = (choose([leader, *leader.tuned], self.goal).ranked[0] for leader in leaders)
         self.finalists = choose(best, self.goal).ranked
-
-    def __post_init__(self) -> None:
-        self.goal = Goal.of_search(dict(self.rules))
-        """What the pick must meet."""
-        first, *others = [each for each in self.entrants if self.goal.allows(each)] or [None]
-        alone = self.rules.sizes_mb and first and not (others or first.tuned or first.asked)
-        self.unopposed = first if alone else None
-        """The only candidate for one of several sizes. No score on the validation text could change that pick."""
 
     @property
     def met(self) -> bool:

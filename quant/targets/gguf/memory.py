@@ -68,6 +68,11 @@ def cache_types(description: GgufModel) -> tuple[str, ...]:
     return CACHE_TYPES if sizes and all(size and size % 32 == 0 for size in sizes) else ()
 
 
+def _shapes(description: GgufModel) -> dict[str, tuple[int, ...]]:
+    carried = {each.name: each.shape for each in description.carried}
+    return {each.name: each.shape for each in description.tensors} | carried
+
+
 def _padded(tokens: int) -> int:
     return -(-tokens // _CELLS) * _CELLS
 
@@ -77,8 +82,7 @@ def _buffers(description: GgufModel, blocks: list[_Block], masked: int, batch: i
 
     A micro-batch's logits come last. They go below the final hidden states if there is room, and else above them.
     """
-    tensors = (*description.tensors, *description.carried)
-    vocabulary, width = next(each.shape for each in tensors if each.name == "token_embd.weight")
+    vocabulary, width = _shapes(description)["token_embd.weight"]
     scratch, logits = 4 * max(block.scratch for block in blocks), 4 * vocabulary
     working, gaps = scratch + 6 * masked, 8 * width
     return batch * max(working + gaps, min(working, logits + gaps) + logits) + logits
@@ -87,9 +91,9 @@ def _buffers(description: GgufModel, blocks: list[_Block], masked: int, batch: i
 def _blocks(description: GgufModel) -> list[_Block]:
     architecture = description.layout.architecture
     shapes: dict[int | None, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for each in (*description.tensors, *description.carried):
-        if each.name.endswith(".weight"):
-            shapes[block_of(each.name)][each.name.split(".")[-2]] = each.shape
+    for name, shape in _shapes(description).items():
+        if name.endswith(".weight"):
+            shapes[block_of(name)][name.split(".")[-2]] = shape
 
     def entry(key: str) -> Any:
         return found.value if (found := description.metadata.get(f"{architecture}.{key}")) else 0
