@@ -63,11 +63,11 @@ def reported_bytes(arguments: Sequence[object]) -> dict[str, float]:
     return {kind: sum(float(size) for own, size in lines if own == kind) * 2**20 for kind, _ in lines}
 
 
-def chat(arguments: Sequence[object], prompt: str, tokens: int) -> str:
+def chat(arguments: Sequence[object], prompt: str, tokens: int, **options: object) -> str:
     """The server's greedy reply."""
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": 0}
     with tempfile.TemporaryDirectory() as scratch, serving(arguments, Path(scratch, "log")) as port:
-        status, answer = _ask(port, "/v1/chat/completions", body)
+        status, answer = _ask(port, "/v1/chat/completions", body | options)
     if status != 200:
         raise RuntimeError(f"llama-server answered {answer}")
     return answer["choices"][0]["message"]["content"]

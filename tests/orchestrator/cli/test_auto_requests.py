@@ -94,7 +94,8 @@ def test_several_sizes_are_one_run_and_one_folder_that_is_checked_and_repaired(a
     assert "There is no file for 0.001 MB" in card and f"| 250 MB | {files[-1].name} |" in card
     chart = ElementTree.parse(Path("out", re.search(r"!\[.*\]\((.*)\)", card)[1]))
     assert sum(each.get("class") == "mark s0" for each in chart.iter()) == 1 + 3  # with the legend's
-    assert isinstance(chat(shlex.split(done.out.splitlines()[-1])[1:], "ba", 1), str)
+    # The server refuses a reply that is not UTF-8, which a random model would give.
+    assert chat(shlex.split(done.out.splitlines()[-1])[1:], "ba", 4, grammar="root ::= [a-z]+").isalpha()
     assert [pick.max_size_mb for pick in read_manifests(Path("results"))[-1].picks] == [0.12, 0.145, 0.175]
 
     again = auto(*flags)
