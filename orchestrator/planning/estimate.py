@@ -107,6 +107,7 @@ class Estimator:
         if method.sequential and trial.calibration:
             passes = SEQUENTIAL_PASSES + method.guided * GUIDED_PASSES
             tokens += passes * trial.calibration.windows * (trial.eval.window or _TOKENS_PER_CLIP)
+        tokens += (trial.eval.answers or 0) * trial.eval.answer_tokens * (1 + WRITING_PASSES[trial.device])
         pace = guessed_pace(trial.model.parameters or _GUESSED_PARAMETERS, trial.device, dtype=trial.dtype)
         return pace * (tokens + self._scored_tokens(trial) + more_tokens)
 

@@ -39,6 +39,7 @@ def auto(model, tmp_path, monkeypatch):
     def call(*flags, model=model, data="notes.txt", timed=False, blend=False):
         flags = (*(["--data", data, *["--only-data"] * (not blend)] if data else []), *flags)
         with monkeypatch.context() as patch:
+            patch.setattr("orchestrator.auto.timing._others_seconds", lambda: 0.0)  # as on an idle machine
             if not timed:
                 patch.setenv("QUANTSWEEP_LLAMA_CPP", str(tmp_path))
             return quantsweep("auto", model, "--effort", "low", "--in-process", *flags)
@@ -80,7 +81,12 @@ def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs
         line = next(line for line in done.out.splitlines() if line.startswith(role))
         cells = next(each for each in card.splitlines() if each.startswith(f"| {role} |"))
         assert cells.replace("|", " ").split() == line.split()
-    assert sorted(path.name for path in file.parent.iterdir()) == ["README.md", RECEIPT, file.name]
+    assert sorted(path.name for path in file.parent.iterdir()) == [
+        "Modelfile",
+        "README.md",
+        RECEIPT,
+        file.name,
+    ]
     assert "Under llama.cpp its predictions are the scored model's" in done.out
     run("llama-completion", "-m", file, "-p", "ba", "-n", 4, "-no-cnv")
     assert "output tok/s" in done.out and "output tok/s" in card
