@@ -80,10 +80,10 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
         published = source.path
     listed: list[Any] = next((facts[key] for key in source_card.BASES if key in facts), [])
     bases = list(filter(None, (base.get("name") if isinstance(base, dict) else base for base in listed)))
-    origin = f"This is {_linked(published)}, quantized."
-    origin += f" That model is based on {' and '.join(map(_linked, bases))}." * bool(bases)
+    based = f", which is based on {' and '.join(map(_linked, bases))}" * bool(bases)
+    origin = f"This is a quantization of {_linked(published)}{based}."
     if provenance and (size := provenance.row.get("original_size_mb")):
-        whose = "The base's" if source and source.base else "Its"
+        whose = "The base's" if source and source.base else "The original's"
         origin += f" {whose} weights took {size:,.1f} MB as they were downloaded."
     lines = ["---", _front_matter(published, bases, facts), "---", ""]
     lines += [f"# {escaped(name)}, quantized", "", origin, ""]
@@ -154,7 +154,8 @@ def _measurements(provenance: Provenance) -> list[str]:
     if not row.get("logits_dtype") and "float16" in f"{row.get('dtype')} {row.get('compute_dtype')}":
         lines += ["**These scores come from logits that were rounded to 16 bits, and may be far off.**", ""]
     lines += ["| | quantized | original |", "| --- | --: | --: |"]
-    originals = {**(base or {}), "file_size_mb": row.get("original_size_mb")}
+    # The original may have been scored in a wider type than it was downloaded in.
+    originals = {**(base or {}), "file_size_mb": row.get("original_size_mb"), "bits_per_weight": None}
     for column, label in _MEASURES.items():
         if row.get(column) is not None:
             original = "" if originals.get(column) is None else f"{originals[column]:.5g}"

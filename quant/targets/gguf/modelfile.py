@@ -45,7 +45,7 @@ def _chat_lines(values: Mapping[str, Any]) -> list[str]:
         for each in values["tokenizer.ggml.tokens"]
     ]
     ids = {name: values.get(f"tokenizer.ggml.{name}_id") for name in ("bos_token", "eos_token")}
-    special = {name: tokens[index] for name, index in ids.items() if index is not None}
+    special = {name: tokens[index] for name, index in ids.items() if index in range(len(tokens))}
     added = special.get("bos_token", "") if values.get("tokenizer.ggml.add_bos_token") else ""
 
     def between(*roles: str) -> list[str] | None:
@@ -62,7 +62,7 @@ def _chat_lines(values: Mapping[str, Any]) -> list[str]:
     if not (found := _template(between)):
         return [_UNTRANSLATED]
     template, after_reply = found
-    kinds = zip(tokens, values["tokenizer.ggml.token_type"], strict=True)
+    kinds = zip(tokens, values.get("tokenizer.ggml.token_type", ()), strict=False)
     ends = [
         token for token, kind in kinds if kind == gguf.TokenType.CONTROL and after_reply.startswith(token)
     ]
