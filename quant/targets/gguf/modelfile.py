@@ -44,7 +44,7 @@ def _chat_lines(values: Mapping[str, Any]) -> list[str]:
         each if isinstance(each, str) else each.decode(errors="replace")
         for each in values["tokenizer.ggml.tokens"]
     ]
-    ids = {name: values.get(f"tokenizer.ggml.{name}_id") for name in ("bos_token", "eos_token")}
+    ids = {name: values.get(f"tokenizer.ggml.{name}_id", -1) for name in ("bos_token", "eos_token")}
     special = {name: tokens[index] for name, index in ids.items() if index in range(len(tokens))}
     added = special.get("bos_token", "") if values.get("tokenizer.ggml.add_bos_token") else ""
 
