@@ -29,6 +29,9 @@ def publish(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Verify an export, and upload it to the Hugging Face Hub."""
+    from quant.models.loading import silence_libraries
+
+    silence_libraries()
     from quant.export.receipt import file_names, read_receipt
     from quant.export.upload import check_repository, own_files, sign_in, upload
 

@@ -69,12 +69,13 @@ def examine(folder: Path, receipt: "Receipt", trust_remote_code: bool) -> Findin
 
 
 def _findings(folder: Path, trust_remote_code: bool) -> Findings:
-    from quant.export.card import read_card
-    from quant.export.readback import card_faults
-    from quant.export.receipt import read_receipt
     from quant.models.loading import silence_libraries
 
     silence_libraries()
+    from quant.export.card import read_card
+    from quant.export.readback import card_faults
+    from quant.export.receipt import read_receipt
+
     try:
         receipt = read_receipt(folder)
     except FaultyExportError as error:
