@@ -18,7 +18,7 @@ from orchestrator.cli.common import (
     print_table,
 )
 from orchestrator.cli.spec_flags import takes_sweep
-from orchestrator.methods import BASE
+from orchestrator.methods import BASE, code_width
 from orchestrator.text import count, describe_row, duration, json_safe, printable
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ _SHOWN_PER_TABLE = 30
 _SHOWN_PROBLEMS = 10
 _SHOWN_TASKS = 4
 _FIGURES = {
-    "bits/weight": ("bits_per_weight", ".2f"),
-    "size MB": ("size", ".1f"),
+    "bits/weight": ("stored", ""),
+    "size MB": ("size", ""),
     "of original": ("share", ".0%"),
     "perplexity": ("perplexity", ".3f"),
     "KL": ("kl_divergence", ".4g"),
@@ -60,9 +60,10 @@ def run(
     from orchestrator.store.schema import LIGHT_COLUMNS
 
     manifest = execute(sweep, RunOptions(results, address, workers, force, only, in_process, wait))
-    rows = sorted(rows_of(results, manifest, LIGHT_COLUMNS)[0], key=_rank)
+    rows = sorted(rows_of(results, manifest, [*LIGHT_COLUMNS, "settings"])[0], key=_rank)
     if json:
-        print_json({"run_id": manifest.run_id, "sweep": manifest.sweep, "rows": list(map(json_safe, rows))})
+        light = [json_safe({name: row[name] for name in LIGHT_COLUMNS}) for row in rows]
+        print_json({"run_id": manifest.run_id, "sweep": manifest.sweep, "rows": light})
     else:
         _print_closing(results, manifest, rows)
     if any(row.status == "failed" for row in manifest.rows):
@@ -111,12 +112,15 @@ def _print_closing(results: str, manifest: "Manifest", rows: list[dict[str, Any]
 
 
 def _print_rows(rows: list[dict[str, Any]]) -> None:
+    from orchestrator.query.labels import bits_text, size_text
     from orchestrator.query.runtimes import runtimes_of
     from orchestrator.query.sizes import older_sizes, share_of_original, shipped_size
     from orchestrator.report.details import task_headings, task_scores, task_text
 
     shown = [
-        row | {"size": shipped_size(row), "share": share_of_original(row)} for row in rows[:_SHOWN_PER_TABLE]
+        row
+        | {"stored": bits_text(row), "size": size_text(shipped_size(row)), "share": share_of_original(row)}
+        for row in rows[:_SHOWN_PER_TABLE]
     ]
     tasks = task_headings(shown)[:_SHOWN_TASKS]
     runtimes = ["runs on"] if any(row["runs_on"] for row in shown) else []
@@ -125,7 +129,7 @@ def _print_rows(rows: list[dict[str, Any]]) -> None:
         figures = {"clip": ("clip", "g"), **figures}
     cells = [
         [
-            *(row[name] for name in ("method", "params", "bits")),
+            *(row["method"], row["params"], code_width(row)),
             *(None if row[name] is None else format(row[name], style) for name, style in figures.values()),
             *(task_text(task_scores(row).get(heading)) for heading in tasks),
             *(", ".join(runtimes_of(row)) for _ in runtimes),
