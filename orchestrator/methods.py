@@ -1,6 +1,7 @@
-"""The two methods that reports measure the others against, and how a row names its method and runtimes."""
+"""The two methods that reports measure the others against, and what a row says of its method."""
 
-import re
+import functools
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,13 +17,25 @@ else:
     Runtime = Literal[*RUNTIMES]
 
 
-def has_one_width(row: Mapping[str, Any]) -> bool:
-    """False under `target_mb`, and for a method that takes no `bits`. The row's `params` then say what it is."""
+def code_width(row: Mapping[str, Any]) -> int | None:
+    """The `bits` that the trial asked of every layer. A budget, a GGUF type and a checkpoint ask for none.
+
+    Their `bits` column is then that of some layers only, and their `params` say what they are.
+    """
     from quant.config.catalog import BUILT_IN  # it loads pydantic, which `--help` does without
 
-    info = BUILT_IN.get(row["method"])
-    takes_bits = info is None or bool(info.bits) or row["method"] == BASE
-    return takes_bits and not re.match(r"[\d.e+-]+MB(_|$)", row["params"] or "")
+    if row["method"] == BASE:
+        asked = True
+    elif method := _method_settings(row.get("settings")):
+        asked = method.get("bits") is not None
+    else:  # an imported row has only its labels
+        asked = row["method"] not in BUILT_IN or bool(BUILT_IN[row["method"]].bits)
+    return row["bits"] if asked else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _method_settings(settings: str | None) -> dict[str, Any] | None:
+    return json.loads(settings or "{}").get("method")
 
 
 def method_name(row: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.methods import BASE, has_one_width
+from orchestrator.methods import BASE, code_width
 
 if TYPE_CHECKING:
     from quant.config.trial import Trial
@@ -20,8 +20,7 @@ def describe(trial: "Trial") -> str:
 
 def describe_row(row: Mapping[str, Any]) -> str:
     """Names a stored row in the way that `describe` names a trial."""
-    bits = row["bits"] if has_one_width(row) else None
-    return _name(row["model"], row["dataset"], row["method"], row["params"], bits, row["clip"])
+    return _name(row["model"], row["dataset"], row["method"], row["params"], code_width(row), row["clip"])
 
 
 def _name(model: str, dataset: str, method: str, params: str, bits: int | None, clip: float | None) -> str:

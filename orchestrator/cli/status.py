@@ -28,6 +28,8 @@ def status(
 
     runs = run_statuses(results, run, last)
     if json:
+        for row in (row for each in runs for row in each.trials):
+            row.pop("settings", None)  # they are bulky, and were read only to name the trial
         print_json(
             [
                 dataclasses.asdict(each) | {"running": [task.model_dump() for task in each.running]}

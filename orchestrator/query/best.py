@@ -13,7 +13,7 @@ from orchestrator.choice.goal import Goal, Scored
 from orchestrator.choice.paired import Difference, difference, log_kl_ratio
 from orchestrator.choice.pick import Pick, choose
 from orchestrator.query.goals import SearchPick
-from orchestrator.query.labels import number, trial_name
+from orchestrator.query.labels import bits_text, number, rounded_up, size_text, trial_name
 from orchestrator.query.rankings import ACCURACY, KL, WER, Ranking, join_imported, rankings_of, stored_bits
 from orchestrator.query.reliability import within_noise
 from orchestrator.query.runtimes import loaded_by, too_old
@@ -295,15 +295,17 @@ def _flow(value: object) -> str:
 def _reason(ranking: Ranking, goal: Goal, smaller: bool) -> str:
     metric = ranking.metric
     sizes = [
-        goal.max_size_mb is not None and f"{goal.max_size_mb:g} MB of {ranking.size_label}",
-        goal.max_bits is not None and f"{goal.max_bits:g} {'' if ranking.imported else 'stored '}bits",
+        goal.max_size_mb is not None and f"{goal.max_size_mb:.12g} MB of {ranking.size_label}",
+        goal.max_bits is not None and f"{goal.max_bits:.12g} {'' if ranking.imported else 'stored '}bits",
     ]
     within = f" within {' and '.join(size for size in sizes if size)}" if any(sizes) else ""
     within += f" that {goal.runtime} loads" if goal.runtime else ""
     if (quality := getattr(goal, metric.limit)) is None:
         best = f"the {metric.superlative}{within or ' of any quantized trial'}"
         return f"the smallest that cannot be told from {best}" if smaller else best
-    return f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:g}{within}"
+    return (
+        f"the smallest with {metric.label} at {'most' if metric.sign > 0 else 'least'} {quality:.12g}{within}"
+    )
 
 
 def _nothing_fits(ranking: Ranking, goal: Goal) -> str:
@@ -314,14 +316,13 @@ def _nothing_fits(ranking: Ranking, goal: Goal) -> str:
     if goal.max_bits is not None:
         fewest = min(ranking.rows, key=stored_bits)
         counted = "" if ranking.imported else ", scales included"
-        facts.append(
-            f"the fewest bits per weight are {stored_bits(fewest):.6g}{counted} ({trial_name(fewest)})"
-        )
+        facts.append(f"the fewest bits per weight are {bits_text(fewest)}{counted} ({trial_name(fewest)})")
     if goal.max_size_mb is not None:
         smallest = min(ranking.rows, key=ranking.size)
-        facts.append(f"the smallest is {ranking.size(smallest):.6g} MB ({trial_name(smallest)})")
+        facts.append(f"the smallest is {size_text(ranking.size(smallest))} MB ({trial_name(smallest)})")
     if getattr(goal, metric.limit) is not None:
-        facts.append(f"the {metric.superlative} is {number(best[metric.column])} ({trial_name(best)})")
+        reachable = metric.sign * rounded_up(metric.loss(best))
+        facts.append(f"the {metric.superlative} is {number(reachable)} ({trial_name(best)})")
     subject = f"no working trial of {ranking.model} on {ranking.dataset}"
     subject += f" that {goal.runtime} loads" if goal.runtime else ""
     return f"{subject} meets {' '.join(goal.options)}: {'; '.join(facts)}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from orchestrator.methods import BASE, has_one_width
+from orchestrator.methods import BASE, code_width
 from orchestrator.query.changes import (
     CAUSES,
     Change,
@@ -250,8 +250,7 @@ def _without_device(row: Row) -> tuple[object, ...]:
 
 def _labels(row: Row) -> tuple[object, ...]:
     labels = [row[c] for c in ("model", "dataset", "method", "params", "clip", "calibration", "protocol")]
-    budgeted = "_tb" in row["params"] or not has_one_width(row)
-    return *labels, None if budgeted else row["bits"]  # under a budget, `bits` is a result
+    return *labels, code_width(row)
 
 
 def _difference(column: str, was: Row, now: Row) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.choice.goal import Goal
 from orchestrator.query.findings import Finding, fate, works
-from orchestrator.query.labels import number, trial_name
+from orchestrator.query.labels import number, size_text, trial_name
 from orchestrator.store.manifest import Finalist, Manifest, Pick
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
@@ -70,6 +70,6 @@ def _row_of(pick: Pick, rows: Sequence[Row]) -> Row | None:
 
 def _closest(finalist: Finalist, row: Row) -> str:
     return (
-        f"the closest is {trial_name(row)}, with a file of {number(row['file_size_mb'])} MB and a KL of up to "
+        f"the closest is {trial_name(row)}, with a file of {size_text(row['file_size_mb'])} MB and a KL of up to "
         f"{number(finalist.upper_bound, 3)} on the validation text"
     )

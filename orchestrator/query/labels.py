@@ -1,11 +1,13 @@
 """How rows and numbers are named for people."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from decimal import ROUND_CEILING, Context
 from pathlib import PurePosixPath
 
-from orchestrator.methods import BASE, has_one_width
+from orchestrator.methods import BASE, code_width
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
 
@@ -15,11 +17,11 @@ def trial_name(row: Row) -> str:
     if row["method"] == BASE:
         return BASE
     function = row.get("function") if not row.get("imported_from") else None
+    width = code_width(row)
     words = [
         f"{row['method']} ({function})" if function and function not in row["method"] else row["method"],
-        has_one_width(row) and row["bits"] and f"{row['bits']} bits",
-        row["params"] != "fixed"
-        and (row["params"] if has_one_width(row) else row["params"].removeprefix("fixed_")),
+        width and f"{width} bits",
+        row["params"] != "fixed" and (row["params"] if width else row["params"].removeprefix("fixed_")),
         row["clip"] and f"clip {row['clip']:g}",
     ]
     return ", ".join(word for word in words if word)
@@ -37,6 +39,30 @@ def number(value: float | None, digits: int = 4) -> str:
     if isinstance(value, int) or not value or min(10**digits - 1, 1000) <= abs(value) < 1e7:
         return f"{value:,.0f}"
     return f"{value:#.{digits}g}".rstrip(".")
+
+
+def rounded_up(value: float, digits: int = 4) -> float:
+    """The least number of so many digits, or the least whole number, that is a limit which the value meets.
+
+    >>> rounded_up(105.00004), rounded_up(92.1), rounded_up(16060.2), rounded_up(-0.39127)
+    (105.1, 92.1, 16061.0, -0.3912)
+    """
+    if not math.isfinite(value):
+        return value
+    precision = max(digits, len(str(int(abs(value)))))
+    return float(Context(precision, ROUND_CEILING).create_decimal(str(value)))
+
+
+def size_text(megabytes: float | None) -> str:
+    """A size without its unit, rounded up so that the file fits a budget of the figure that is shown."""
+    return number(rounded_up(megabytes)) if megabytes and math.isfinite(megabytes) else "–"
+
+
+def bits_text(row: Row) -> str:
+    """Its stored bits per weight, rounded up like a size. An imported row has only the width of its codes."""
+    if bits := row["bits_per_weight"]:
+        return f"{rounded_up(bits, 3 if bits < 10 else 4):.2f}"
+    return str(row["bits"]) if row["imported_from"] and row["bits"] else "–"
 
 
 def protocol_words(protocol: str | None) -> list[str]:

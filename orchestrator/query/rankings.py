@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-from orchestrator.methods import BASE, has_one_width
+from orchestrator.methods import BASE, code_width
 from orchestrator.query.goals import SearchPick
+from orchestrator.query.labels import bits_text
 from orchestrator.query.reliability import is_finite
 from orchestrator.query.sizes import has_file_size, shipped_size
 from orchestrator.query.tables import Table, by_dataset, current_rows
@@ -91,11 +92,11 @@ def stored_bits(row: Row) -> float:
     return float(row["bits_per_weight"] or row["bits"] or math.inf)
 
 
-def width_of(row: Row) -> int:
-    """The width under which a row is compared with others. For a mix of types, it is its whole stored bits."""
-    return (
-        row["bits"] or 0 if has_one_width(row) or not row["bits_per_weight"] else int(row["bits_per_weight"])
-    )
+def width_of(row: Row) -> int | None:
+    """The width under which a row is compared with others: the whole part of its stored bits, as they are shown."""
+    if row["bits_per_weight"]:
+        return int(float(bits_text(row)))
+    return row["bits"] if row["imported_from"] else code_width(row)
 
 
 def rankings_of(table: Table) -> list[Ranking]:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from orchestrator.query.findings import fate
 from orchestrator.query.labels import trial_name
 from orchestrator.query.rankings import Ranking
-from orchestrator.store.location import Location
+from orchestrator.store.files import safe_name
+from orchestrator.store.location import Location, locate
 from orchestrator.store.reader import Row
 from orchestrator.text import count, printable, shorten
 from quant.errors import InputError, suggest
@@ -17,6 +18,7 @@ from quant.targets.registry import CONTAINERS, RUNTIMES
 
 EXPORT_FORMATS = {name: runtime.container for name, runtime in RUNTIMES.items()}
 _MOST_LISTED = 3
+_ON_RESULTS = {"accept", "compare", "nightly", "run", "status"}
 
 
 def runtime_name(text: str) -> str:
@@ -99,13 +101,29 @@ def made_elsewhere(row: Row) -> str | None:
     return json.loads(row["settings"] or "{}").get("method", {}).get("path")
 
 
-def export_command(row: Row, runtime: str | None, results: Location | None = None) -> str | None:
-    """The command that writes a row's files, by default for its first runtime. None if there is nothing to write."""
+def export_command(
+    row: Row, runtime: str | None, results: Location | None = None, named: bool = False
+) -> str | None:
+    """The command that writes a row's files, by default for its first runtime. None if there is nothing to write.
+
+    Its folder is `DIR`, for a script to replace, or else is `named` after the trial.
+    """
     if row["imported_from"] or not row["settings"] or made_elsewhere(row):
         return None
-    words = ["quantsweep", "export", row["trial_id"], "DIR"]
+    folder = f"./{safe_name(row['model'])}-{row['trial_id'][:8]}" if named else "DIR"
+    words = ["quantsweep", "export", row["trial_id"], folder]
     if format := EXPORT_FORMATS.get(runtime or next(iter(runtimes_of(row)), "")):
         words += ["--format", format]
-    if results is not None and str(results) != "results":
-        words += ["--results", str(results)]
-    return shlex.join(words)
+    return shlex.join(words + ([] if results is None else results_option(results)))
+
+
+def results_option(results: Location) -> list[str]:
+    """The words with which a command finds these results from any folder."""
+    return ["--results", str(locate(results).resolved())]
+
+
+def from_anywhere(command: str, results: Location) -> str:
+    """Names the results in a command that a message suggests, if it works on them."""
+    if _ON_RESULTS.isdisjoint(command.split()[1:2]) or " --results " in command:
+        return command
+    return f"{command} {shlex.join(results_option(results))}"

@@ -16,7 +16,7 @@ from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 _COLUMNS = ["run_id", "trial_key", "trial_id", "status", "error", "node", "gpu_id", "attempts", "trial_s"]
 _PHASES = ["load_s", "reference_s", "calibration_s", "quantize_s", "tune_s", "eval_s", "probe_s"]
 _SUGGESTED = 5  # the newest runs, which an error about a name lists
-_NAMING = ["model", "dataset", "method", "params", "bits", "clip"]
+_NAMING = ["model", "dataset", "method", "params", "bits", "clip", "settings"]
 
 
 @dataclass(frozen=True)

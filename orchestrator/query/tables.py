@@ -127,10 +127,11 @@ def load_tables(
     checkpoints = {row["model"]: row["model_fingerprint"] for row in own}
     for table in tables.values():
         table.rows.sort(key=_order)
-        table.flags = {key: flags[key] for row in table.rows if (key := row["trial_key"]) in flags}
+        everything = [*table.rows, *table.unmeasured]
+        table.flags = {key: flags[key] for row in everything if (key := row["trial_key"]) in flags}
         if not table.imported_from:
-            table.stopped, table.searches = stopped, search_picks(runs, [*table.rows, *table.unmeasured])
-            tell_apart([*table.rows, *table.unmeasured])
+            table.stopped, table.searches = stopped, search_picks(runs, everything)
+            tell_apart(everything)
             _find_outdated(table, checkpoints.get(table.model))
     ages: dict[object, list[Turn]] = defaultdict(list)
     for (home, rounded), table in tables.items():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.methods import UNIFORM
-from orchestrator.query.rankings import KL, Ranking, stored_bits
+from orchestrator.methods import UNIFORM, code_width
+from orchestrator.query.rankings import KL, Ranking, stored_bits, width_of
 from orchestrator.store.reader import Row
 
 
@@ -57,7 +57,7 @@ def savings(ranking: Ranking) -> list[Saving]:
         if same_layers and not _is_plain_uniform(row) and levels[0] <= _level(ranking, row) <= levels[-1]:
             variant = (row["method"], row["function"], row["params"], row["clip"] or 0, row["imported_from"])
             needed = float(np.interp(_level(ranking, row), levels, widths))
-            variants[variant][row["bits"]] = needed - stored_bits(row)
+            variants[variant][code_width(row) or width_of(row) or 0] = needed - stored_bits(row)
     found = [Saving(*variant, dict(sorted(by_width.items()))) for variant, by_width in variants.items()]
     best: dict[object, Saving] = {}
     for saving in sorted(found, key=lambda saving: -saving.bits):

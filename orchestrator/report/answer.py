@@ -6,8 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from orchestrator.query.best import Answer, logits_warning, near_miss, spec_entry
-from orchestrator.query.labels import number, trial_name
-from orchestrator.query.rankings import stored_bits
+from orchestrator.query.labels import bits_text, number, size_text, trial_name
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, simulated
 from orchestrator.query.runtimes import export_command, made_elsewhere, runtimes_of
 from orchestrator.query.sizes import has_file_size, share_of_original
@@ -42,11 +41,11 @@ def as_text(pick: Answer, results: Location) -> str:
     if better := near_miss(pick):
         lines.append(
             f"  Just past the limit, {_name(better)} has {metric.label} {number(better[metric.column])} at "
-            f"{stored_bits(better):.4g} bits and {number(ranking.size(better))} MB."
+            f"{bits_text(better)} bits and {size_text(ranking.size(better))} MB."
         )
     if entry := spec_entry(row):
         lines += ["", "Spec entry:", textwrap.indent(entry, "  ")]
-    if command := export_command(row, pick.runtime, results):
+    if command := export_command(row, pick.runtime, results, named=True):
         lines += ["", f"Export it: {command}"]
     elif path := made_elsewhere(row):
         lines += ["", f"It was quantized elsewhere and needs no export: {printable(path)}"]
@@ -89,9 +88,9 @@ def _front(pick: Answer) -> str:
                 "Pareto front": _name(row)
                 + " (flagged)" * bool(ranking.flags(row))
                 + " *" * (row is pick.row),
-                f"{ranking.size_label} MB": number(ranking.size(row)) + (" (in memory)" if older else ""),
+                f"{ranking.size_label} MB": size_text(ranking.size(row)) + (" (in memory)" if older else ""),
                 "saves": f"{1 - share:z.0%}" if share else "",
-                "bits": number(stored_bits(row)),
+                "bits" if ranking.imported else "stored bits": bits_text(row),
                 metric.label: number(row[metric.column]),
                 "KL p99": "" if row["kl_p99"] is None else number(row["kl_p99"]),
                 "step ms": "simulated" if simulated(row) else time,

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 
 from orchestrator.query.best import TIE, Answer, logits_warning
 from orchestrator.query.goals import SearchPick
-from orchestrator.query.labels import number, protocol_words, trial_name
-from orchestrator.query.rankings import ACCURACY, KL, Ranking, stored_bits
+from orchestrator.query.labels import bits_text, number, protocol_words, size_text, trial_name
+from orchestrator.query.rankings import ACCURACY, KL, Ranking
 from orchestrator.query.reliability import below_noise, fell_back_to_eager, never_fit, simulated, timed_alike
+from orchestrator.query.runtimes import results_option
 from orchestrator.query.sizes import has_file_size, share_of_original
 from orchestrator.query.tables import Table
 from orchestrator.store.location import Location
@@ -33,15 +34,15 @@ def figures(ranking: Ranking, row: Row) -> list[tuple[str, str, str]]:
     found = []
     if has_file_size(row):
         part = share_of_original(row)
-        note = f"{part:.0%} of the original's {number(row['original_size_mb'])} MB" if part else ""
-        found.append(("file size", f"{number(ranking.size(row))} MB", note))
+        note = f"{part:.0%} of the original's {size_text(row['original_size_mb'])} MB" if part else ""
+        found.append(("file size", f"{size_text(ranking.size(row))} MB", note))
     elif math.isfinite(ranking.size(row)):
         what, column = (
             ("peak memory", "peak_mem_alloc_mb") if ranking.imported else ("model size", "model_size_mb")
         )
-        found.append((what, f"{number(row[column])} MB", share(column)))
+        found.append((what, f"{size_text(row[column])} MB", share(column)))
     if row["bits_per_weight"]:
-        found.append(("stored bits", f"{stored_bits(row):.2f}", "per weight"))
+        found.append(("stored bits", bits_text(row), "per weight"))
     score = number(row[ranking.metric.column], 3 if ranking.metric is KL else 4)
     if ranking.metric is KL:
         agreement = row["top1_agreement"]
@@ -80,7 +81,8 @@ def caveats(pick: Answer, most: int = 4) -> list[str]:
     if best := pick.instead_of:
         lines.append(
             f"The lowest KL is {number(best[KL.column], 3)}, of {trial_name(best)} at "
-            f"{number(pick.ranking.size(best))} MB. The paired test finds them indistinguishable, so the smaller wins."
+            f"{size_text(pick.ranking.size(best))} MB. The paired test finds them indistinguishable, so the "
+            "smaller wins."
         )
     searches = [_searched(pick, search) for search in pick.ranking.searches if search is not pick.search]
     lines += shorten(searches, most, "{} more searches made a pick.")
@@ -114,7 +116,9 @@ def _searched(pick: Answer, search: SearchPick) -> str:
     """Says what a search picked, and with which goal."""
     row, name = search.row, "this trial"
     if row is not pick.row:
-        figures = f"KL {number(row[KL.column], 3)}, {number(pick.ranking.size(row))} MB, id {row['trial_id']}"
+        figures = (
+            f"KL {number(row[KL.column], 3)}, {size_text(pick.ranking.size(row))} MB, id {row['trial_id']}"
+        )
         name = f"{trial_name(row)} ({figures})"
     outcome = f"picked {name} as" if search.met else f"missed its goal, and {name} came closest to"
     return printable(f"The search {search.sweep} {outcome} {search.aim}.")
@@ -146,8 +150,7 @@ def best_command(ranking: Ranking, name_dataset: bool, name_setting: bool, resul
     words = ["quantsweep", "best", "--model", ranking.model]
     words += ["--dataset", ranking.dataset] if name_dataset else []
     words += ["--setting", ranking.tables[0].setting] if name_setting else []
-    words += ["--results", str(results)] if str(results) != "results" else []
-    return shlex.join(words)
+    return shlex.join(words + results_option(results))
 
 
 def provenance(table: Table) -> list[tuple[str, str]]:

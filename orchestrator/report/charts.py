@@ -8,8 +8,8 @@ import numpy as np
 from markupsafe import Markup
 
 from orchestrator.choice.paired import Difference, difference, standard_error
-from orchestrator.methods import has_one_width, method_name
-from orchestrator.query.labels import number, trial_name
+from orchestrator.methods import code_width, method_name
+from orchestrator.query.labels import bits_text, number, size_text, trial_name
 from orchestrator.query.rankings import KL, Ranking, stored_bits
 from orchestrator.query.tradeoffs import pareto_front
 from orchestrator.report.details import context_range, positions_of
@@ -111,7 +111,7 @@ def bits_chart(ranking: Ranking, size: tuple[int, int] = WIDE) -> Markup:
 
 def _place(row: Row) -> object:
     """Trials of one width share a point. A mix of types has no width, so each has its own."""
-    return row["bits"] if has_one_width(row) else row["params"]
+    return code_width(row) or row["params"]
 
 
 def position_chart(ranking: Ranking, picked: Row, size: tuple[int, int] = WIDE) -> Markup | None:
@@ -195,7 +195,9 @@ def _base_line(plot: Plot, ranking: Ranking) -> None:
 
 def _point(ranking: Ranking, row: Row, x: float, y: float, series: dict[str, int], kind: str = "") -> Markup:
     score = f"{ranking.metric.label} {number(row[ranking.metric.column])}"
-    tip = f"{trial_name(row)}\n{score} · {number(ranking.size(row))} MB · {stored_bits(row):.3g} bits"
+    tip = f"{trial_name(row)}\n{score} · {size_text(ranking.size(row))} MB · {bits_text(row)} bits"
+    if ranking.flags(row):
+        tip, kind = f"{tip}\nflagged by the last nightly run", f"{kind} flagged"
     return mark(x, y, series[series_name(row)], kind, data_tip=tip, data_key=row["trial_key"])
 
 

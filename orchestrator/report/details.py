@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from orchestrator.methods import BASE
-from orchestrator.query.labels import number
+from orchestrator.query.labels import number, size_text
 from orchestrator.query.sizes import has_file_size, share_of_original, shipped_size
 from orchestrator.store.reader import Row
 from orchestrator.text import printable
@@ -67,4 +67,4 @@ def file_text(row: Row) -> str | None:
     if not has_file_size(row):
         return None
     share = None if row["method"] == BASE else share_of_original(row)
-    return f"{number(shipped_size(row))} MB" + (f" ({share:.0%} of the original)" if share else "")
+    return f"{size_text(shipped_size(row))} MB" + (f" ({share:.0%} of the original)" if share else "")

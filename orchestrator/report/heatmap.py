@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.methods import UNIFORM
+from orchestrator.methods import UNIFORM, code_width
 from orchestrator.query.labels import number, trial_name
 from orchestrator.query.rankings import KL, Ranking
 from orchestrator.store.reader import Row
@@ -37,7 +37,7 @@ def heat_maps(ranking: Ranking) -> list[HeatMap]:
         for row in table.rows + table.unmeasured
         if row["status"] != "ok" and (row["model"], row["dataset"]) == (ranking.model, ranking.dataset)
     ]
-    rows = [row for row in ranking.rows + others if row["bits"]]  # best first, so the best of a cell wins it
+    rows = list(filter(code_width, ranking.rows + others))  # best first, so the best of a cell wins it
     curves = [row for row in rows if row["function"]]
     uniform = [row for row in rows if (row["method"], _recipe(row)) == (UNIFORM, "fixed")]
     recipes = sorted({_recipe(row) for row in curves})

@@ -1,11 +1,14 @@
-"""The markdown report: the recommendation, the plot, the table, and what to know about its rows."""
+"""The markdown report: the last night, the recommendation, the plot, the table, and what to know about its rows."""
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from urllib.parse import quote
 
+from orchestrator.methods import BASE
 from orchestrator.query.best import Answer, spec_entry
-from orchestrator.query.labels import trial_name
+from orchestrator.query.labels import bits_text, trial_name
+from orchestrator.query.rankings import rankings_of
 from orchestrator.query.runtimes import export_command
 from orchestrator.query.tables import Table
 from orchestrator.report.captions import (
@@ -18,9 +21,12 @@ from orchestrator.report.captions import (
 )
 from orchestrator.report.cells import escape, to_markdown
 from orchestrator.report.details import details, file_text
+from orchestrator.report.nights import Notice
 from orchestrator.store.location import Location
 from orchestrator.store.reader import Row
-from orchestrator.text import count
+from orchestrator.text import count, printable, shorten
+
+_MOST_REASONS = 20
 
 
 def recommendation(pick: Answer, plot: str, results: Location) -> str:
@@ -33,15 +39,22 @@ def recommendation(pick: Answer, plot: str, results: Location) -> str:
     ]
     if entry := spec_entry(pick.row):
         blocks.append(_fenced(entry, "yaml"))
-    if command := export_command(pick.row, pick.runtime, results):
+    if command := export_command(pick.row, pick.runtime, results, named=True):
         blocks += ["Export it:", _fenced(command, "sh")]
     blocks.append(f"![{ranking.metric.label} against {ranking.size_label}]({quote(plot)})")
     return "\n\n".join(blocks)
 
 
-def report(title: str, table: Table, recommendations: list[str], links: list[tuple[str, str]]) -> str:
+def report(
+    title: str,
+    table: Table,
+    recommendations: list[str],
+    links: list[tuple[str, str]],
+    nights: Sequence[Notice],
+    results: Location,
+) -> str:
     """Writes the whole file. Its notes refer to rows by the table's index column."""
-    blocks = [f"# {escape(title)}"]
+    blocks = [f"# {escape(title)}", *(_night(notice, table) for notice in nights)]
     if recommendations:
         blocks += ["## Recommendation", *recommendations, "## Results"]
     blocks += [to_markdown(table.rows), "## Notes"]
@@ -61,24 +74,45 @@ def report(title: str, table: Table, recommendations: list[str], links: list[tup
     sections = {
         "Functions": meanings,
         "Collapsed: in the table, but never ranked": _by_index(table, collapsed),
-        "Files, runtimes, KL by position and tasks": _details(table),
+        "Files, stored bits, runtimes, KL by position and tasks": _details(table),
         "About single rows": _by_index(table, noted),
         "Not up to date": _by_index(table, doubtful),
         "Failed": _unmeasured(table, "failed"),
         "Skipped": _unmeasured(table, "skipped"),
         "Pruned by a search": _unmeasured(table, "pruned"),
-        "See also": [f"[{escape(text)}]({quote(target)})" for text, target in links],
     }
     for heading, lines in sections.items():
         blocks += [f"### {heading}", _bullets(lines)] if lines else []
+    if commands := _export_commands(table, results):
+        blocks += ["### Export commands", _fenced("\n".join(commands), "sh")]
+    blocks += ["### See also", _bullets([f"[{escape(text)}]({quote(target)})" for text, target in links])]
     return "\n\n".join(blocks) + "\n"
+
+
+def _night(notice: Notice, table: Table) -> str:
+    places = {row["trial_key"]: f"Row {index}, " for index, row in enumerate(table.rows)}
+    reasons = [places.get(each.trial_key, "") + _brief({"error": each.text}) for each in notice.reasons]
+    when = f"{escape(notice.state.sweep)}, {notice.started_at:%Y-%m-%d %H:%M} UTC"
+    headline = f"**Night {notice.outcome}** ({when}): {notice.headline[0].lower()}{notice.headline[1:]}."
+    return "\n\n".join(filter(None, [headline, _bullets(shorten(reasons, _MOST_REASONS))]))
+
+
+def _export_commands(table: Table, results: Location) -> list[str]:
+    ranked = {row["trial_key"] for ranking in rankings_of(table) for row in ranking.rows}
+    return [
+        f"# Row {index}, {printable(trial_name(row))}\n{command}"
+        for index, row in enumerate(table.rows)
+        if row["trial_key"] in ranked and (command := export_command(row, None, results, named=True))
+    ]
 
 
 def _details(table: Table) -> list[str]:
     lines = []
     for index, row in enumerate(table.rows):
-        facts = [("File", text) for text in [file_text(row)] if text] + details(row)
-        if facts:
+        facts = [("File", text) for text in [file_text(row)] if text]
+        if row["bits_per_weight"] and row["method"] != BASE:
+            facts.append(("Stored bits per weight", bits_text(row)))
+        if facts := facts + details(row):
             said = " ".join(f"{what}: {text}." for what, text in facts)
             lines.append(escape(f"Row {index}, {trial_name(row)}. {said}"))
     return lines

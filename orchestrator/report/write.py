@@ -19,6 +19,7 @@ from orchestrator.report import captions, markdown
 from orchestrator.report.cells import to_tsv
 from orchestrator.report.charts import size_chart
 from orchestrator.report.history import HISTORY_COLUMNS, measurements_of
+from orchestrator.report.nights import table_notices
 from orchestrator.report.page import PageContext, asset, index_page, model_page, status_counts
 from orchestrator.store.files import safe_name
 from orchestrator.store.location import Location, locate
@@ -61,7 +62,7 @@ def write_reports(results: Location, models: Collection[str] | None = None) -> l
             made, summary = _files_of(stem, tables, past, states, str(results))
             files |= made
             written[stem] = {"files": list(made), **summary}
-        files[_INDEX] = index_page([entry for _, entry in sorted(written.items())], states)
+        files[_INDEX] = index_page([entry for _, entry in sorted(written.items())], states, results)
         folder.map(lambda name: (folder / name).write(files[name].encode(), durable=False), files)
         _remove_stale(folder, before, written)
         (folder / _WRITTEN).write(json.dumps(written, sort_keys=True).encode(), durable=False)
@@ -105,15 +106,17 @@ def _files_of(
     stems = [stem, *(f"{stem}/{settings[index]}" for index in range(1, len(tables)))]
     files: dict[str, str] = {}
     summaries = []
+    flagged: dict[str, str] = {}
     for table, own in zip(tables, stems, strict=True):
         here, name = posixpath.split(own)
         title = table.imported_from or table.model
+        nights = table_notices(table, states, past)
         recipes = (
             {} if table.imported_from else _recipes(table, {other.casefold() for other in settings.values()})
         )
         for recipe, (file, part) in recipes.items():
             files[f"{own}/{file}.md"] = markdown.report(
-                f"{title}: {recipe}", part, [], [("All trials", f"../{name}.md")]
+                f"{title}: {recipe}", part, [], [("All trials", f"../{name}.md")], nights, results
             )
             files[f"{own}/{file}.tsv"] = to_tsv(part.rows)
         others = [
@@ -131,7 +134,7 @@ def _files_of(
         links = [("The interactive report", f"{name}.html")]
         links += [(f"Recipe {recipe}", f"{name}/{file}.md") for recipe, (file, _) in recipes.items()]
         links += [(f"Setting {setting}", f"{path}.md") for setting, path in others]
-        files[f"{own}.md"] = markdown.report(title, table, recommendations, links)
+        files[f"{own}.md"] = markdown.report(title, table, recommendations, links, nights, results)
         files[f"{own}.tsv"] = to_tsv(table.rows)
 
         context = PageContext(
@@ -141,10 +144,12 @@ def _files_of(
             other_settings=[(setting, f"{path}.html") for setting, path in others],
             is_default=own == stem and not table.imported_from,
             states=states,
+            nights=nights,
             past=past,
             results=results,
         )
         files[f"{own}.html"] = model_page(table, picks, context)
+        flagged |= dict.fromkeys(table.flags, f"{own}.html")
         summaries.append(
             {
                 "title": title,
@@ -162,7 +167,7 @@ def _files_of(
                 ],
             }
         )
-    return files, summaries[0]
+    return files, summaries[0] | {"flagged": flagged}
 
 
 def _recipes(table: Table, reserved: set[str]) -> dict[str, tuple[str, Table]]:

@@ -20,13 +20,6 @@ onClick(".snippet button", async (button) => {
   setTimeout(() => (button.textContent = "Copy"), 2000);
 });
 
-onClick(".tabs button", (chosen) => {
-  all(".tabs button").forEach((button, index) => {
-    button.setAttribute("aria-pressed", button === chosen);
-    all(".board")[index].hidden = button !== chosen;
-  });
-});
-
 for (const select of all("select.recipe")) {
   select.addEventListener("input", () => {
     all(".heat", select.closest(".card")).forEach((map, index) => (map.hidden = index !== select.selectedIndex));

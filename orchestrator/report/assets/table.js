@@ -1,18 +1,24 @@
-// The table of all trials: its filter, its order, and finding a row.
+// The table of all trials: its filter, its order, and finding a row. Each trial is a tbody.
 const table = document.getElementById("trials");
-const rows = [...table.tBodies[0].rows];
+const rows = [...table.tBodies];
 const filters = document.getElementById("filters");
 
 // "4 bits" is one word, and the punctuation of a name is none.
 const wordsOf = (text) => text.toLowerCase().replace(/(\d)[\s-]+bits?\b/g, "$1bits").match(/[^\s,;:()]*[^\s,;:().]/g) ?? [];
-const labelsOf = (row) => [row.dataset.names, ...all("td:not(.n)", row).map((cell) => cell.textContent)];
-const texts = new Map(rows.map((row) => [row, wordsOf(labelsOf(row).join(" ")).join(" ")]));
+const runtimes = filters.dataset.runtimes.split(" ");
+const known = rows.map((row) => {
+  const said = all(".remark, .pill", row).map((each) => each.textContent);
+  return { row, names: wordsOf(row.dataset.names), text: wordsOf([row.dataset.labels, ...said].join(" ")).join(" ") };
+});
 
-// A word that some row holds whole is matched whole, so that comb_1 does not find comb_15.
+// A runtime, or a word that is some trial's name, matches names only and whole: woq does not find ao_woq, nor vllm a
+// note that vLLM rejects a trial. Any other word may begin a name, or stand anywhere in the labels and notes.
 function rowsWith(word) {
-  const whole = new RegExp(`(?<![a-z\\d])${word.replace(/[^\w]/g, "\\$&")}(?![a-z\\d])`);
-  const found = rows.filter((row) => whole.test(texts.get(row)));
-  return new Set(found.length ? found : rows.filter((row) => texts.get(row).includes(word)));
+  let found = known.filter(({ names }) => names.includes(word));
+  if (!found.length && !runtimes.includes(word)) {
+    found = known.filter(({ names, text }) => names.some((name) => name.startsWith(word)) || text.includes(word));
+  }
+  return new Set(found.map(({ row }) => row));
 }
 
 function filter() {
@@ -37,7 +43,7 @@ filter();
 const collator = new Intl.Collator("en", { numeric: true });
 function sort(heading) {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
-  for (const other of all("th", table)) other.removeAttribute("aria-sort");
+  for (const other of all("thead th", table)) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
   const compare = (a, b) => {
     if (!heading.classList.contains("n")) return sign * collator.compare(a.textContent.trim(), b.textContent.trim());
@@ -45,21 +51,32 @@ function sort(heading) {
     return x === undefined || y === undefined ? (x === undefined) - (y === undefined) : sign * (x - y);
   };
   const at = heading.cellIndex;
-  const sorted = [...rows].sort((a, b) => a.dataset.group - b.dataset.group || compare(a.cells[at], b.cells[at]));
-  table.tBodies[0].append(...sorted);
+  const sorted = [...rows].sort((a, b) => a.dataset.group - b.dataset.group || compare(a.rows[0].cells[at], b.rows[0].cells[at]));
+  table.append(...sorted);
+}
+
+function expand(row, open) {
+  row.querySelector(".name button").setAttribute("aria-expanded", open);
+  row.querySelector(".more").hidden = !open;
 }
 
 function reveal(key) {
   const row = rows.find((candidate) => candidate.dataset.trial === key);
+  if (!row) return;
   if (row.hidden) {
     filters.reset();
     filter();
   }
   for (const other of rows) other.classList.toggle("found", other === row);
-  row.tabIndex = -1;
-  row.focus({ preventScroll: true });
+  expand(row, true);
+  row.querySelector(".name button").focus({ preventScroll: true });
   row.scrollIntoView({ block: "center" });
 }
 
-onClick("#trials th", sort);
+onClick("#trials thead th", sort);
+onClick("#trials tbody .name", (name) => {
+  const row = name.closest("tbody");
+  expand(row, row.querySelector(".more").hidden);
+  row.scrollIntoView({ block: "nearest" });
+});
 onClick("tr[data-key]", (line) => reveal(line.dataset.key));

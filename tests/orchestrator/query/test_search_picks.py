@@ -42,7 +42,8 @@ def test_the_reports_recommend_what_the_release_wrote(tmp_path):
     sweep = Stored("fixtures-2d144a4").folder / "sweep"
     results = shutil.copytree(sweep / "results", tmp_path / "results")
     write_reports(results)
-    exported = re.findall(r"quantsweep export (\w+)", (results / "reports/model.md").read_text())
+    recommendations = (results / "reports/model.md").read_text().partition("## Results")[0]
+    exported = re.findall(r"quantsweep export (\w+)", recommendations)
     cards = [(sweep / export / "README.md").read_text() for export in ("auto-gguf", "auto-vllm")]
     assert [trial_id in card for trial_id, card in zip(exported, cards, strict=True)] == [True, True]
 

@@ -90,7 +90,9 @@ def test_a_runtime_gets_what_it_loads_and_the_command(results, runtime, name, fo
     out, (answer,) = best(results, *options).out, json.loads(best(results, *options, "--json").out)
     assert f"Ship {name}:" in out and "comb" not in out
     words = shlex.split(re.search("Export it: (.*)", out)[1])
-    assert words[2:] == [answer["best"]["trial_id"], "DIR", "--format", format, "--results", str(results)]
+    trial_id, rest = answer["best"]["trial_id"], ["--format", format, "--results", str(results)]
+    assert words[2:] == [trial_id, f"./m-{trial_id[:8]}", *rest]
+    assert shlex.split(answer["export_command"])[2:] == [trial_id, "DIR", *rest]
     assert ("Conditions in vllm: SM80 or later; tensor parallel (1 or 3)\n" in out) == (runtime == "vLLM")
 
 

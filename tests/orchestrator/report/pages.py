@@ -25,12 +25,13 @@ def texts(page, selector):
 
 
 def column(page, heading):
-    return texts(page, f"#trials td:nth-child({texts(page, '#trials th').index(heading) + 1})")
+    place = texts(page, "#trials thead th").index(heading) + 1
+    return texts(page, f"#trials tbody tr:first-child > :nth-child({place})")
 
 
 def shown_trials(page):
     return page.eval_on_selector_all(
-        "#trials tbody tr:not([hidden])", "rows => rows.map((r) => r.dataset.trial)"
+        "#trials tbody:not([hidden])", "rows => rows.map((r) => r.dataset.trial)"
     )
 
 

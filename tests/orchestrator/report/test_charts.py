@@ -79,14 +79,14 @@ def test_tab_reaches_every_chart_and_the_arrows_every_point(visit, tmp_path):
         while (tip := texts(page, ENTRIES)) and tip not in tips:
             tips.append(tip)
             page.keyboard.press("ArrowRight")
-        counts.append(len(tips))
+        counts += [len(tips)] if tips else []  # the links in tables are stops too
     size, bits, positions, heat, history = len(ROWS) - 1, 2, 9 + 5, len(PILE), 5 * 2
     assert counts == [size, bits, positions, heat, history, history, history]
 
     page.locator(CHARTS).first.focus()
     page.keyboard.press("End")
     page.keyboard.press("Enter")
-    assert found(page) == ROWS[1]["trial_key"] == page.get_attribute(":focus", "data-trial")
+    assert found(page) == ROWS[1]["trial_key"] == page.get_attribute("tbody:focus-within", "data-trial")
 
 
 @pytest.mark.parametrize("screen", ["desktop", pytest.param("phone", marks=pytest.mark.slow)])
@@ -136,6 +136,15 @@ def test_where_higher_is_better_collapsed_trials_lie_below(visit, tmp_path):
     (tmp_path / "old.tsv").write_text("\n".join(lines).replace(" ", "\t"))
     assert quantsweep("import", tmp_path / "old.tsv", "--results", tmp_path / "results").code == 0
     index = write_reports(tmp_path / "results")[-1]
-    chart = visit(index.parent / "imported" / "old.html").locator(CHARTS).first
+    page = visit(index.parent / "imported" / "old.html")
+    page.select_option("[name=limit]", "min-accuracy")
+    for least, heading in {
+        0.3: "Ship woq, 4 bits",
+        0.31: "Ship woq, 8 bits",
+        0.4: "Nothing reaches accuracy 0.4",
+    }.items():
+        page.fill("[name=budget]", str(least))
+        assert texts(page, ".verdict h2, .bound") == ["at least", heading]
+    chart = page.locator(CHARTS).first
     [(_, cross)] = places(chart, ".cross[data-key]")
     assert cross > max(y for _, y in places(chart, ".mark[data-key]")) + 10

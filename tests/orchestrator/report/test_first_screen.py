@@ -2,16 +2,23 @@
 
 import json
 import math
+import re
 import shlex
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import pytest
 
+from orchestrator.choice.goal import Goal
 from orchestrator.nightly import night
+from orchestrator.query.best import find_rankings, pick
+from orchestrator.query.rankings import KL
 from orchestrator.report import write_reports
+from orchestrator.report.choices import choices_of
 from orchestrator.store import read_manifests
 from orchestrator.store.nightly_state import editing, night_lock, read_states
+from quant.config.functions import POOL
 from tests.orchestrator.command import quantsweep
 from tests.orchestrator.query.test_shipping import VLLM, filed, shipping_rows, without_bits
 from tests.orchestrator.report.pages import copy, follow, page_of, texts
@@ -43,26 +50,34 @@ def on_first_screen(page, selector):
 
 
 @pytest.mark.parametrize(
-    ("runtime", "budgets", "different"),
+    ("runtime", "limit", "budgets", "different"),
     [
-        ("vllm", (109.9, 110, 164.99, 165), 2),
-        ("llama.cpp", (90.99, 91, 92, 101, 101.000001, 105, 120.5), 3),
-        pytest.param(None, (0, 91, 92, 101, 105, 108, 110, 120.5, 165, 1e9), 4, marks=pytest.mark.slow),
+        ("vllm", "max-size-mb", (109.9, 110, 164.99, 165), 2),
+        ("llama.cpp", "max-size-mb", (90.99, 91, 92, 101, 101.000001, 105, 120.5), 3),
+        (None, "max-bits", (4, 4.02, 5.95, 6.18, 7.09, 8.02), 3),
+        (None, "max-kl", (0, 0.0025, 0.02, 0.022, 0.0225, 0.06, 1), 5),
+        pytest.param(
+            None, "max-size-mb", (0, 91, 92, 101, 105, 108, 110, 120.5, 165, 1e9), 4, marks=pytest.mark.slow
+        ),
     ],
 )
-def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime, budgets, different):
+def test_every_budget_gets_the_answer_of_best(visit, tmp_path, runtime, limit, budgets, different):
     page = visit(page_of(tmp_path, close_calls()))
     page.locator(".option", has_text=runtime or "any").click()
+    page.select_option("[name=limit]", limit)
     picks = set()
     for budget in budgets:
         page.fill("[name=budget]", str(budget))
-        options = ["--results", tmp_path, "--max-size-mb", budget, *(["--for", runtime] if runtime else [])]
+        options = ["--results", tmp_path, f"--{limit}", budget, *(["--for", runtime] if runtime else [])]
         done, [heading] = quantsweep("best", *options), texts(page, f"{ANSWER} h2")
         if done.code:
-            assert "no working trial" in done.err and heading == f"Nothing fits in {budget} MB"
+            assert (
+                "no working trial" in done.err and heading.startswith("Nothing") and f" {budget}" in heading
+            )
             continue
         picks.add(heading)
-        assert f"\n{heading}: " in done.out
+        reason = texts(page, f"{ANSWER} > .pair p")[0].removeprefix("On text, ").partition(";")[0]
+        assert f"\n{heading}: {reason}, of " in done.out
         [export] = texts(page, f"{ANSWER} > .pair pre")
         assert f"Export it: {export}\n" in done.out or f"needs no export: {export}\n" in done.out
         for sentence in texts(page, f"{ANSWER} .caveat"):
@@ -83,8 +98,65 @@ def test_the_copied_commands_give_the_same_trial_whatever_the_names(visit, tmp_p
         [answer] = json.loads(quantsweep(*shlex.split(copy(page, ".best"))[1:], "--json").out)
         assert (answer["model"], answer["dataset"], answer["runtime"]) == (label, label, runtime)
         assert answer["best"]["bits"] == bits
-        export = ["export", answer["best"]["trial_id"], "DIR", "--format", "compressed-tensors"]
-        assert shlex.split(copy(page, ".export")) == ["quantsweep", *export, "--results", str(results)]
+        *export, folder = shlex.split(copy(page, f"{ANSWER} .export"))[:4]
+        assert export == ["quantsweep", "export", answer["best"]["trial_id"]]
+        assert re.fullmatch(r"\./\w[\w-]+", folder)
+        assert shlex.split(copy(page, f"{ANSWER} .export"))[-2:] == ["--results", str(results)]
+
+
+def test_every_limit_of_random_trials_gets_the_pick_and_the_ties_of_best(tmp_path):
+    random = np.random.default_rng(0)
+    rows = []
+    for function in POOL[:14]:
+        windows = 0.1 * random.lognormal(0, 0.2) * WINDOWS * random.lognormal(0, 0.15, len(WINDOWS))
+        made = comb(function.name, kl=float(windows.mean()), window_kl=windows.tolist())
+        rows.append(filed(made, random.uniform(90, 110), bits_per_weight=random.uniform(4, 6)))
+    store_run(tmp_path, rows)
+    (ranking,) = find_rankings(tmp_path, None, None, None)
+    steps, stand_ins = choices_of(ranking)[0].steps, 0
+    for name, column in {
+        "max_size_mb": "file_size_mb",
+        "max_bits": "bits_per_weight",
+        "max_kl": KL.column,
+    }.items():
+        for value in (made[column] for made in rows):
+            shown = [step for step in steps if step.limit.name == name and step.least <= value][-1].pick
+            right = pick(ranking, Goal(**{name: value}))
+            assert replace(shown, goal=right.goal, reason=right.reason) == right
+            stand_ins += right.instead_of is not None
+    assert stand_ins
+
+
+def test_the_address_keeps_the_question(visit, tmp_path):
+    other = [filed(row(bits=bits, dataset="z & y"), 20.0 * bits, VLLM) for bits in (4, 6, 8)]
+    file = page_of(tmp_path, [*shipping_rows(), *other])
+    page = visit(file)
+    page.get_by_role("button", name="z & y").click()
+    ask(page, "vllm", 0.7)
+    page.select_option("[name=limit]:visible", "max-kl")
+    page.locator("tr[data-key] a:visible").last.click()
+    assert page.url.endswith("#dataset=z+%26+y&for=vllm&max-kl=0.7")
+    page.reload()
+    assert texts(page, f"{ANSWER} h2") == ["Ship woq, 4 bits"]
+    assert page.input_value("[name=budget]:visible") == "0.7"
+    for address, heading in {
+        "for=llama.cpp&max-bits=5.5": "Ship gguf, Q4_K_M",
+        "max-size-mb=-1": "That is not a limit",
+        "dataset=gone&for=']&trial=gone&max-wer=1": "Ship gguf, 105MB",
+    }.items():
+        page.goto(f"{file.as_uri()}#{address}")
+        page.get_by_role("heading", name=heading).wait_for(timeout=10_000)
+
+
+def test_a_printed_size_fits_a_budget_of_that_figure(visit, tmp_path):
+    made = filed(row(bits_per_weight=4.0231), 105.44, VLLM)
+    page = visit(page_of(tmp_path, [made]))
+    shown = [page.inner_text("main"), (tmp_path / "reports/m.md").read_text()]
+    for text in (*shown, quantsweep("best", "--results", tmp_path).out):
+        assert set(re.findall(r"\b105\.\d+", text)) == {"105.5"}
+        assert set(re.findall(r"\b4\.0\d+", text)) == {"4.03"}
+    refusal = quantsweep("best", "--max-size-mb", 105.4, "--max-bits", 4.02, "--results", tmp_path).err
+    assert "are 4.03, scales" in refusal and "is 105.5 MB" in refusal
 
 
 def test_a_question_without_an_answer_says_what_to_do(visit, tmp_path):
@@ -95,7 +167,7 @@ def test_a_question_without_an_answer_says_what_to_do(visit, tmp_path):
     assert texts(page, f"{ANSWER} h2") == ["Nothing to ship for llama.cpp"]
     assert texts(page, f"{ANSWER} p")[0] in refusal
     ask(page, "vllm", -1)
-    assert texts(page, f"{ANSWER} h2") == ["That is not a size"]
+    assert texts(page, f"{ANSWER} h2") == ["That is not a limit"]
     ask(page, "vllm", 110)
     for budget, made in [("110.1", rows[0]), ("165", rows[1])]:
         page.tap(f"{ANSWER} [data-budget]")
@@ -173,6 +245,24 @@ def test_the_last_night_and_the_pick_share_a_phones_first_screen(
         assert texts(page, ".night li") == [f"m on text: woq, 5 bits: {ERROR}"]
     follow(page, "All models")
     assert headline in texts(page, ".night h2")[0]
+
+
+def test_a_trial_that_broke_a_gate_is_marked_and_linked_and_the_markdown_tells(visit, nightly, tmp_path):
+    broken = [GOOD[2], row(bits=3, status="failed", error="boom")]
+    assert nightly(*GOOD[:2], *broken, gates=[{"bits": [3, 4], "max_kl": 0.1}]) == 3
+    page = visit(tmp_path / "reports" / "index.html", "phone")
+    page.tap(".night summary")
+    with page.expect_event("load"):
+        page.get_by_role("link", name="is above 0.1").tap()
+    assert page.get_attribute("#trials .found", "data-trial") == broken[0]["trial_key"]
+    page.tap(".night summary")
+    page.get_by_role("link", name="cannot pass").tap()
+    assert page.get_attribute("#trials .found", "data-trial") == broken[1]["trial_key"]
+    assert 0 < page.locator("#trials .found").bounding_box()["y"] < page.viewport_size["height"]
+    assert texts(page, "#trials .pill.flagged") == ["broken gate"] * 2
+    above = (tmp_path / "reports" / "m.md").read_text().partition("## Recommendation")[0]
+    assert re.search(r"\*\*Night failed\*\* \(s, .*\): 2 broken gates", above)
+    assert "- Row 0, m on text: woq, 4 bits: KL 0.64000 is above 0.1" in above
 
 
 def test_an_accepted_night_is_not_said_to_have_found_nothing(nightly, tmp_path):

@@ -176,7 +176,7 @@ def test_runs_that_report_at_once_show_each_trial_once(tmp_path):
 def test_thin_results_still_get_a_report(tmp_path, rows):
     reports = reported(tmp_path, rows, rows)
     assert len(tsv(reports / "m.tsv")) == sum(r["status"] in ("ok", "collapsed") for r in rows)
-    assert (reports / "m.html").read_text().count("<tr data-trial") == len(rows)
+    assert (reports / "m.html").read_text().count("<tbody data-trial") == len(rows)
 
 
 def test_report_refuses_a_folder_without_results(tmp_path):
