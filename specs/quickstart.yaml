@@ -1,11 +1,10 @@
-# A real small model on text that ships with Python: a few minutes on two cores.
+# A real small model on text that ships with Python: a minute or two on a CPU.
 name: quickstart
 models:
   - HuggingFaceTB/SmolLM2-135M
 datasets:
   - pydoc
-eval: {window: 512, max_tokens: 4096}
+eval: {window: 256, max_tokens: 2048}
 methods:
-  - {method: woq, bits: [4, 6, 8]}
-  - {method: ao_woq, bits: [4, 8]}
-  - {method: comb, function: asinh, params: nlr, bits: [4, 6]}
+  - {method: woq, bits: [4, 6, 8], group_size: 64}
+  - {method: comb, function: asinh, bits: 4}

@@ -83,11 +83,15 @@ def test_every_command_works_from_another_folder_and_each_file_fits(visit, tmp_p
             picks.add(key)
     assert len(picks) >= 4
 
-    others = set(page.locator("code").all_text_contents())
-    assert {command.split()[1] for command in others} == {"compare", "nightly"}
-    for command in sorted(others):
-        done = typed(command.replace("SPEC", f"{shlex.quote(str(home / 'sweep.yaml'))} --in-process"))
+    spec = f"{shlex.quote(str(home / 'sweep.yaml'))} --in-process"
+    others = {
+        command.split()[1]: command.replace("SPEC", spec)
+        for command in page.locator("code").all_text_contents()
+    }
+    assert others.keys() == {"compare", "nightly", "run"}
+    for done in (typed(others["compare"]), typed(others["nightly"])):
         assert done.code == 3 and "is above 1e-09" in done.out + done.err, done
+    assert typed(others["run"], "--only", "method=comb").code == 0
     assert not Path("results").exists()
 
     # The same file has the same width, whoever made it.
