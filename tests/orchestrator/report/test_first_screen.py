@@ -98,10 +98,10 @@ def test_the_copied_commands_give_the_same_trial_whatever_the_names(visit, tmp_p
         [answer] = json.loads(quantsweep(*shlex.split(copy(page, ".best"))[1:], "--json").out)
         assert (answer["model"], answer["dataset"], answer["runtime"]) == (label, label, runtime)
         assert answer["best"]["bits"] == bits
-        *export, folder = shlex.split(copy(page, f"{ANSWER} .export"))[:4]
-        assert export == ["quantsweep", "export", answer["best"]["trial_id"]]
-        assert re.fullmatch(r"\./\w[\w-]+", folder)
-        assert shlex.split(copy(page, f"{ANSWER} .export"))[-2:] == ["--results", str(results)]
+        words = shlex.split(copy(page, f"{ANSWER} .export"))
+        assert re.fullmatch(r"\./\w[\w-]+", words.pop(3))
+        export = ["export", answer["best"]["trial_id"], "--format", "compressed-tensors"]
+        assert words == ["quantsweep", *export, "--results", str(results)]
 
 
 def test_every_limit_of_random_trials_gets_the_pick_and_the_ties_of_best(tmp_path):
