@@ -11,7 +11,7 @@ from quant.formats.floats import FloatWeight
 from quant.formats.packed import PackedWeight
 from quant.formats.torchao import Fp8Weight, Int8Weight
 from quant.formats.uniform import UniformFormat
-from quant.packing import decode_scale, pack, unpack
+from quant.packing import decode_scale, pack
 from quant.stored import StoredWeight, narrowed
 from quant.targets.compressed.schemes import Scheme
 from quant.targets.safetensors_file import Shapes
@@ -74,10 +74,10 @@ def tensors(stored: StoredWeight, scheme: Scheme, rows: Tensor, dtype: torch.dty
     """Some rows of a weight as a layer of the checkpoint, in host memory."""
     weight: Any = unwrapped(stored)
     parts = {name: part.cpu() for name, part in weight.named_buffers()}
-    codes, scale = parts["qdata" if "qdata" in parts else "codes"], parts["scale"][rows]
-    codes = codes.view(torch.uint8)[rows]
+    codes = parts["qdata" if "qdata" in parts else "codes"].view(torch.uint8).index_select(0, rows)
+    scale = parts["scale"].index_select(0, rows)
     if isinstance(weight, PackedWeight):
-        codes, scale = unpack(codes, weight.bits, weight.columns), decode_scale(scale)
+        scale = decode_scale(scale)
     elif isinstance(weight, Int8Weight):
         codes = codes + 128
     elif isinstance(weight, FloatWeight) and scheme.bits == 8:
@@ -85,11 +85,13 @@ def tensors(stored: StoredWeight, scheme: Scheme, rows: Tensor, dtype: torch.dty
 
     found = {"weight_scale": narrowed(scale, dtype) if scale.is_floating_point() else scale}
     if scheme.container == "pack-quantized":
-        found["weight_packed"] = _words(codes, scheme.bits)
-        found["weight_shape"] = torch.tensor(codes.shape)
+        found["weight_packed"] = _words(codes, weight.columns * scheme.bits)
+        found["weight_shape"] = torch.tensor([len(rows), weight.columns])
         if not scheme.symmetric:  # packed down the rows
-            found["weight_zero_point"] = _words(parts["zero"][rows].T, scheme.bits).T
+            zeros = pack(parts["zero"][rows].T.contiguous(), scheme.bits)
+            found["weight_zero_point"] = _words(zeros, len(rows) * scheme.bits).T
     elif scheme.bits == 8:
+        codes = codes[:, : weight.columns]
         found["weight"] = (
             (codes - 128).view(torch.int8) if scheme.number == "int" else codes.view(torch.float8_e4m3fn)
         )
@@ -106,8 +108,9 @@ def tensors(stored: StoredWeight, scheme: Scheme, rows: Tensor, dtype: torch.dty
     return {name: tensor.contiguous() for name, tensor in found.items()}
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """The library packs a row into int32s from the low bits up, which is our own stream of bytes."""
-    count = -(-codes.shape[1] * bits // 32)
-    whole = torch.nn.functional.pad(codes, (0, -codes.shape[1] % 32)).contiguous()
-    return pack(whole, bits).view(torch.int32)[:, :count]
+def _words(packed: Tensor, row_bits: int) -> Tensor:
+    """The library packs a row into int32s from the low bits up, which is our own stream with other padding."""
+    count = -(-row_bits // 32)
+    if missing := 4 * count - packed.shape[1]:
+        packed = torch.nn.functional.pad(packed, (0, missing))
+    return packed.flatten().view(torch.int32).view(-1, count)
