@@ -3,14 +3,17 @@
 import functools
 import importlib
 import subprocess
+from collections.abc import Callable, Hashable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from quant.errors import DeviceError
-from quant.formats.kernels.operands import Packed
+from quant.formats.kernels import checks, trust
+from quant.formats.kernels.operands import Packed, operands
 from quant.stored import narrowed
 
 FUSED_TOKENS = 4
@@ -22,10 +25,11 @@ _OLDEST_GPU = (8, 0)  # the oldest compute capability that Triton supports
 
 def linear(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x · Wᵀ + bias in x's type, and sets `weight.kernel` to the name of the kernel that ran."""
-    backend = _backend(weight, x.device, x.dtype)
+    fused = 0 < x.numel() <= FUSED_TOKENS * weight.columns and not _differentiated(x, bias)
+    backend = _backend(weight, x.device, x.dtype, fused, bias)
     if backend is None:
         ran, out = "plain", functional.linear(x, narrowed(weight.restore_plain(), x.dtype), bias)
-    elif 0 < x.numel() <= FUSED_TOKENS * weight.columns and not _differentiated(x, bias):
+    elif fused:
         ran, out = backend.name(), backend.multiply(weight, x, bias)
     else:
         ran, out = f"{backend.name()}-restore", _by_blocks(backend, weight, x, bias)
@@ -64,16 +68,58 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _backend(weight: Packed, device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+def triton_serves(
+    kernel: str,
+    device: torch.device,
+    variant: Hashable,
+    check: Callable[[], str | None],
+    forced: bool = False,
+) -> bool:
+    """Whether Triton runs on this device, and a variant of a kernel has passed its `check` there.
+
+    If not, the caller takes the plain path, which is noted. If the kernel is `forced`, this raises instead.
+    """
+    cause = triton_obstacle(device) or trust.fault(kernel, device, variant, check)
+    if cause and forced:
+        raise DeviceError(cause)
+    if cause and device.type == "cuda":
+        trust.note_plain_path(cause)
+    return not cause
+
+
+def block_rounder(columns: Any, plain: checks.Rounder) -> Callable[[int, Tensor], None]:
+    """Returns the function that rounds a block of `quant.algorithms.gptq.Columns`: Triton's, or else `plain`'s."""
+
+    def kernel(columns: Any) -> Callable[[int, Tensor], None]:
+        return functools.partial(_load("gpu.rounding").round_block, columns)
+
+    check = functools.partial(checks.rounding, kernel, plain, columns)
+    served = not columns.weight.is_cpu and triton_serves(
+        "GPTQ rounding", columns.weight.device, checks.rounding_variant(columns), check
+    )
+    return (kernel if served else plain)(columns)
+
+
+def _backend(
+    weight: Packed, device: torch.device, dtype: torch.dtype, fused: bool = False, bias: Tensor | None = None
+) -> ModuleType | None:
     """Returns the compiled back end, or None for the plain path, which `torch.compile` can trace."""
     if weight.kernel_choice == "plain" or dtype is torch.float64 or torch.compiler.is_compiling():
         return None
     if weight.kernel_choice == "auto" and device.type == "cpu":
         return _load("cpu")
-    obstacle = triton_obstacle(device)
-    if obstacle and weight.kernel_choice == "triton":
-        raise DeviceError(obstacle)
-    return None if obstacle else _load("gpu")
+
+    def check() -> str | None:
+        operands(weight, device, None, bias)  # a caller's mistake is not the kernel's
+        if fused:
+            return checks.multiplying(_load("gpu"), weight, dtype, bias)
+        return checks.restoring(_load("gpu"), weight, dtype)
+
+    held = weight._buffers
+    form = weight.bits, weight.group_size, weight.function, held["zero"] is None, held["column_scale"] is None
+    variant = weight.rows, weight.columns, form, dtype, bias.dtype if fused and bias is not None else None
+    kernel, forced = "decoding" if fused else "restoring", weight.kernel_choice == "triton"
+    return _load("gpu") if triton_serves(kernel, device, variant, check, forced) else None
 
 
 @functools.cache

@@ -24,6 +24,8 @@ class Packed(Protocol):
 
     def restore_plain(self) -> Tensor: ...
 
+    def restore_rows(self, index: Tensor) -> Tensor: ...
+
 
 def operands(
     weight: Packed, device: torch.device, x: Tensor | None = None, bias: Tensor | None = None
