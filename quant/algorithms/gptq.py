@@ -5,7 +5,6 @@ Everything here takes one matrix, or several experts at once. Each tensor then h
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -204,11 +203,7 @@ class HessianFactor:
 
 
 def _block_rounder(columns: Columns) -> Callable[[int, Tensor], None]:
-    if columns.weight.is_cpu or kernels.triton_obstacle(columns.weight.device):
-        return _plain_rounder(columns)
-    from quant.formats.kernels.gpu.rounding import round_block
-
-    return partial(round_block, columns)
+    return kernels.block_rounder(columns, _plain_rounder)
 
 
 def _plain_rounder(columns: Columns) -> Callable[[int, Tensor], None]:

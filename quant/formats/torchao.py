@@ -12,7 +12,7 @@ from torchao.quantization import Float8Tensor, Int4TilePackedTo4dTensor, Int8Ten
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import SubclassTensorArgs
 
 from quant.errors import DeviceError
-from quant.formats.kernels import triton_obstacle
+from quant.formats.kernels import checks, triton_serves
 from quant.packing import pack, unpack
 from quant.stored import StoredWeight, narrowed
 
@@ -163,14 +163,36 @@ class Int4Weight(AoWeight):
 
     def restore_as(self, dtype: torch.dtype) -> Tensor:
         """The matrix, rounded once to this type as in CUDA's kernel. With Triton it takes one launch."""
-        device = self.qdata.device
-        if device.type == "cpu" or dtype not in (torch.float32, torch.bfloat16) or triton_obstacle(device):
-            scale, zero = self._numbers().float().transpose(0, 1).split(1, dim=-1)
-            codes = self._codes().reshape(self.rows, -1, self.group_size)
-            return narrowed(((codes.float() - 8) * scale + zero).flatten(1), dtype)
+        self._check_device()
+        if not self.qdata.is_cpu and dtype in (torch.float32, torch.bfloat16):
+            variant, check = (
+                (self.columns, self.group_size, dtype),
+                functools.partial(self._check_kernel, dtype),
+            )
+            if triton_serves("torchao's int4", self.qdata.device, variant, check):
+                return self._by_kernel(dtype)
+        return narrowed(self.restore_plain(), dtype)
+
+    def restore_plain(self) -> Tensor:
+        scale, zero = self._numbers().float().transpose(0, 1).split(1, dim=-1)
+        codes = self._codes().reshape(self.rows, -1, self.group_size)
+        return ((codes.float() - 8) * scale + zero).flatten(1)
+
+    def _check_kernel(self, dtype: torch.dtype) -> str | None:
+        """Compares the kernel with the plain path on the first two bands of rows."""
+        rows, tile = 2 * _CUDA_BAND_ROWS, self.scale_and_zero.shape[1] // len(self.qdata)
+        parts = {
+            "qdata": self.qdata[: rows // tile],
+            "scale_and_zero": self.scale_and_zero[:, :rows].contiguous(),
+        }
+        top = Int4Weight(min(rows, self.rows), self.columns, self.bits, self.group_size, **parts)
+        plain = top.restore_plain()
+        return checks.difference(top._by_kernel(dtype), plain, 1e-6 * plain.abs().amax(dim=1, keepdim=True))
+
+    def _by_kernel(self, dtype: torch.dtype) -> Tensor:
         from quant.formats.kernels.gpu.shuffled import shuffled_call
 
-        self._check_device()
+        device = self.qdata.device
         places = _int4_places(_CUDA_BAND_ROWS, self._padded_columns(), device)
         out = self.qdata.new_empty((self.rows, self.columns), dtype=dtype)
         shuffled_call(self.qdata, places, self.scale_and_zero, self.group_size, out).run(device)

@@ -22,6 +22,7 @@ from quant.data import Data
 from quant.data.identity import fingerprint_for
 from quant.data.mixed import Amount
 from quant.errors import DeviceError, InputError, QuantsweepError, UnsupportedError
+from quant.formats.kernels.trust import noting
 from quant.metrics.latency import synchronize
 from quant.metrics.tasks import load_tasks, score_tasks
 from quant.models.footprint import USABLE_SHARE
@@ -77,6 +78,8 @@ class Session:
         self._loaded: LoadedModel | None = None
         self._checked_tasks: set[tuple[object, ...]] = set()
         self._timeline = Timeline()
+        self._kernel_notes: dict[str, dict[str, str]] = {}
+        """By the untuned trial's id, since a row's weights may have been rounded in an earlier call."""
 
     @property
     def progress(self) -> Progress | None:
@@ -91,7 +94,8 @@ class Session:
         self._timeline = Timeline(partial(synchronize, self.device))
         torch.manual_seed(trial.seed)
         try:
-            with recording(self._timeline):
+            notes = self._kernel_notes.setdefault(trial.untuned.trial_id, {})
+            with recording(self._timeline), noting(notes):
                 yield loaded
         finally:
             self._timeline.progress = None
@@ -200,6 +204,8 @@ class Session:
         else:
             with phase("probe"):
                 evaluator.probe(row, model)
+        for sentence in self._kernel_notes[planned.untuned.trial_id].values():
+            row.note(sentence)
 
         seconds = self._timeline.seconds
         row.load_s, row.reference_s, row.probe_s = seconds["load"], seconds["reference"], seconds["probe"]
