@@ -79,11 +79,11 @@ def this_machine(with_gpus: bool = True, models: Collection[ResolvedModel] = ())
     statistics, held = cache_dir() / "statistics", 0
     with contextlib.suppress(OSError):  # a worker may be removing some
         held = sum(path.stat().st_size for path in statistics.glob("*/*"))
-    disks = _disk(hub_cache()) if any(downloads.values()) else None, _disk(statistics, held)
+    disks = disk_of(hub_cache()) if any(downloads.values()) else None, disk_of(statistics, held)
     return Machine(socket.gethostname(), cpu_name(), library_versions(), gpus, *disks, downloads)
 
 
-def _disk(folder: Path, reclaimable: int = 0) -> Disk | None:
+def disk_of(folder: Path, reclaimable: int = 0) -> Disk | None:
     """Returns the room for a folder, which need not exist yet, or None if that cannot be found out."""
     for existing in (folder, *folder.parents):
         with contextlib.suppress(OSError):

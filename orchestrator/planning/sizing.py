@@ -63,7 +63,7 @@ def make_request(
     if device == "cuda" or (resources.device == "cpu" and resources.gpus):
         return Request(device, resources.gpus or 1, resources.cpus or 0, resources.accelerator_type)
     nodes = [node for node in nodes if node.cpus >= 1]
-    if resources.cpus or not nodes:
+    if resources.cpus or not nodes or not trials:
         return Request(device, 0, resources.cpus or 1)
     need = worker_bytes(trials)
 
