@@ -27,6 +27,9 @@ from tests.pretend_cuda import NAME, pretend_cuda
 from tests.tiny import tiny_model, tiny_trial, write_audio
 
 EVAL = {"window": 32, "max_tokens": 128}
+# One of its layers is wide enough for GGUF's K-quants.
+MODEL = dict(intermediate_size=256, num_hidden_layers=1, max_position_embeddings=128)
+MODEL |= dict(dtype="bfloat16", tie_word_embeddings=True)
 NEEDED = {"function": "asinh", "type": "Q4_K_M"}
 # How to try each setting that is neither a flag nor a choice, or that needs others. None takes a setting away.
 TRIED = {
@@ -38,7 +41,7 @@ TRIED = {
     "target_bits": {"target_bits": 4.5, "bits": None},
     "allowed_bits": {"allowed_bits": "4+8", "target_bits": 6, "bits": None},
     "type": {"type": "IQ2_M"},
-    "target_mb": {"target_mb": 0.4, "bits": None, "type": None},
+    "target_mb": {"target_mb": 0.11, "bits": None, "type": None},
     "tune": {"tune": 2},
     "static_activations": {"static_activations": True, "activations": "int8"},
     "smoothquant": {"smoothquant": 0.5, "activations": "int8"},
@@ -95,10 +98,9 @@ def example_of(container):
 def files(tmp_path_factory):
     """A model that every format takes, a text to score and one to calibrate on."""
     folder = tmp_path_factory.mktemp("pretend")
-    sizes = dict(hidden_size=256, intermediate_size=256, num_hidden_layers=1, max_position_embeddings=128)
-    model = tiny_gguf_model(folder / "model", dtype="bfloat16", tie_word_embeddings=True, **sizes)
+    model = tiny_gguf_model(folder / "model", **MODEL)
     for seed in (0, 1):
-        (folder / f"{seed}.txt").write_text(sample_text(seed, words=2000))
+        (folder / f"{seed}.txt").write_text(sample_text(seed, words=1000))
     return model, folder / "0.txt", folder / "1.txt"
 
 
@@ -108,6 +110,7 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "0")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr("quant.metrics.latency.STEPS", 3)  # times mean nothing here
 
 
 def measure(device, *paths, eval=EVAL, device_bytes=None, **settings):
@@ -196,9 +199,10 @@ def test_a_sweeps_row_exports_and_so_does_a_model_on_the_device(format, files):
 def test_auto_picks_exports_and_verifies(runtime, files, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_LLAMA_CPP", ".")  # its programs are slow, and would not run on the device
     own = ["--data", files[1], "--only-data"]
+    model = tiny_gguf_model(Path("wider"), hidden_size=128, **MODEL) if RUNTIMES[runtime].limits else files[0]
     with pretend_cuda():
         done = quantsweep(
-            "auto", files[0], "--for", runtime, *own, "--effort", "low", "--out", "pick", "--in-process"
+            "auto", model, "--for", runtime, *own, "--effort", "low", "--out", "pick", "--in-process"
         )
     assert done.code == 0, done.err
     rows = load_results("results")

@@ -128,12 +128,16 @@ class Cluster:
         warnings = sizing.check_fit(self.request, workers, self._nodes, trials)
         for warning in warnings + disk.check_disk(self.usable(self._nodes), trials):
             self._warn(warning)
+        self.start_ray(max(workers.values(), default=0))
+
+    def start_ray(self, workers: int) -> None:
+        """Starts a private Ray for so many workers, unless this run joins a cluster or stays in this process."""
         if not self.local or self.options.in_process:
             return
         node = self._nodes[0]
         # Ray starts an idle process for each of its CPUs, so it is told of one for each worker.
         self._stack.enter_context(
-            embedded_ray(workers[node.id], int(node.gpus) if self.request.gpus else 0, self.device == "cpu")
+            embedded_ray(workers, int(node.gpus) if self.request.gpus else 0, self.device == "cpu")
         )
         if self.request.accelerator_type:
             named = [replace(node, accelerators=seen.accelerators) for seen in joined.alive_nodes()]
@@ -155,7 +159,7 @@ class Cluster:
             self.device,
             self.options.session,
             threads=None if self.options.in_process else self.request.threads(node),
-            cache_bytes=sizing.cache_bytes(node, self.workers_on(node), self.trials),
+            cache_bytes=sizing.cache_bytes(node, self.workers_on(node), self.trials) if self.trials else None,
             device_share=self.request.gpus if self.device == "cuda" else 1.0,
             environment={"HOME": str(Path.home())} if self.local and not self.options.in_process else {},
             defaults={name: os.environ[name] for name in _FORWARDED if name in os.environ},

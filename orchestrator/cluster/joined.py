@@ -6,15 +6,16 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.cluster.embedded import environment, silenced_ray
 from orchestrator.planning.machine import Machine, Node, this_machine
 from quant.config.model import ResolvedModel
 from quant.errors import DeviceError, InputError
 
+T = TypeVar("T")
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
 _CONNECT_SECONDS = 5
 _PROBE_SECONDS = 60
@@ -116,25 +117,34 @@ def _probe(with_gpus: bool, models: Collection[ResolvedModel]) -> Machine | str:
 
 def probe(nodes: Collection[Node], with_gpus: bool, models: Collection[ResolvedModel] = ()) -> list[str]:
     """Fills in each node's `machine`, so that stored rows are found before any worker starts, and returns warnings."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    task = ray.remote(num_cpus=0, max_retries=0)(_probe)
-    asked = {
-        task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(
-            with_gpus, models
-        ): node
-        for node in nodes
-    }
-    answered = ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0] if asked else []
     warnings = []
-    for reference, node in asked.items():
-        try:
-            answer = ray.get(reference) if reference in answered else "it does not answer"
-        except ray.exceptions.RayError as error:
-            answer = str(error).strip().splitlines()[-1]
+    for node, answer in ask_each(nodes, _probe, with_gpus, models):
         if isinstance(answer, Machine):
             node.machine = answer
         else:
             warnings.append(f"cannot inspect the node {node.name}: {answer}")
     return warnings
+
+
+def on_node(node: Node) -> Any:
+    """The `scheduling_strategy` of a task or an actor that must run on this node."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node.id, soft=False)
+
+
+def ask_each(
+    nodes: Collection[Node], function: Callable[..., T], *arguments: Any, seconds: float = _PROBE_SECONDS
+) -> Iterator[tuple[Node, T | str]]:
+    """Calls a function on all the nodes at once, however busy. Gives each node's answer, or why there is none."""
+    import ray
+
+    task = ray.remote(num_cpus=0, max_retries=0)(function)
+    asked = {task.options(scheduling_strategy=on_node(node)).remote(*arguments): node for node in nodes}
+    answered = ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0] if asked else []
+    for reference, node in asked.items():
+        try:
+            answer = ray.get(reference) if reference in answered else "it does not answer"
+        except ray.exceptions.RayError as error:
+            answer = str(error).strip().splitlines()[-1]
+        yield node, answer

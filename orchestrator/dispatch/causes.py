@@ -6,7 +6,7 @@ import re
 import socket
 
 from orchestrator.redact import redact
-from orchestrator.tasks import WorkerInfo
+from orchestrator.tasks import Outcome, WorkerInfo
 
 _TAIL_BYTES = 8000
 
@@ -26,6 +26,13 @@ def death_cause(error: Exception) -> str:
     if "SYSTEM_ERROR" in text or "process has died" in text:
         return "its process ended abruptly: a crash, a signal, or the kernel's out-of-memory killer"
     return redact(text.strip().splitlines()[-1] if text.strip() else kind)[:500]
+
+
+def death_outcome(error: Exception, worker: WorkerInfo) -> Outcome:
+    """The outcome of a call whose worker died."""
+    if (cause := death_cause(error)).startswith("out of memory"):
+        return Outcome(fault="memory", error=cause, log=last_words(worker))
+    return Outcome(fault="crash", error=f"the worker died: {cause}", log=last_words(worker))
 
 
 def last_words(worker: WorkerInfo) -> str:

@@ -10,7 +10,7 @@ import ray
 
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runner
-from orchestrator.dispatch.causes import death_cause, last_words
+from orchestrator.dispatch.causes import death_outcome
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
 from orchestrator.tasks import Hardware, Outcome, Task
@@ -137,12 +137,7 @@ class Dispatcher(Runner):
         except ray.exceptions.RayError as error:
             if self._interrupts.requested:
                 return  # a signal to the whole process group ends workers too; the trial is not at fault
-            cause = death_cause(error)
-            if cause.startswith("out of memory"):
-                outcome = Outcome(fault="memory", error=cause)
-            else:
-                outcome = Outcome(fault="crash", error=f"the worker died: {cause}")
-            outcome.log = last_words(member.info)
+            outcome = death_outcome(error, member.info)
         self._conclude(member, outcome)
 
     def _end_overdue(self) -> None:

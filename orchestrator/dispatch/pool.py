@@ -8,6 +8,7 @@ from typing import Any, Literal
 import ray
 
 from orchestrator.cluster.cluster import Cluster
+from orchestrator.cluster.joined import on_node
 from orchestrator.dispatch.causes import death_cause
 from orchestrator.dispatch.worker import Worker
 from orchestrator.planning.machine import Node
@@ -43,6 +44,8 @@ class Member:
     question: Any = None
     """The reference of an unanswered question about its current task's progress."""
     asked: float = 0.0
+    failure: str | None = None
+    """Why it did not start."""
 
 
 class Pool:
@@ -59,7 +62,7 @@ class Pool:
         self._wait_timeout = wait_timeout
         self._cluster, self._limit, self._wait, self._note = cluster, limit, wait, note
         as_actor = ray.remote(max_restarts=0, max_task_retries=0, concurrency_groups={PROGRESS_GROUP: 1})
-        self._actor_class = as_actor(Worker).options(**cluster.actor_options())
+        self._actor_class = as_actor(Worker)
         self.members: list[Member] = []
         self.nodes: list[Node] = []
         """The nodes that have room for a worker."""
@@ -76,12 +79,20 @@ class Pool:
         room = self.capacity if self._cluster.local else self.capacity + max(_SPARE_DEMAND, self.capacity)
         wanted = min(min(tasks, self._limit or tasks) + broken + barred, room)
         while len(self.members) < wanted:
-            actor = self._actor_class.remote()
-            self.members.append(Member(actor, awaited=actor.locate.remote()))
+            self.add()
         for state in ("pending", "starting"):
             for member in [member for member in reversed(self.members) if member.state == state]:
                 if len(self.members) > wanted:
                     self.release(member)
+
+    def add(self, node: Node | None = None) -> Member:
+        """Asks Ray for one more worker, on this node or on any."""
+        if not self._surveyed:
+            self._survey()
+        place = {"scheduling_strategy": on_node(node)} if node and not self._cluster.local else {}
+        actor = self._actor_class.options(**self._cluster.actor_options(), **place).remote()
+        self.members.append(member := Member(actor, awaited=actor.locate.remote(), node=node))
+        return member
 
     def advance(self, member: Member) -> None:
         """Takes a worker through its start, now that its last call has ended."""
@@ -153,13 +164,14 @@ class Pool:
 
     def _broke(self, member: Member, outcome: Outcome) -> None:
         assert member.node is not None
-        member.state = "broken"
+        member.state, member.failure = "broken", outcome.error
         self._last_failure = f"a worker on {member.node.name} cannot start: {outcome.error}"
         if len(self.members) > 1:
             self._note(self._last_failure)
 
     def _died_at_start(self, member: Member, cause: str) -> None:
         self.release(member)
+        member.failure = f"it died as it started: {cause}"
         self._deaths += 1
         where = f" on {member.node.name}" if member.node else ""
         working = any(other.state == "ready" for other in self.members)

@@ -99,6 +99,12 @@ class Worker:
         self._stage = "idle"
         return outcome
 
+    def ask(self, method: str, *arguments: Any) -> Outcome:
+        """Calls a method of the session that needs no trial."""
+        with _reporting(capture=True) as outcome:
+            outcome.value = getattr(self._session, method)(*arguments)
+        return outcome
+
     def progress(self) -> Progress | None:
         """How far the current task is. It is called from another thread, and so only reads."""
         if self._stage != "working":

@@ -129,8 +129,12 @@ def test_lack_of_memory_is_not_held_against_a_kernel():
         assert trust.fault("any", torch.device("cuda"), 0, lambda: None) is None
 
 
-def test_each_row_that_took_the_plain_path_says_so(stand_ins, llama_dir, text_file, calibration_file, caplog):
+def test_each_row_that_took_the_plain_path_says_so(
+    stand_ins, llama_dir, text_file, calibration_file, caplog, monkeypatch
+):
     from quant.runtime.session import Session
+
+    monkeypatch.setattr("quant.metrics.latency.STEPS", 3)
 
     def arguments(**settings):
         given = {"window": 16, "max_tokens": 64}
