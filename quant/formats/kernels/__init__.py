@@ -25,7 +25,9 @@ _OLDEST_GPU = (8, 0)  # the oldest compute capability that Triton supports
 
 def linear(weight: Packed, x: Tensor, bias: Tensor | None) -> Tensor:
     """Returns x · Wᵀ + bias in x's type, and sets `weight.kernel` to the name of the kernel that ran."""
-    fused = 0 < x.numel() <= FUSED_TOKENS * weight.columns and not _differentiated(x, bias)
+    # A traced program must not come to depend on the number of tokens.
+    few = not torch.compiler.is_compiling() and 0 < x.numel() <= FUSED_TOKENS * weight.columns
+    fused = few and not _differentiated(x, bias)
     backend = _backend(weight, x.device, x.dtype, fused, bias)
     if backend is None:
         ran, out = "plain", functional.linear(x, narrowed(weight.restore_plain(), x.dtype), bias)

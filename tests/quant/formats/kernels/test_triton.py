@@ -18,6 +18,12 @@ from tests.quant.formats.kernels.weights import (
 triton = pytest.importorskip("triton")
 
 
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """These tests must see the kernels' own values, and not the plain path that would take a wrong one's place."""
+    monkeypatch.setattr(kernels.trust, "fault", lambda *_: None)
+
+
 def triton_weight(device, *args, **settings):
     weight = random_weight(*args, **settings).to(device)
     weight.kernel_choice = "triton"
