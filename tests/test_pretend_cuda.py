@@ -100,7 +100,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretend")
     model = tiny_gguf_model(folder / "model", **MODEL)
     for seed in (0, 1):
-        (folder / f"{seed}.txt").write_text(sample_text(seed, words=1000))
+        (folder / f"{seed}.txt").write_text(sample_text(seed, words=4000))
     return model, folder / "0.txt", folder / "1.txt"
 
 
