@@ -19,7 +19,7 @@ from quant.export.trial import export_trial
 from quant.runtime.quantizer import quantize_trial
 from quant.runtime.session import Session
 from quant.targets.base import read_runs_on
-from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER, RUNTIMES
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER, DEFAULT_RUNTIME, RUNTIMES
 from tests.exports import logits
 from tests.llama_cpp import sample_text, tiny_gguf_model
 from tests.orchestrator.command import quantsweep
@@ -195,7 +195,7 @@ def test_a_sweeps_row_exports_and_so_does_a_model_on_the_device(format, files):
     assert CONTAINERS[format].load().weight_files(Path("saved"))
 
 
-@pytest.mark.parametrize("runtime", slow_but("vllm", RUNTIMES))
+@pytest.mark.parametrize("runtime", slow_but(DEFAULT_RUNTIME, RUNTIMES))
 def test_auto_picks_exports_and_verifies(runtime, files, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_LLAMA_CPP", ".")  # its programs are slow, and would not run on the device
     own = ["--data", files[1], "--only-data"]
