@@ -122,11 +122,11 @@ def _behind_norms(stream: Stream, call: Call, members: list[Layer]) -> Iterator[
         call.rehearse()
     paths = {module: path for path, module in stream.model.named_modules()} if fed else {}
     for norm, layers in fed.items():
-        if (offset := _offset(norm, next(iter(layers)).columns)) is not None:
+        if (offset := norm_offset(norm, next(iter(layers)).columns)) is not None:
             yield Site(tuple(layers), paths[norm], offset=offset)
 
 
-def _offset(norm: nn.Module, width: int) -> float | None:
+def norm_offset(norm: nn.Module, width: int) -> float | None:
     """The c for which a norm's output is proportional to its weight + c, if that is 0 or 1."""
     shapes = {name: part.shape for name, part in norm.named_parameters()}
     if shapes not in ({"weight": (width,)}, {"weight": (width,), "bias": (width,)}):
@@ -193,18 +193,18 @@ class Folds:
         """A norm's new weight is rounded to the export's `dtype`, and the scale is adjusted to match it."""
         folds = cls()
         for site, scale in scales.items():
-            source: Any = original.model.get_submodule(site.source)
+            source = original.model.get_submodule(site.source)
             if site.linear:
                 folds.rows[site.linear] = site.rows(scale)
             else:
-                old = source.weight.to(scale)
+                old = original.parameter(f"{site.source}.weight").to(scale)
                 new = narrowed((old + site.offset) / scale - site.offset, dtype).float()
                 exact = (old + site.offset) / (new + site.offset)
                 usable = exact.isfinite() & (exact > 0)
                 scale = torch.where(usable, exact, 1.0)
                 folds.parameters[f"{site.source}.weight"] = torch.where(usable, new, old)
             if getattr(source, "bias", None) is not None:
-                bias = source.bias.to(scale) / site.rows(scale)
+                bias = original.parameter(f"{site.source}.bias").to(scale) / site.rows(scale)
                 folds.parameters[f"{site.source}.bias"] = narrowed(bias, dtype).float()
             folds.columns |= dict.fromkeys(site.layers, site.columns(scale))
         return folds

@@ -1,7 +1,7 @@
 """The largest magnitudes that a model's activations reach on calibration data."""
 
 import contextlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,19 @@ from quant.progress import advance
 from quant.stored import StoredWeight
 
 
-def input_peaks(model: nn.Module, layers: Sequence[Layer], batches: Batches) -> dict[Layer, Tensor]:
-    """Those of each input column of some layers of the unquantized model."""
+def input_peaks(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Batches,
+    changes: Sequence[Callable[[Layer, Tensor], Tensor]] = (),
+) -> dict[Layer, Tensor]:
+    """Those of each input column of some layers of the unquantized model, after any `changes` to the inputs."""
     stream = Stream(model, layers, batches)
     peaks = {layer: torch.zeros(layer.columns, device=stream.device) for layer in layers}
 
     def see(layer: Layer, x: Tensor) -> None:
+        for change in changes:
+            x = change(layer, x)
         peaks[layer] = torch.maximum(peaks[layer], x.flatten(0, -2).abs().amax(dim=0))
 
     stream.watch(see)

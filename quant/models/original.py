@@ -12,7 +12,7 @@ from quant.models.footprint import Footprint
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.streaming import find_blocks, is_streamed, stream
-from quant.models.swap import adjust, install, place, shallow_copy, stored_weights
+from quant.models.swap import adjust, adjusted_weights, install, place, shallow_copy, stored_weights
 from quant.stored import DenseWeight, StoredWeight
 
 _AMPLE_BYTES = 12e9  # for the largest batches that a GPU gains from
@@ -48,7 +48,7 @@ class Original:
         self._adjustments: Mapping[str, Tensor] = {}
 
     def adjusted(self, tensors: Mapping[str, Tensor]) -> "Original":
-        """The same original, whose quantized copies also get these folded parameters and scales of the KV cache."""
+        """The same original, whose quantized copies also get these changed parameters and scales of the KV cache."""
         other = copy.copy(self)
         other._adjustments = tensors
         return other
@@ -64,6 +64,10 @@ class Original:
     def weight(self, layer: Layer) -> Tensor:
         """A layer's matrix in float32 on the device."""
         return layer.matrix(self.model).to(self.device).float().contiguous()
+
+    def parameter(self, name: str) -> Tensor:
+        """An unquantized parameter, as the quantized copies get it."""
+        return self._adjustments[name] if name in self._adjustments else self.model.get_parameter(name)
 
     def squared_norm(self, layer: Layer, weight: Tensor) -> float:
         """That of `weight(layer)`, which is read from the device only the first time."""
@@ -109,6 +113,9 @@ class Original:
             return math.inf
         cast = dtype.itemsize * (dtype != self.held_dtype)
         used = cast * self.footprint.outside + held_bytes(*stored_weights(model), on_host=not streamed)
+        # The blocks' adjusted matrices are otherwise counted below.
+        counted = () if self.resident and not streamed else find_blocks(model)
+        used += (adjusted_weights(model) - adjusted_weights(*counted)) * dtype.itemsize
         if streamed:
             used += self.footprint.largest_block * (cast + self.held_dtype.itemsize)
         else:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,10 @@ from torch import Tensor, nn
 from quant.models.kv_cache import SCALES, quantize_cache
 from quant.models.layers import Layer
 from quant.models.modules import QuantizedEmbedding, QuantizedExperts, QuantizedLinear
+from quant.models.ties import untie
 from quant.stored import StoredWeight
+
+_ADJUSTED = "_adjusted_matrices"
 
 
 def shallow_copy(model: nn.Module) -> nn.Module:
@@ -47,17 +51,29 @@ def install(model: nn.Module, weights: Mapping[Layer, StoredWeight]) -> None:
             setattr(owner, name, new)
 
 
-def adjust(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Gives a shallow copy's parameters these values. Attention that is given scales for its cache quantizes it."""
+def adjust(model: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Gives a shallow copy's parameters these values. Attention that is given scales for its cache quantizes it.
+
+    A head or embeddings with new values are no longer tied.
+    """
     for name, tensor in tensors.items():
         path, _, slot = name.rpartition(".")
         owner = model.get_submodule(path)
         if slot not in SCALES:
             setattr(owner, slot, nn.Parameter(tensor.to(owner.get_parameter(slot)), requires_grad=False))
+            if tensor.ndim > 1:
+                vars(owner).setdefault(_ADJUSTED, {})[slot] = tensor.numel()
+                if owner in (model.get_input_embeddings(), model.get_output_embeddings()):
+                    untie(model.config)
             continue
         if slot not in owner._buffers:
             quantize_cache(owner)
         setattr(owner, slot, tensor)
+
+
+def adjusted_weights(*parts: nn.Module) -> int:
+    """How many weights these parts of a copy have in matrices that `adjust` made, and that are not the original's."""
+    return sum(sum(vars(module).get(_ADJUSTED, {}).values()) for part in parts for module in part.modules())
 
 
 def place(

@@ -1,12 +1,14 @@
 """The steps that move scales from the inputs of some layers into their columns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from quant.algorithms.calibration.shared import Statistics
 from quant.algorithms.folding import Folds, Site, bounded, evening_scale, find_sites
 from quant.algorithms.peaks import input_peaks
+from quant.algorithms.rotation import Rotation
 from quant.methods.contract import Method
 from quant.methods.work import Work
 from quant.models.layers import Layer
@@ -17,9 +19,20 @@ def sites_of(work: Work) -> dict[Layer, Site]:
     return {site.layers[0]: site for site in find_sites(work.original, work.layers, work.calibration.batches)}
 
 
+def site_statistics(
+    method: Method, work: Work, sites: Mapping[Layer, Site]
+) -> Iterator[tuple[Site, Statistics]]:
+    """Each site with the statistics of its input, after the transforms so far."""
+    for layer, found in work.hessians(method.config.damping, experts=False) if sites else ():
+        if layer in sites:
+            for transform in work.transforms:
+                found = Statistics(*transform.statistics(layer, found.hessian, found.factor), whole=True)
+            yield sites[layer], found
+
+
 def fold(method: Method, work: Work, scales: Mapping[Site, Tensor]) -> None:
     """Adds the scales to the work's transforms."""
-    folds = Folds.of(work.original, scales, method.export_dtype)
+    folds = Folds.of(work.original.adjusted(work.adjustments), scales, method.export_dtype)
     work.transforms.append(folds)
     work.adjustments |= folds.parameters
 
@@ -36,10 +49,12 @@ def smooth(method: Method, work: Work) -> None:
             "This model has nothing to fold SmoothQuant's scales into, so it was not smoothed."
         )
         return
-    original, scales = work.original, {}
-    peaks = input_peaks(original.copy(), list(sites), work.calibration.batches)
+    rotations, scales = [each.inputs for each in work.transforms if isinstance(each, Rotation)], {}
+    peaks = input_peaks(work.original.copy(), list(sites), work.calibration.batches, rotations)
     for first, site in sites.items():
-        weights = torch.stack([original.weight(layer).abs().amax(dim=0) for layer in site.layers]).amax(dim=0)
+        weights = torch.stack([work.transformed(layer).abs().amax(dim=0) for layer in site.layers]).amax(
+            dim=0
+        )
         inputs, weights = (site.pooled(each) for each in (peaks[first], weights))
         inputs, weights = (each + 1e-5 * each.mean() + 1e-30 for each in (inputs, weights))
         scales[site] = bounded(inputs**strength / weights ** (1 - strength))
@@ -57,8 +72,7 @@ def even_inputs(method: Method, work: Work) -> None:
         "Its weights hold folded scales, so a LoRA adapter of the original does not fit this file."
     )
     scales = {
-        site: evening_scale(site, [*map(work.original.weight, site.layers)], found.upper, found.factor)
-        for layer, found in work.hessians(method.config.damping, experts=False)
-        if (site := sites.get(layer))
+        site: evening_scale(site, [*map(work.transformed, site.layers)], found.upper, found.factor)
+        for site, found in site_statistics(method, work, sites)
     }
     fold(method, work, scales)
