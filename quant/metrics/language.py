@@ -13,6 +13,7 @@ from quant.metrics.layout import FIRST_WINDOWS, Batch, Layout, Windows, widest
 from quant.models.head import SplitModel, float32_head
 from quant.models.original import Original
 from quant.models.streaming import is_streamed
+from quant.models.swap import adjusted_weights
 from quant.progress import advance
 
 COLLAPSE_RATIO = 100.0
@@ -157,6 +158,7 @@ def score(
     """Scores a copy of the reference's model on the same windows, or on the first if it has collapsed."""
     split, batching = SplitModel(model), batching or Batching()
     same_head = type(split.head) is nn.Linear and split.head.weight.dtype == reference.hidden.dtype
+    same_head = same_head and not adjusted_weights(split.head)
     base_product = split.product if same_head else float32_head(base_head)
     parts = []
     for batch, hidden in _hidden_states(split, reference.placed, batching):
