@@ -65,7 +65,7 @@ _ROUNDED = {"rounding", "sequential", "damping"}
 _FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "tune"}
 _CACHE = frozenset({"kv_cache"})
 _SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_scales"}
-_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping"}
+_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping", "rotate"}
 _GROUPED = _CACHE | {"group_size"}
 _FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune"}
 

@@ -56,6 +56,8 @@ class MethodConfig(Frozen):
     """Gives each layer's inputs one scale from calibration, where otherwise each token gets its own."""
     smoothquant: float = Field(default=0.0, ge=0.0, le=1.0)
     """The strength with which the inputs' outliers are moved into the weights. 0 is off, and true is 0.5."""
+    rotate: bool = False
+    """Spreads outliers by random rotations of the residual stream and of the values, which fold into the weights."""
     kv_cache: Literal["none", "fp8"] = "none"
     """What attention's keys and values are rounded to."""
     served_scales: bool = False
@@ -191,7 +193,8 @@ class MethodConfig(Frozen):
     @property
     def for_serving(self) -> bool:
         """Whether its scales are rounded as a server holds them."""
-        return self.served_scales or bool(self.allowed_bits) or {self.activations, self.kv_cache} != {"none"}
+        rounds = {self.activations, self.kv_cache} != {"none"}
+        return self.served_scales or bool(self.allowed_bits) or self.rotate or rounds
 
     @property
     def needs_hessians(self) -> bool:
@@ -210,7 +213,7 @@ class MethodConfig(Frozen):
     @property
     def random(self) -> bool:
         """Whether its result may depend on the seed."""
-        drawn = self.params is not None and parse_recipe(self.params).random
+        drawn = self.rotate or (self.params is not None and parse_recipe(self.params).random)
         info = method_info(self.method)
         return drawn or self.target_bits is not None or self.tune > 0 or info.random or info.plugin
 
@@ -247,6 +250,7 @@ class MethodConfig(Frozen):
             self.served_scales and "served",
             self.activations != "none" and f"a-{self.activations}",
             self.static_activations and "static",
+            self.rotate and "rot",
             self.smoothquant and f"sq{self.smoothquant:.12g}",
             self.kv_cache != "none" and f"kv-{self.kv_cache}",
             *(f"{key}={value}" for key, value in sorted(self.options.items())),

@@ -9,10 +9,9 @@ from quant.algorithms.folding import Site, bounded
 from quant.algorithms.gptq import damped_diagonal
 from quant.data.corpus import evenly_spaced
 from quant.formats.levels import grouped
-from quant.methods.steps.folding import fold, sites_of
+from quant.methods.steps.folding import fold, site_statistics, sites_of
 from quant.methods.woq import Woq
 from quant.methods.work import Work
-from quant.models.original import Original
 
 _POWERS = 10
 _SAMPLE_ROWS = 128
@@ -45,16 +44,12 @@ class Awq(Woq):
         folded = {layer for site in sites.values() for layer in site.layers}
         if left := [layer for layer in work.layers if layer not in folded]:
             self.notes.append(f"There is nothing to fold scales into before {named(left)}, so each has none.")
-        scales = {
-            sites[layer]: self._search(work.original, sites[layer], found)
-            for layer, found in (work.hessians(self.config.damping, experts=False) if sites else ())
-            if layer in sites
-        }
+        scales = {site: self._search(work, site, found) for site, found in site_statistics(self, work, sites)}
         fold(self, work, scales)
 
     transform_steps = (_fold_scales,)
 
-    def _search(self, original: Original, site: Site, found: Statistics) -> Tensor:
+    def _search(self, work: Work, site: Site, found: Statistics) -> Tensor:
         """The candidate under which a sample of the site's rows loses least by plain rounding.
 
         GPTQ leaves about the errors of plain rounding, each at its column's `factor.cost`, so it need not be run.
@@ -64,7 +59,7 @@ class Awq(Woq):
             evenly_spaced(layer.rows, max(1, _SAMPLE_ROWS * layer.rows // count)) for layer in site.layers
         ]
         sample = torch.cat(
-            [original.weight(layer)[rows] for layer, rows in zip(site.layers, picked, strict=True)]
+            [work.transformed(layer)[rows] for layer, rows in zip(site.layers, picked, strict=True)]
         )
         factor, gptq = found.factor, self.rounds_by_gptq
         cost = site.pooled(factor.cost if gptq else damped_diagonal(found.upper))

@@ -14,6 +14,7 @@ from quant.methods.contract import Method
 from quant.methods.steps.activations import check_cache, round_activations
 from quant.methods.steps.folding import smooth
 from quant.methods.steps.harms import harms
+from quant.methods.steps.rotation import rotate
 from quant.methods.steps.rounding import round_layers
 from quant.methods.steps.tuning import tune_scales
 from quant.methods.steps.widths import allocate_widths
@@ -76,7 +77,7 @@ def quantize_layers(
     work = Work(
         original=original, layers=layers, calibration=calibration or Calibration([]), siblings=siblings
     )
-    _run(method, work, check_cache, smooth, *method.transform_steps)
+    _run(method, work, check_cache, rotate, smooth, *method.transform_steps)
     _run(method, work, _survey, allocate_widths, *method.allocate_steps)
     _run(method, work, round_layers, *method.refine_steps)
     return finish_layers(original, work, method, calibration)
@@ -110,7 +111,7 @@ def forecast_layers(
     method.prepare(layers)
     if not isinstance(method, CodebookMethod) or not method.rounds_by_gptq:
         return None
-    if method.config.column_scales or method.config.activations != "none":
+    if method.config.column_scales or method.config.rotate or method.config.activations != "none":
         return None
     work = Work(original=original, layers=layers, calibration=calibration)
     _run(method, work, _survey, allocate_widths, *method.allocate_steps)

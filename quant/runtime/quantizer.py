@@ -104,7 +104,7 @@ def quantize_trial(
 def keep(loaded: LoadedModel, trial: Trial, quantized: Quantized, seconds: float) -> None:
     """Holds stored weights until the trial is raced again or run, on the device while it has room."""
     key, weights = ("quantized", trial.trial_id), quantized.weights.values()
-    size = held_bytes(*weights)
+    size = held_bytes(*weights) + sum(part.nbytes for part in quantized.adjustments.values())
     if size <= loaded.on_device.unused:
         loaded.on_device.offer(key, (quantized, seconds), size)
     elif size <= loaded.cache.room:

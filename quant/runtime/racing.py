@@ -102,7 +102,7 @@ def screen(
     methods = [method_of(loaded, trial) for trial in trials]
     families: dict[object, list[int]] = {}
     for place, (trial, method) in enumerate(zip(trials, methods, strict=True)):
-        if isinstance(method, CodebookMethod) and trial.calibration is None:
+        if isinstance(method, CodebookMethod) and trial.calibration is None and not trial.method.rotate:
             families.setdefault((trial.layers, trial.method.clip, trial.method.group_size), []).append(place)
 
     signs: list[float | None] = [None] * len(trials)

@@ -50,6 +50,7 @@ def save_weights(trial_id: str, quantized: Quantized) -> None:
     """Keeps them if they fit the budget, in place of those that were used longest ago. A full disk is no error."""
     weights = quantized.weights
     path, size = _path(trial_id, quantized.layer_errors()), held_bytes(*weights.values())
+    size += sum(part.nbytes for part in quantized.adjustments.values())
     kinds = {layer.name: describe_weight(stored).model_dump() for layer, stored in weights.items()}
     if size > _budget_bytes() or not all(kind["storage"] for kind in kinds.values()):
         return

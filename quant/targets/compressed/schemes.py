@@ -17,6 +17,8 @@ _FUSED = (
     ("in_proj_b", "in_proj_a"),
 )
 # Tensor parallelism splits the inputs of these layers, and the outputs of the others.
+ALWAYS_TIED = ("Lfm2",)
+"""vLLM takes the head of these architectures from the embeddings, whatever their configuration says."""
 _ROW_PARALLEL = (
     *("o_proj", "out_proj", "dense", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj"),
     *("output_linear", "linear_right"),

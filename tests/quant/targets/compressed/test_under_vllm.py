@@ -44,6 +44,7 @@ SCHEMES = {
     "experts-left": W4 | G32 | {"layers": {"skip": ["*.experts.*"]}},
     "w8a8": W8 | INT8,
     "w8a8-static": W8 | INT8 | STATIC | {"smoothquant": 0.5},
+    "w8a8-rotated": W8 | INT8 | {"rotate": True, "smoothquant": 0.5},
     "w8a8-asymmetric": W8 | INT8 | ASYMMETRIC,
     "w8a8-groups": W8 | INT8 | G32,
     "w8a8-fp8": W8 | {"activations": "fp8"},
@@ -72,6 +73,7 @@ QUICK = [
     *(("llama", name) for name in ("w3-asymmetric", "w8a8-static", "w8a8-asymmetric", "kv", "nvfp4-w4a4")),
     *(("qwen3_moe", "fp8"), ("gemma3", "w4-asymmetric"), ("qwen3_5", "mixed"), ("opt", "kv")),
     *(("gpt_oss", "mixed"), ("llama4", "w4-asymmetric"), ("granitemoehybrid", "first-block-left")),
+    ("qwen3", "w8a8-rotated"),  # its head is tied
 ]
 ALL = [
     *((family, name) for family in STACKED for name in OF_STACKS),
