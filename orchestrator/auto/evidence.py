@@ -12,6 +12,7 @@ from orchestrator.auto.proposal import Proposal
 from orchestrator.auto.request import describe_memory
 from orchestrator.choice.paired import kl_ratio
 from orchestrator.methods import BASE
+from orchestrator.query.labels import size_text
 from orchestrator.store.manifest import Pick
 from orchestrator.store.reader import Row
 from orchestrator.text import count
@@ -142,7 +143,7 @@ class Evidence:
         finalist = next((each for each in self.pick.finalists if each.trial_id == row["trial_id"]), None)
         speed = self.speeds.get(row["trial_id"])
         figures = {
-            "file MB": (row["file_size_mb"], ",.1f"),
+            "file MB": (row["file_size_mb"] and size_text(row["file_size_mb"]), ""),
             "test KL": (row["kl_divergence"], ".4g"),
             "validation KL": (finalist.kl if finalist else row.get("kl"), ".4g"),
             "perplexity": (row["perplexity"], ".3f"),

@@ -10,6 +10,7 @@ from orchestrator.auto.proposal import Proposal
 from orchestrator.auto.request import describe_memory
 from orchestrator.choice.paired import standard_error
 from orchestrator.query.answers import answer_faults
+from orchestrator.query.labels import size_text
 from orchestrator.report.page import asset
 from orchestrator.report.svg import Plot, Scale, mark
 from orchestrator.store.manifest import Pick
@@ -57,12 +58,12 @@ class Family:
         shown = [(self.names[row["trial_id"]], "", row) for row in self.timed]
         shown += [(usual_name, "the usual choice", first.usual)] if first.usual else []
         shown += [("original", "", first.base)] if first.base else []
-        replies = replies_table([(f"{row['file_size_mb']:,.1f} MB", row) for row in self.timed])
+        replies = replies_table([(f"{size_text(row['file_size_mb'])} MB", row) for row in self.timed])
         return [filled([self._cells(*each) for each in shown]), *filter(None, [self._suited(), replies])]
 
     def _cells(self, name: str, remark: str, row: Row) -> Mapping[str, str]:
         memory, speed = self.proposal.candidates.memory, self.speeds.get(row["trial_id"])
-        cells = {"file": name, "": remark, "file MB": f"{row['file_size_mb']:,.1f}"}
+        cells = {"file": name, "": remark, "file MB": size_text(row["file_size_mb"])}
         figures = {
             "bits per weight": (None if row is self.members[0].base else row["bits_per_weight"], ".2f"),
             "same top token": (row["top1_agreement"], ".1%"),

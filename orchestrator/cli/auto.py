@@ -135,6 +135,10 @@ def auto(
         )
     say(f"Reading {model}.")
 
+    from quant.models.loading import silence_libraries
+
+    silence_libraries()  # before the imports that would warn
+
     from orchestrator.auto.advice import own_advice
     from orchestrator.auto.evidence import Evidence
     from orchestrator.auto.family import Family
@@ -146,10 +150,8 @@ def auto(
     from orchestrator.store.files import safe_name
     from orchestrator.store.schema import SCHEMA
     from quant.data.mixed import MIXED
-    from quant.models.loading import silence_libraries
     from quant.runtime.weight_cache import make_room
 
-    silence_libraries()
     node = local_node()
     export_device = None if node.gpus else "cpu"  # in case the pick's weights stay on another node
     if joined := bool(address or os.environ.get("RAY_ADDRESS")):  # a cluster is taken to have GPUs
@@ -257,12 +259,14 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
 
 def _print_miss(evidence: "Evidence", results: Results) -> None:
     from orchestrator.cli.auto_export import print_evidence
+    from orchestrator.query.labels import size_text
     from orchestrator.query.runtimes import export_command
 
     goal, closest = evidence.proposal.candidates.goal, evidence.finalists[0]
+    size = size_text(closest["file_size_mb"])
     print_evidence(evidence)
     print(
-        f"No candidate meets the goal, so nothing was written. The closest takes {closest['file_size_mb']:,.1f} MB, "
+        f"No candidate meets the goal, so nothing was written. The closest takes {size} MB, "
         f"with a KL of {evidence.pick.finalists[0].kl:.4g} on the validation text. To export it anyway:"
     )
     print(f"  {export_command(closest, goal.runtime, results)}")

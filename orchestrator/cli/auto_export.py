@@ -19,6 +19,7 @@ from orchestrator.cli.export import export_row
 from orchestrator.cli.verify import Findings, examine
 from orchestrator.planning.machine import local_node
 from orchestrator.planning.plan import make_plan
+from orchestrator.query.labels import size_text
 from orchestrator.query.runtimes import export_command
 from orchestrator.text import count, printable
 from quant.config.trial import digest
@@ -259,7 +260,7 @@ def _print_file(evidence: Evidence | Family, folder: Path, receipt: Receipt) -> 
     name = str(path) if path.is_absolute() or path.parts[:1] == ("..",) else f"./{path}"
     command = RUNTIMES[runtime].serve(name, conditions._replace(options=tuple(options)))
     needs = f" It needs {conditions}." if any(conditions) else ""
-    figures = f"{pick['file_size_mb']:,.1f} MB, at a KL of {pick['kl_divergence']:.4g}"
+    figures = f"{size_text(pick['file_size_mb'])} MB, at a KL of {pick['kl_divergence']:.4g}"
     if isinstance(evidence, Family):
         print(printable(f"{folder} holds {count(len(evidence.members), 'size')}."), end=" For example, ")
     print(printable(f"{path} takes {figures}.{needs} Serve it with:"))
