@@ -2,8 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,9 +24,10 @@ _MOST = 3.0  # by which one kind of layer, or one depth, is corrected either way
 class _Probed(Recomputed):
     """A stored weight with a further `share` of its own error, which is 0. Its gradient is what the error costs."""
 
-    def __init__(self, work: Work, layer: Layer, exact: Callable[[], Tensor]) -> None:
+    def __init__(self, work: Work, layer: Layer) -> None:
         super().__init__(work.weights[layer])
-        self._exact, self.share = exact, torch.zeros((), device=work.original.device, requires_grad=True)
+        self._exact = partial(work.transformed, layer)
+        self.share = torch.zeros((), device=work.original.device, requires_grad=True)
 
     def restore(self) -> Tensor:
         matrix = self.stored.restore().float()
@@ -51,9 +53,7 @@ def _measured(work: Work) -> dict[Layer, float]:
     """Each layer's share of the KL on the held-out windows, up to a common factor."""
     teacher = Teacher(work, "reallocate")
     teacher.predict(teacher.held_out)
-    probes = {
-        layer: _Probed(work, layer, lambda layer=layer: work.transformed(layer)) for layer in work.weights
-    }  # type: ignore[misc]
+    probes = {layer: _Probed(work, layer) for layer in work.weights}
     student = work.original.adjusted(work.adjustments).copy(probes)
     with torch.enable_grad(), recomputed(student):
         for place in teacher.held_out:
@@ -75,7 +75,7 @@ def pooled(measured: Mapping[Layer, float], expected: Mapping[Layer, float]) -> 
         pools: dict[Hashable, list[Layer]] = defaultdict(list)
         for layer, key in keys.items():
             pools[key].append(layer)
-        found = {}
+        found: dict[Layer, float] = {}
         for pool in pools.values():
             ratio = sum(measured[each] for each in pool) / sum(expected[each] for each in pool) / usual
             found |= dict.fromkeys(pool, min(_MOST, max(1 / _MOST, ratio)))
