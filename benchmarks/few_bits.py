@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import transformers
 from tabulate import tabulate
@@ -19,6 +20,8 @@ from tabulate import tabulate
 from benchmarks import headline, llama_cpp, real
 from benchmarks.unraced import Candidate
 from benchmarks.watched import calibration_tokens
+from orchestrator.report.page import asset
+from orchestrator.report.svg import Plot, Scale, mark
 from quant import save_quantized
 
 AUTO_ROUND = "auto-round"
@@ -55,7 +58,34 @@ def ours(options: argparse.Namespace, folder: Path, size_mb: float) -> tuple[Pat
     return next(made.path.glob("*.gguf")), made.seconds
 
 
-def compare(options: argparse.Namespace, folder: Path, peer: str) -> bool:
+class Compared(NamedTuple):
+    size_mb: float
+    their_kl: float
+    """The mean over the texts, as `kl` is."""
+    kl: float
+    met: bool
+
+
+def chart(found: dict[str, Compared]) -> str:
+    """KL against size, as an SVG file."""
+    names = sorted(found, key=lambda name: found[name].size_mb)
+    sizes, their_kls, kls, _ = zip(*map(found.__getitem__, names), strict=True)
+    titles = "file, MB", "mean KL on four unseen texts (log scale)"
+    legend = [("quantsweep", 0), ("llama-quantize with an importance matrix", 1)]
+    plot = Plot(Scale.around(sizes), Scale.around(kls + their_kls, log=True), titles, legend=legend)
+    for series, values in enumerate((kls, their_kls)):
+        points = [(plot.x(size), plot.y(kl)) for size, kl in zip(sizes, values, strict=True)]
+        plot.line(points, f"trend s{series}")
+        plot.parts += [mark(x, y, series) for x, y in points]
+    for name, (x, y) in zip(names, points, strict=True):
+        last = name == names[-1]
+        plot.text(
+            x + (0 if last else 10), y - (14 if last else 6), name, "legend", "middle" if last else "start"
+        )
+    return str(plot.svg("KL against the size of the file", str(asset("chart.css"))))
+
+
+def compare(options: argparse.Namespace, folder: Path, peer: str) -> Compared:
     other, their_seconds = theirs(options, folder, peer)
     file, seconds = ours(options, folder, other.stat().st_size // 1000 / 1000)
     expected = headline.references(options, folder)
@@ -75,7 +105,9 @@ def compare(options: argparse.Namespace, folder: Path, peer: str) -> bool:
             f"{name} ratio: {value:.2f} (target: at most {target:g}){' MISSED' * (value > target)}",
             flush=True,
         )
-    return all(value <= target for value, target in zip(figures, targets, strict=True))
+    means = (statistics.fmean(kl.mean for kl in each.values()) for each in (against, found))
+    met = all(value <= target for value, target in zip(figures, targets, strict=True))
+    return Compared(file.stat().st_size / 1e6, *means, met)
 
 
 def parser(description: str | None, model: str) -> argparse.ArgumentParser:
@@ -94,13 +126,16 @@ def main() -> None:
     arguments = parser(__doc__, headline.MODEL)
     arguments.add_argument("--peers", nargs="+", default=list(TARGETS), help=f"types, or {AUTO_ROUND}")
     arguments.add_argument("--bits", type=float, default=5.6, help="of auto-round's mixed scheme")
+    arguments.add_argument("--chart", type=Path, help="Draw KL against size into this SVG file.")
     options = arguments.parse_args()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)).absolute() / Path(options.model).name
         Candidate(options.model, folder, OURS | {"target_mb": 1}, options.effort)  # writes the text
-        met = [compare(options, folder, peer) for peer in options.peers]
-    sys.exit(0 if all(met) else 1)
+        found = {peer: compare(options, folder, peer) for peer in options.peers}
+    if options.chart:
+        options.chart.write_text(chart({name: each for name, each in found.items() if name != AUTO_ROUND}))
+    sys.exit(0 if all(each.met for each in found.values()) else 1)
 
 
 if __name__ == "__main__":
