@@ -40,8 +40,9 @@ def on_gpu(value):
     return any(leaf.untyped_storage() in _on_gpu for leaf in leaves(value))
 
 
-def _placed(value):
-    _on_gpu.update(leaf.untyped_storage() for leaf in leaves(value) if not leaf.is_meta)
+def _placed(value, there=True):
+    storages = [leaf.untyped_storage() for leaf in leaves(value) if not leaf.is_meta]
+    (_on_gpu.update if there else _on_gpu.difference_update)(storages)
     return value
 
 
@@ -77,6 +78,8 @@ class Placement(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", None)
+            if attribute == "grad":  # autograd brings it back to its tensor's side
+                return _placed(func(*args), on_gpu(args))
             return _ANSWERS[attribute] if attribute in _ANSWERS and on_gpu(args) else func(*args)
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # the object's own handler comes next, and is watched in its turn
@@ -154,6 +157,4 @@ def _move(name, tensor, *args, copy=False, memory_format=torch.preserve_format, 
     there = on_gpu(tensor) if device is None else _is_gpu(device)
     crosses = there != on_gpu(tensor)
     moved = tensor.to(HOST if there else device, dtype, copy=copy or crosses, memory_format=memory_format)
-    if not there:  # in a backward pass, `_Gradients` has taken the copy for one on the GPU
-        _on_gpu.difference_update(leaf.untyped_storage() for leaf in leaves(moved))
-    return _placed(moved) if there else moved
+    return _placed(moved, there)  # in a backward pass, `_Gradients` takes any copy for one on the GPU
