@@ -1,4 +1,10 @@
-"""What SGLang 1.0.1 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
+"""What SGLang 1.0.1 serves on NVIDIA GPUs, as its source decides it.
+
+`_get_scheme_from_parts` chooses a scheme there, and each `compressed_tensors_w*.py` has one's rules. The kernels'
+limits are in `gptq_marlin.cuh` and `marlin_utils_fp4.py`. Its W8A8 ignores static scales. Some rules are cautious,
+where the source was not followed to the end: Marlin's tiles for FP8 weights, experts and NVFP4 with activations,
+multiples of 16 with 8-bit activations, and SM89 and heads of 32 for an FP8 cache.
+"""
 
 from quant.errors import UnsupportedError
 from quant.targets.base import Conditions, Runtime

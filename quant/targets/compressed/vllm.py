@@ -1,4 +1,10 @@
-"""What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it. docs/reference/serving.md locates each rule."""
+"""What vLLM 0.35 serves on NVIDIA GPUs, as its source decides it.
+
+`_get_scheme_from_parts` chooses a scheme there, and each `compressed_tensors_w*.py` has one's rules. The kernels'
+limits are in Marlin, Humming, `mixed_precision/cutlass.py` and `kernels/linear/{nvfp4,mxfp4}/`, and the CUTLASS
+kernel for W8A8 refuses SM100. For mixed widths see `should_ignore_layer` and `find_matched_target`, for experts
+`compressed_tensors_moe/`, and for the cache `validate_kv_cache_scheme` and the FlashInfer and Triton back ends.
+"""
 
 from typing import NamedTuple
 

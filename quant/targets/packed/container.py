@@ -1,4 +1,18 @@
-"""The packed format: each stored weight's tensors as they are held, in safetensors."""
+"""The packed format: each stored weight's tensors as they are held, in safetensors.
+
+`packed.safetensors` has the unquantized tensors under their own names, in 16 bits if that holds them all exactly,
+and each stored matrix as `<layer>:<part>`. A `woq` or `comb` matrix has these parts:
+
+    codes         uint8 [rows, ⌈columns / 8⌉ · bits], one little-endian bit stream for each row
+    scale         int16 [rows, groups], the bits of a float32 shifted right by 14. That float times 2⁶³ is the scale
+    zero          uint8 [rows, groups], or else 2^(bits − 1). A weight is scale · (code − zero)
+    form          for `comb`, float16 as int16 [rows, groups, 3]: the offset, lo and hi of `quant.formats.curved`
+    column_scale  int16 [columns], optional and coded like `scale`. It multiplies its column
+
+`nvfp4`, `mxfp4` and the served form of `fp8` have `codes` and `scale`, which hold the numbers' own bits. A static
+scale for a layer's inputs is `input_scale`, and those of the KV cache are each attention's `k_scale` and `v_scale`.
+torchao's matrices keep their own tensors, except that 4-bit codes are saved as `codes` and laid out on loading.
+"""
 
 from pathlib import Path
 from typing import Any, get_args
