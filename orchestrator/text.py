@@ -30,12 +30,13 @@ def _name(model: str, dataset: str, method: str, params: str, bits: int | None, 
     return printable(" ".join(filter(None, words)))
 
 
-def describe_progress(phase: str | None, done: int = 0, total: int = 0) -> str:
-    """A trial's phase, with its steps where it counts them.
+def describe_progress(phase: str | None, done: int = 0, total: int = 0, detail: str | None = None) -> str:
+    """A trial's phase or the pass within it, with its steps where it counts them.
 
     >>> describe_progress("quantize", 12, 224), describe_progress("load"), describe_progress(None)
     ('quantize 12/224', 'load', '')
     """
+    phase = detail or phase
     return f"{phase} {done:,}/{total:,}" if phase and total else phase or ""
 
 

@@ -4,6 +4,17 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypedDict
 
 Phase = Literal["load", "write", "reference", "calibration", "quantize", "tune", "eval", "probe"]
+Pass = Literal[
+    "sensitivities",
+    "embedding sensitivities",
+    "Hessians",
+    "token weights",
+    "errors of the formats",
+    "errors of a draft",
+    "inputs in sequence",
+    "activation peaks",
+    "replies",
+]
 
 
 class Progress(NamedTuple):
@@ -12,6 +23,8 @@ class Progress(NamedTuple):
     phase: Phase
     done: int = 0
     total: int = 0
+    detail: Pass | None = None
+    """Which of a phase's several passes this is. Its seconds are the phase's."""
 
 
 class Forecast(NamedTuple):

@@ -21,7 +21,7 @@ from quant.metrics.answers import Prompt, Reading, Reply
 from quant.models.sampling import end_tokens, greedy
 from quant.models.streaming import find_blocks, is_streamed, replaced_forward
 from quant.products import accurate_to, linear
-from quant.progress import advance, phase
+from quant.progress import advance, begin_pass, phase
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.writing import batch_tokens, question_ids
 
@@ -141,6 +141,7 @@ def _replies(loaded: LoadedModel, model: Any, prompts: Sequence[Prompt], limit: 
     tokenizer = loaded.preprocessor
     ends = end_tokens(model, tokenizer)
     found: dict[int, Reply] = {}
+    begin_pass("replies")
     for batch in _batches(loaded, model, prompts, limit):
         advance(len(found), len(prompts))
         for n, ids in zip(batch, greedy(model, [prompts[n].ids for n in batch], limit, ends), strict=True):

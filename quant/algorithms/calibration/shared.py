@@ -27,7 +27,7 @@ from quant.errors import UnsupportedError
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
-from quant.progress import in_phase
+from quant.progress import advance, begin_pass, in_phase
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class Calibration:
             found = expert_statistics(
                 original.copy(), stacked, *self._divided, batch_bytes(original), damping, self.reach
             )
-            for batch in in_phase("calibration", self._accurately(found)):
+            for batch in in_phase("calibration", self._accurately(found), "Hessians"):
                 yield [(layer, Statistics(hessian, factor, whole=True)) for layer, hessian, factor in batch]
 
     def _accurately(self, found: Iterator[T]) -> Iterator[T]:
@@ -109,6 +109,7 @@ class Calibration:
         self, original: Original, layers: Sequence[Layer], damping: float | None
     ) -> Iterator[Batch]:
         def gather() -> Entries:
+            begin_pass("Hessians")
             found = statistics.hessians(original.copy(), layers, *self._divided)
             for group, hessian, held_out in self._accurately(found):
                 yield (
@@ -137,6 +138,7 @@ class Calibration:
         weights: Mapping[Layer, Sequence[Tensor]] | None = None,
     ) -> Reach:
         """Runs `quantize_in_sequence` on these windows, with any `token_weights`."""
+        begin_pass("inputs in sequence")
         fitted, held_out = self._divided
         room = batch_bytes(original) if self.holds_out else None
         with self.accurate_to("float32"):
@@ -153,6 +155,7 @@ class Calibration:
             raise UnsupportedError("guided needs a text model")
 
         def gather() -> Entries:
+            begin_pass("token weights")
             with self.accurate_to("bfloat16"):
                 found = list(token_weights(original.copy(), layers, batches, seed, self.unscored))
             yield from found
@@ -165,6 +168,7 @@ class Calibration:
         """The Fisher information of each layer's outputs."""
 
         def gather() -> Entries:
+            begin_pass("sensitivities")
             with self.accurate_to("bfloat16"):
                 found = list(
                     sensitivities(original.copy(), layers, self.batches, seed, self.unscored, self.holds_out)
@@ -183,6 +187,7 @@ class Calibration:
         """The Fisher information of each column of one token's embedding."""
 
         def gather() -> Entries:
+            begin_pass("embedding sensitivities")
             with self.accurate_to("bfloat16"):
                 found = embedding_sensitivity(original.copy(), self.batches, seed, path)
             yield [], found
@@ -204,11 +209,11 @@ class Calibration:
         """
 
         def gather() -> Entries:
-            found = {
-                layer: value
-                for batch in self.hessians(original, layers, damping)
-                for (layer, _), value in zip(batch, work_out(batch), strict=True)
-            }
+            begin_pass("errors of the formats")
+            found: dict[Layer, Tensor] = {}
+            for batch in self.hessians(original, layers, damping):
+                advance(len(found), len(layers))
+                found.update(zip((layer for layer, _ in batch), work_out(batch), strict=True))
             yield [], torch.cat([found[layer] for layer in layers]).cpu()
             yield [], torch.tensor([len(found[layer]) for layer in layers], device="cpu")
             yield [layer for layer in layers if layer in self.reach.unreached], torch.empty(0, device="cpu")

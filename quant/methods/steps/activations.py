@@ -46,7 +46,7 @@ def round_activations(method: Method, work: Work) -> None:
         model = original.copy(weights, method.compute_dtype)
         inputs = {weights[layer]: name for layer, name in names.items() if config.static_inputs}
         attentions = attention_modules(model) if config.kv_cache == "fp8" else {}
-        with phase("calibration"):
+        with phase("calibration", detail="activation peaks"):
             peaks = tensor_peaks(model, inputs, attentions, work.calibration.batches)
         if peaks and not torch.stack(list(peaks.values())).isfinite().all():
             raise FloatingPointError("the activations on the calibration data are not finite")

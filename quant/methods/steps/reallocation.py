@@ -42,7 +42,7 @@ def measure_harms(method: Method, work: Work) -> None:
     drafting.config, drafting.notes = method.config.model_copy(update={"sequential": False}), []
     draft = replace(work, **vars(work.copy()))
     round_layers(drafting, draft)
-    with phase("calibration"), work.calibration.accurate_to("float32"):
+    with phase("calibration", detail="errors of a draft"), work.calibration.accurate_to("float32"):
         measured = _measured(draft)
     work.corrections = pooled(measured, work.expected)
 

@@ -172,8 +172,9 @@ def test_a_trial_tells_its_phases_and_their_seconds(
         "eval",
         "probe",
     ]
-    assert [step[1:] for step in seen if step.phase == "quantize"] == [(done, 14) for done in range(14)]
-    assert {step[1:] for step in seen if step.phase == "eval"} == {(0, 4), (2, 4)}
+    assert [step[1:3] for step in seen if step.phase == "quantize"] == [(done, 14) for done in range(14)]
+    assert {step[1:3] for step in seen if step.phase == "eval"} == {(0, 4), (2, 4)}
+    assert {step.detail for step in seen if step.phase == "calibration"} == {"Hessians"}
     assert 0 < row.calibration_s < row.quantize_s
     assert 0 < sum(getattr(row, name) for name in PHASES) - row.calibration_s <= taken
     assert session.progress is None
