@@ -3,15 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from orchestrator.planning.estimate import (
-    GUIDED_PASSES,
-    QUANTIZING_TOKENS,
-    SEQUENTIAL_PASSES,
-    STATISTICS_PASSES,
-    WRITING_PASSES,
-    guessed_pace,
-    tuning_tokens,
-)
+from orchestrator.planning.estimate import guessed_pace
+from orchestrator.planning.workload import Workload
 from quant.config.catalog import method_info
 from quant.errors import InputError
 from quant.targets.menu import Entry
@@ -20,7 +13,6 @@ _SHORTEST_WINDOW, _SHORTEST_BLENDED = 32, 128
 _MOST_WINDOWS = 4096
 _CHAT_WINDOW = 1024  # a conversation is cut at the window, and a short one would leave few replies to score
 _WANTED_WINDOWS, _FEWEST_WINDOWS = 16, 12
-_STARTING_SECONDS = 45
 _FEW_BITS, _FEW_BITS_STEPS = 3.0, 16
 
 
@@ -99,37 +91,37 @@ class Effort:
         window = max(self.window, _CHAT_WINDOW)
         return self.for_window(min(window, longest or window))
 
-    def seconds(
+    def workload(
         self,
         parameters: int,
         cores: int,
         gpus: int,
         raced: int,
         compared: int,
-        forecasts: float,
+        tables: int,
+        table_share: float,
         written: float,
-    ) -> float:
-        """A rough wall time, if so many candidates race and so many others are scored for comparison.
-
-        The forecasts take as long as quantizing the model `forecasts` times. The model writes the share
-        `written` of all the text.
-        """
+        replies: int = 0,
+    ) -> Workload:
+        """The search's work, if so many candidates race and so many others are scored for comparison."""
         device = "cuda" if gpus else "cpu"
-        quantizing = QUANTIZING_TOKENS[device]
-        calibration = self.calibration_windows * self.window
-        validation = self.validation_windows * self.window
-        writing = written * (calibration + validation + self.test_tokens) * WRITING_PASSES[device]
-        shared = STATISTICS_PASSES * calibration + validation + self.test_tokens + forecasts * quantizing
-        tuning = tuning_tokens(self.tune, self.window) + validation
-        racing = raced * (quantizing + validation) + compared * (quantizing + self.test_tokens)
-        if self.in_sequence:
-            shared += GUIDED_PASSES * calibration
-            racing += raced * (quantizing + SEQUENTIAL_PASSES * calibration)
-        finishing = min(raced, self.finalists) * (tuning + self.test_tokens)
-        workers = max(1, gpus)  # the workers on a CPU share its cores
-        tokens = writing + shared + racing / min(workers, raced + compared)
-        tokens += finishing / min(workers, raced, self.finalists)
-        return _STARTING_SECONDS + tokens * guessed_pace(parameters, device, cores)
+        return Workload(
+            device,
+            guessed_pace(parameters, device, cores),
+            self.window,
+            calibration=self.calibration_windows * self.window,
+            validation=self.validation_windows * self.window,
+            test=self.test_tokens,
+            replies=replies,
+            written=written,
+            tables=tables,
+            table_share=table_share,
+            steps=self.tune,
+            in_sequence=self.in_sequence,
+            raced=raced,
+            finalists=min(raced, self.finalists),
+            compared=compared,
+        )
 
 
 EFFORTS = {

@@ -16,6 +16,7 @@ from orchestrator.auto.effort import EFFORTS, Effort
 from orchestrator.auto.request import Request
 from orchestrator.planning.machine import Node
 from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.workload import Workload
 from orchestrator.spec import SweepSpec
 from orchestrator.spec.document import Document
 from orchestrator.spec.sources import MAX_LABEL
@@ -37,6 +38,7 @@ _MOST_BYTES_PER_WEIGHT = 1.2
 _RUNGS_RACED = 4
 _FORECAST_ROWS = 2000  # a forecast of mixed widths costs as much as quantizing this many rows of each layer
 _SHORTEST_TIMEOUT_HOURS = 2
+_STARTING_SECONDS = 45
 _HEADING = "# Written by `quantsweep auto`. You can edit it, run it with `quantsweep run`, or schedule it.\n"
 
 
@@ -49,6 +51,7 @@ class Proposal:
     effort: Effort
     effort_name: str
     seconds: float
+    workload: Workload
     weight_bytes: float
     """At most this much is cached by the trials that are scored in full."""
     document: dict[str, Any]
@@ -113,15 +116,17 @@ def propose(
     effort = _fitted(_for_layers(EFFORTS[effort_name], skeleton), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
-    seconds = _seconds(effort, candidates, skeleton, node, len(compared), written)
+    asked = answer_settings(effort_name, answers)
+    replies = asked.get("answers", 0) * asked.get("answer_tokens", 0)
+    workload = _workload(effort, candidates, skeleton, node, len(compared), written, replies)
+    seconds = _STARTING_SECONDS + workload.seconds(max(1, int(node.gpus)))  # a CPU's workers share its cores
     skipped = list(skeleton.selection.skip)
     layers: dict[str, Any] = {"layers": {"skip": skipped}} if skipped else {}
     document: dict[str, Any] = {
         "name": f"auto-{folder_name(resolved.name, request)}"[:MAX_LABEL],
         "models": [first.models[0].changed()],
         "datasets": [dataset.changed()],
-        "eval": {"window": effort.window, "max_tokens": effort.test_tokens}
-        | answer_settings(effort_name, answers),
+        "eval": {"window": effort.window, "max_tokens": effort.test_tokens} | asked,
         "calibration": {"windows": effort.calibration_windows},
         **layers,
         "methods": [
@@ -145,7 +150,15 @@ def propose(
     scored = max(effort.finalists, len(candidates.sizes_mb) + 1)
     weight_bytes = (scored + len(compared)) * skeleton.parameters * _MOST_BYTES_PER_WEIGHT
     return Proposal(
-        resolved, candidates, effort, effort_name, seconds, weight_bytes, document, tuple(skeleton.notes)
+        resolved,
+        candidates,
+        effort,
+        effort_name,
+        seconds,
+        workload,
+        weight_bytes,
+        document,
+        tuple(skeleton.notes),
     )
 
 
@@ -182,9 +195,15 @@ def save_spec(proposal: Proposal, folder: Path) -> Path:
     return path
 
 
-def _seconds(
-    effort: Effort, candidates: Candidates, skeleton: "Skeleton", node: Node, compared: int, written: float
-) -> float:
+def _workload(
+    effort: Effort,
+    candidates: Candidates,
+    skeleton: "Skeleton",
+    node: Node,
+    compared: int,
+    written: float,
+    replies: int,
+) -> Workload:
     """Candidates that fill one budget with mixed widths are close in their forecasts, so nearly all of them race."""
     mixed = sum("target_bits" in entry for entry in candidates.entries)
     if candidates.rules:  # every candidate is quantized
@@ -198,10 +217,12 @@ def _seconds(
     else:
         raced, tables = _RUNGS_RACED, min(1, mixed)
     share = _FORECAST_ROWS / statistics.fmean(layer.rows for layer in skeleton.layers)
-    steps = _refinements(candidates.entries[0], candidates, effort, skeleton).get("tune", [0])
-    effort = replace(effort, tune=steps[-1])
-    return effort.seconds(
-        skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables * share, written
+    tables = tables or int(any("target_mb" in entry for entry in candidates.entries))  # these share one
+    steps = (
+        _refinements(entry, candidates, effort, skeleton).get("tune", [0]) for entry in candidates.entries
+    )
+    return replace(effort, tune=max(each[-1] for each in steps)).workload(
+        skeleton.parameters, int(node.cpus), int(node.gpus), raced, compared, tables, share, written, replies
     )
 
 

@@ -50,10 +50,15 @@ def tuning_tokens(steps: int, window: int | None) -> int:
     return _TUNING_PASSES * steps * min(window or _TUNING_TOKENS, _TUNING_TOKENS)
 
 
-def guessed_pace(parameters: float, device: str, cores: int = 1, dtype: str | None = None) -> float:
+def reply_tokens(tokens: int, device: str) -> float:
+    """The work of writing replies of so many tokens in all, and of the original's reading them."""
+    return tokens * (1 + WRITING_PASSES[device])
+
+
+def guessed_pace(parameters: float | None, device: str, cores: int = 1, dtype: str | None = None) -> float:
     """The seconds that a token takes, where no row tells."""
     gpu_rate = _FLOAT32_GPU_RATE if dtype == "float32" else _GPU_RATE
-    return parameters / (gpu_rate if device == "cuda" else _CORE_RATE * cores**0.8)
+    return (parameters or _GUESSED_PARAMETERS) / (gpu_rate if device == "cuda" else _CORE_RATE * cores**0.8)
 
 
 class Estimator:
@@ -107,8 +112,8 @@ class Estimator:
         if method.sequential and trial.calibration:
             passes = SEQUENTIAL_PASSES + method.guided * GUIDED_PASSES
             tokens += passes * trial.calibration.windows * (trial.eval.window or _TOKENS_PER_CLIP)
-        tokens += (trial.eval.answers or 0) * trial.eval.answer_tokens * (1 + WRITING_PASSES[trial.device])
-        pace = guessed_pace(trial.model.parameters or _GUESSED_PARAMETERS, trial.device, dtype=trial.dtype)
+        tokens += reply_tokens((trial.eval.answers or 0) * trial.eval.answer_tokens, trial.device)
+        pace = guessed_pace(trial.model.parameters, trial.device, dtype=trial.dtype)
         return pace * (tokens + self._scored_tokens(trial) + more_tokens)
 
     def _scored_tokens(self, trial: Trial) -> int:

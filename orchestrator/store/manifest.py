@@ -35,6 +35,9 @@ class Finalist(BaseModel):
     """The KL is below this at the search's confidence."""
     forecast: float | None = None
     """The estimate of its KL before it was quantized."""
+    untuned_kl: float | None = None
+    tuned_kl: float | None = None
+    """Its KL before and after tuning, if that was tried. The better version is the finalist."""
 
 
 class Pick(BaseModel):

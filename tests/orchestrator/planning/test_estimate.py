@@ -42,8 +42,11 @@ def test_auto_expects_of_one_more_candidate_what_the_queue_does(tmp_path):
         "d",
         MethodConfig(method="gptq", bits=4),
         device="cpu",
-        eval=EvalConfig(window=effort.window, max_tokens=effort.test_tokens),
+        eval=EvalConfig(window=effort.window, max_tokens=effort.test_tokens, answers=12, answer_tokens=32),
         calibration_fingerprint="c",
     )
-    without, beside = (effort.seconds(MODEL.parameters, 1, 0, 2, compared, 0, 0) for compared in (0, 1))
+    without, beside = (
+        effort.workload(MODEL.parameters, 1, 0, 2, compared, 0, 0, 0, 12 * 32).seconds(1)
+        for compared in (0, 1)
+    )
     assert beside - without == pytest.approx(Estimator(tmp_path, [trial], ["cpu"]).cost(trial))
