@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
-from quant.config.measurement import Phase, Progress
+from quant.config.measurement import Pass, Phase, Progress
 
 T = TypeVar("T")
 
@@ -43,13 +43,13 @@ def recording(timeline: Timeline) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def phase(name: Phase, done: int = 0, total: int = 0) -> Iterator[None]:
+def phase(name: Phase, done: int = 0, total: int = 0, detail: Pass | None = None) -> Iterator[None]:
     """Counts the work inside as this phase's, and then returns to the phase around it."""
     if (timeline := _current.get()) is None:
         yield
         return
     outer = timeline.progress
-    timeline.switch(Progress(name, done, total))
+    timeline.switch(Progress(name, done, total, detail))
     yield
     timeline.switch(outer)
 
@@ -57,15 +57,25 @@ def phase(name: Phase, done: int = 0, total: int = 0) -> Iterator[None]:
 def advance(done: int, total: int) -> None:
     """Reports how much of the current phase is done."""
     if (timeline := _current.get()) is not None and timeline.progress is not None:
-        timeline.progress = Progress(timeline.progress.phase, done, total)
+        timeline.progress = timeline.progress._replace(done=done, total=total)
 
 
-def in_phase(name: Phase, items: Iterable[T]) -> Iterator[T]:
+def begin_pass(detail: Pass) -> None:
+    """Names what the current phase does from here on, and counts its steps afresh."""
+    if (timeline := _current.get()) is not None and timeline.progress is not None:
+        timeline.progress = Progress(timeline.progress.phase, detail=detail)
+
+
+def in_phase(name: Phase, items: Iterable[T], detail: Pass | None = None) -> Iterator[T]:
     """Counts the time to produce each item toward this phase, and the time to use it toward the caller's phase."""
-    remaining = iter(items)
+    remaining, reached = iter(items), Progress(name, detail=detail)
 
     def following() -> T | None:
-        with phase(name):
-            return next(remaining, None)
+        nonlocal reached
+        with phase(*reached):
+            item = next(remaining, None)
+            if (timeline := _current.get()) is not None:
+                reached = timeline.progress or reached
+            return item
 
     return iter(following, None)

@@ -214,6 +214,18 @@ class Evidence:
             )
         return found
 
+    def tuning(self, whose: str = "its") -> list[str]:
+        """What tuning gained, if the pick's was tried."""
+        first = self.pick.finalists[0]
+        before, after = first.untuned_kl, first.tuned_kl
+        if before is None or after is None:
+            return []
+        measure = f"{whose} KL on the validation windows"
+        if after >= before:
+            return [f"Tuning did not lower {measure}: {after:.4g} with it, and {before:.4g} without."]
+        verb = "lowered" if first.kl == after else "would have lowered"
+        return [f"Tuning {verb} {measure} by {1 - after / before:.1%}, from {before:.4g} to {after:.4g}."]
+
     def sentences(self) -> list[str]:
         """What the table means, and what it cannot tell."""
         pick, goal = self.finalists[0], self.proposal.candidates.goal
@@ -223,7 +235,7 @@ class Evidence:
             f"{self.pick.raced} to race. The choice was made on {count(first.windows, 'validation window')} of "
             f"{pick['dataset']}; the {pick['eval_tokens']:,} test tokens only report."
         ]
-        found += self._served() + self._against_the_usual()
+        found += self.tuning() + self._served() + self._against_the_usual()
         forecasts = [
             f"{facts['forecast_kl'] / first.forecast:.2g} times its KL at {facts['file_size_mb']:,.0f} MB"
             for facts in (json.loads(row["evidence"]) for row in self.foreseen)

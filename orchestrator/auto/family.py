@@ -98,6 +98,11 @@ class Family:
             *candidates.notes,
             *self.failures,
             *(
+                sentence
+                for member in self.members
+                for sentence in member.tuning(f"{self.names[member.finalists[0]['trial_id']]}'s")
+            ),
+            *(
                 f"Warning: {self.names[r['trial_id']]} {fault}."
                 for r in self.timed
                 for fault in answer_faults(r)

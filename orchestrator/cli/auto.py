@@ -186,7 +186,9 @@ def auto(
     make_room(proposal.weight_bytes)
     with own_advice():
         manifest = execute(
-            proposal.spec, RunOptions(results, address, workers, in_process=in_process, wait=wait)
+            proposal.spec,
+            RunOptions(results, address, workers, in_process=in_process, wait=wait),
+            proposal.workload,
         )
     (pick, *_), (rows, _) = manifest.picks, rows_of(results, manifest, SCHEMA.names)
     if request.several and (sizes_made := Family.of(proposal, manifest.picks, rows)).members:
@@ -228,6 +230,8 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
         if effort.quick
         else f"up to {count(effort.finalists, 'finalist')}"
     )
+    steps = proposal.workload.steps
+    tuning = f"tunes {tuned} for {'up to ' * effort.quick}{count(steps, 'step')}, " if steps else ""
     entries = count(len(candidates.entries), "candidate")
     if candidates.sizes_mb:
         say(
@@ -239,9 +243,10 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
         )
     else:
         say(
-            f"It forecasts {entries}, races the promising ones on held-out text, "
-            f"tunes {tuned} for {count(effort.tune, 'step')}, and exports the best."
+            f"It forecasts {entries}, races the promising ones on held-out text, {tuning}and exports the best."
         )
+    if prompts := proposal.spec.eval.answers:
+        say(f"It compares replies to {count(prompts, 'prompt')} with the original's. --answers 0 skips that.")
     (dataset,) = proposal.spec.datasets
     if dataset.path == MIXED:
         say("It uses text of many kinds that the model writes itself. --data FILE adds your own.")

@@ -11,6 +11,7 @@ from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.planning.estimate import Estimator
 from orchestrator.planning.plan import raise_together
 from orchestrator.planning.streaming import streaming_notices, timeout_warnings
+from orchestrator.planning.workload import Stage
 from orchestrator.run.monitor import Monitor
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.texts import writing_tasks
@@ -51,10 +52,11 @@ class Coordinator:
         if self._runner is not None:
             self._runner.expected, self._runner.expected_cost = self._later
 
-    def measure(self, trial: Trial, follows: WorkerInfo | None = None) -> Task:
+    def measure(self, trial: Trial, follows: WorkerInfo | None = None, stage: Stage = "baseline") -> Task:
         """The task that scores a trial in full."""
         cost = self.estimator.cost(trial)
-        return Task("run", trial, self.record, (), cost, sibling_key(trial), follows, wanted=self._unanswered)
+        task = Task("run", trial, self.record, (), cost, sibling_key(trial), follows, wanted=self._unanswered)
+        return self.monitor.agenda.add(stage, task, held=bool(follows))
 
     def record(self, task: Task, outcome: Outcome) -> None:
         """Gives the task's trial its row."""
@@ -93,8 +95,11 @@ class Coordinator:
 
         tasks = writing_tasks(self.plan, trials, self._options.results, self.monitor.note, failed)
         for task in tasks:
-            tokens = sum(amount.count * amount.length for amount in task.arguments)
             task.cost = self.estimator.cost(task.trial)
+            self.monitor.agenda.add("write", task)
+        self.monitor.announce()
+        for task in tasks:
+            tokens = sum(amount.count * amount.length for amount in task.arguments)
             self.monitor.say(f"{task.trial.model.name}: writing {tokens:,} tokens of the mixed text")
         runner.submit(tasks)
         runner.drain()

@@ -11,10 +11,12 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.run.agenda import StageProgress, about
 from orchestrator.store.run_log import RunningTask
 from orchestrator.text import duration, printable
 
 _BUSY_SHOWN = 12
+_BAR_WIDTH = 24
 
 
 @dataclass
@@ -30,6 +32,41 @@ class RunProgress:
     def __str__(self) -> str:
         left = "" if not self.seconds_left else f", about {duration(self.seconds_left)} left"
         return f"{self.done:,}/{self.planned:,} done, {len(self.running)} running, {self.failed} failed{left}"
+
+    def task(self, place: int) -> tuple[str, str]:
+        """The name of a running task, and what it is doing."""
+        task = self.running[place]
+        return task.trial if task.call == "run" else f"{task.call}: {task.trial}", task.progress
+
+    def bars(self) -> Table:
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(self.planned, self.done, width=_BAR_WIDTH), Text(str(self)))
+        return bar
+
+
+@dataclass
+class SearchProgress(RunProgress):
+    """How far a search with a goal is. It has no stages while the models are checked."""
+
+    stages: list[StageProgress] = field(default_factory=list)
+    doing: list[tuple[str, str]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.stages:
+            return "checking the model and the data"
+        return f"{about(self.seconds_left)} left" if self.seconds_left else "all done"
+
+    def task(self, place: int) -> tuple[str, str]:
+        return self.doing[place]
+
+    def bars(self) -> Table:
+        bars = Table.grid(padding=(0, 2))
+        for name, share, amount, state in self.stages:
+            bars.add_row(
+                Text(name), ProgressBar(1, share, width=_BAR_WIDTH), Text(amount), Text(state, "dim")
+            )
+        bars.add_row(*[""] * bool(self.stages), Text(str(self), "bold"))
+        return bars
 
 
 class Display:
@@ -62,11 +99,13 @@ class Display:
         """Reports a finished trial. A log has no status line, so there the run's progress is added to the text."""
         self.say(text if self._live else f"{text} [{progress}]", "red" if failed else "")
 
-    def still_running(self, task: RunningTask) -> None:
+    def still_running(self, progress: RunProgress, place: int) -> None:
         """Gives a log a line about a task that is taking long. A terminal shows its running tasks all the time."""
         if not self._live:
+            name, doing = progress.task(place)
+            left = f" [{progress}]" if isinstance(progress, SearchProgress) else ""
             self.say(
-                f"{_name(task)}: running for {duration(task.seconds)}{task.progress and ', ' + task.progress}"
+                f"{name}: running for {duration(progress.running[place].seconds)}{doing and ', ' + doing}{left}"
             )
 
     def waiting(self, text: str) -> None:
@@ -79,18 +118,15 @@ class Display:
         """Updates the live part."""
         if not self._live:
             return
-        bar = Table.grid(padding=(0, 1))
-        bar.add_row(ProgressBar(progress.planned, progress.done, width=24), Text(str(progress)))
         busy = Table.grid(padding=(0, 2))
-        for task in progress.running[:_BUSY_SHOWN]:
+        for number, task in enumerate(progress.running[:_BUSY_SHOWN]):
+            name, doing = progress.task(number)
             place = task.node + (f" GPU {task.gpu_id}" if task.gpu_id else "")
             took = Text(duration(task.seconds), "dim")
-            busy.add_row(Text(f"  {_name(task)}"), Text(task.progress), took, Text(place, "dim"))
+            busy.add_row(Text(f"  {printable(name)}"), Text(doing), took, Text(place, "dim"))
         if hidden := len(progress.running[_BUSY_SHOWN:]):
             busy.add_row(Text(f"  and {hidden} more", "dim"))
-        self._live.update(Group(bar, busy if progress.running else Spinner("dots", "starting workers")))
+        self._live.update(
+            Group(progress.bars(), busy if progress.running else Spinner("dots", "starting workers"))
+        )
         self._live.start()
-
-
-def _name(task: RunningTask) -> str:
-    return task.trial if task.call == "run" else f"{task.call}: {task.trial}"

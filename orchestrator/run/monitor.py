@@ -1,14 +1,17 @@
 """Follows a run. It stores rows as they come, and keeps the log, the heartbeat and the display up to date."""
 
+import statistics
 import time
 
 from orchestrator.dispatch.base import Runner
 from orchestrator.redact import redact
-from orchestrator.run.display import Display, RunProgress
+from orchestrator.run.agenda import Agenda, about
+from orchestrator.run.display import Display, RunProgress, SearchProgress
 from orchestrator.run.recorder import Recorder
 from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 from orchestrator.tasks import Outcome, Task, WorkerInfo
 from orchestrator.text import describe, duration
+from quant.config.measurement import Validation
 
 _SHOW_SECONDS = 0.25
 _BEAT_SECONDS = 2.0
@@ -21,15 +24,17 @@ class Monitor:
     def __init__(self, log: RunLog, display: Display) -> None:
         self.log, self._display = log, display
         self.recorder: Recorder | None = None
+        self.agenda = Agenda()
         self.notes: list[str] = []
         self.worker_seconds = 0.0
         """Of all attempts at all tasks."""
-        self._ended: list[tuple[str, bool]] = []
+        self._ended: list[tuple[Task, str, bool]] = []
         self._spent = self._expected = 0.0
         self._shown = self._beaten = 0.0
         self._lines: dict[WorkerInfo, float] = {}
         """When the log last got a line about each worker's task."""
         self._busy = False
+        self._workers = 1
 
     def say(self, text: str) -> None:
         """Sends a message to the user and to the log."""
@@ -43,6 +48,11 @@ class Monitor:
             self.log.note(text)
             self._display.say(f"warning: {text}", "yellow")
 
+    def announce(self) -> None:
+        """Says the plan, if the run has one."""
+        if self.agenda.candidates:
+            self.say(f"{self.agenda.announce()}; {about(self.agenda.progress({}, self._workers)[1])}")
+
     def attempted(self, task: Task, outcome: Outcome, again: bool) -> None:
         """Logs an attempt, and learns from it how long tasks take."""
         verdict = _verdict(task, outcome) + ("; it runs again" if again else "")
@@ -52,7 +62,9 @@ class Monitor:
             self._display.say(f"{describe(task.trial)}: {verdict}", "yellow")
         elif task.call == "run":
             failed = outcome.value is None or outcome.value.status == "failed"
-            self._ended.append((f"{describe(task.trial)}: {verdict}", failed))
+            self._ended.append((task, verdict, failed))
+        elif self.agenda.stages:
+            self._ended.append((task, verdict, bool(outcome.fault)))
         if task.call != "check" and outcome.fault is None and outcome.seconds:
             self._spent += outcome.seconds
             self._expected += task.cost
@@ -65,16 +77,16 @@ class Monitor:
         now = time.monotonic()
         # Without Ray, the next tick comes only when the task that is about to start has run for a while.
         began = bool(runner.running) and not self._busy
-        self._busy = bool(runner.running)
+        self._busy, self._workers = bool(runner.running), max(1, len(runner.workers))
         if not (self._ended or began) and now - self._shown < _SHOW_SECONDS:
             return
         progress = self._progress(runner, now)
-        for text, failed in self._ended:
-            self._display.finished(text, progress, failed)
+        for ended, verdict, failed in self._ended:
+            self._display.finished(f"{self._name(ended)}: {verdict}", progress, failed)
         self._ended.clear()
-        for (worker, attempt), task in zip(runner.running.items(), progress.running, strict=True):
+        for place, (worker, attempt) in enumerate(runner.running.items()):
             if now - max(attempt.started, self._lines.get(worker, 0.0)) > _LINE_SECONDS:
-                self._display.still_running(task)
+                self._display.still_running(progress, place)
                 self._lines[worker] = now
         self._display.show(progress)
         self._shown = now
@@ -84,6 +96,9 @@ class Monitor:
                 Heartbeat(seconds_left=progress.seconds_left, workers=workers, running=progress.running)
             )
             self._beaten = now
+
+    def _name(self, task: Task) -> str:
+        return self.agenda.name(task) if self.agenda.candidates else describe(task.trial)
 
     def _progress(self, runner: Runner, now: float) -> RunProgress:
         assert self.recorder is not None
@@ -101,6 +116,15 @@ class Monitor:
             )
             for attempt in attempts
         ]
+        if self.agenda.candidates:
+            search = SearchProgress(running=running)
+            search.doing = [
+                (self._name(each.task), self.agenda.see(each.task, each.progress)) for each in attempts
+            ]
+            if self.agenda.stages:
+                elapsed = {attempt.task: now - attempt.started for attempt in attempts}
+                search.stages, search.seconds_left = self.agenda.progress(elapsed, self._workers)
+            return search
         left = None
         if self._expected and runner.workers:
             pace = self._spent / self._expected
@@ -128,6 +152,8 @@ def _verdict(task: Task, outcome: Outcome) -> str:
     cause = (outcome.error or "").strip().partition("\n")[0][:300]
     if outcome.fault:
         return f"failed: {cause}"
+    if task.call == "validate":
+        return f"validation KL {statistics.fmean(Validation(*outcome.value).window_kl):.5g}{took}"
     if task.call != "run":
         return f"done{took}"
     found = outcome.value

@@ -15,13 +15,14 @@ from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.options import RunOptions
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.planning.reuse import ReuseIndex
+from orchestrator.planning.workload import Workload
 from orchestrator.redact import redact
 from orchestrator.run.coordinator import Coordinator
 from orchestrator.run.display import Display
 from orchestrator.run.monitor import Monitor
 from orchestrator.run.recorder import Recorder
 from orchestrator.run.rows import own_version
-from orchestrator.run.search.kinds import begin_searches
+from orchestrator.run.search.kinds import begin_searches, foresee_contests
 from orchestrator.run.search.loop import Loop
 from orchestrator.spec import SweepSpec
 from orchestrator.store import RunWriter, StoreError, load_results, read_rows, write_manifest
@@ -68,8 +69,11 @@ def run_sweep(
     return frame[chosen].reset_index(drop=True)
 
 
-def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
-    """Runs the trials that have no stored row, and writes the reports. After a signal, it raises KeyboardInterrupt."""
+def execute(spec: SweepSpec, options: RunOptions, workload: Workload | None = None) -> Manifest:
+    """Runs the trials that have no stored row, and writes the reports. After a signal, it raises KeyboardInterrupt.
+
+    `workload` is what the caller expects of the spec's search with a goal.
+    """
     if options.in_process and (options.address or (options.workers or 1) > 1):
         raise InputError("--in-process runs one trial at a time, here: leave out --address and --workers")
     if options.workers is not None and options.workers < 1:
@@ -89,7 +93,7 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
         monitor = Monitor(RunLog(options.results, run_id), display)
         try:
             with contextlib.ExitStack() as stack:
-                _run(plan, options, manifest, monitor, interrupts, stack)
+                _run(plan, options, manifest, monitor, interrupts, stack, workload)
             manifest.state = "done"
         except BaseException as error:
             # While Ray starts, it turns SIGTERM into SystemExit.
@@ -103,6 +107,8 @@ def execute(spec: SweepSpec, options: RunOptions) -> Manifest:
         _finish(manifest, options, monitor, interrupts)
         if manifest.state == "interrupted":
             kept = f"{len(manifest.rows):,} of {count(manifest.planned, 'row')} are stored"
+            if monitor.agenda.candidates:  # most of a search's rows come at its end
+                kept = "every finished task is stored"
             display.say(
                 f"interrupted: {kept}; the same command runs the rest" if manifest.planned else "interrupted"
             )
@@ -117,6 +123,7 @@ def _run(
     monitor: Monitor,
     interrupts: Interrupts,
     stack: contextlib.ExitStack,
+    workload: Workload | None,
 ) -> None:
     cluster = Cluster(plan, options, stack, monitor.note)
     interrupts.install()
@@ -133,18 +140,24 @@ def _run(
         monitor.log.beat(Heartbeat())
         write_manifest(options.results, manifest)
     interrupts.check()
-    monitor.say(
-        f"{manifest.sweep}: {count(len(trials), 'trial')}, {recorder.reused:,} stored; run {manifest.run_id}"
-    )
+    search = plan.spec.search if options.trial_keys is None else None
+    if search:
+        foresee_contests(monitor.agenda, trials, search, max(1, int(cluster.request.cpus)), workload)
+    amount = f"{count(len(trials), 'trial')}, {recorder.reused:,} stored"
+    if candidates := monitor.agenda.candidates:
+        amount = count(candidates, "candidate")
+    monitor.say(f"{manifest.sweep}: {amount}; run {manifest.run_id}")
 
     coordinator = Coordinator(cluster, recorder, monitor, interrupts)
     direct = recorder.open_trials
-    if plan.spec.search and options.trial_keys is None:
-        direct = begin_searches(Loop(coordinator, plan.spec.search, options, manifest), trials)
+    if search:
+        direct = begin_searches(Loop(coordinator, search, options, manifest), trials)
     coordinator.submit(map(coordinator.measure, direct))
     if recorder.open_trials:
         monitor.say(f"running on {cluster}")
     coordinator.run(stack)
+    if candidates and not monitor.agenda.stages:
+        monitor.say("the whole search is stored")
 
 
 def _finish(manifest: Manifest, options: RunOptions, monitor: Monitor, interrupts: Interrupts) -> None:

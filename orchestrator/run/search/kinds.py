@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from orchestrator.planning.reuse import OUT_OF_TIME
+from orchestrator.planning.workload import Workload
+from orchestrator.run.agenda import Agenda, pair_of
 from orchestrator.run.coordinator import sibling_key
 from orchestrator.run.search.contest import Candidate, Contest, contests
 from orchestrator.run.search.loop import Group, Loop, Steps
@@ -21,21 +23,34 @@ from quant.config.trial import Trial
 _BITS = {"none": 16, "int8": 8, "fp8": 8, "q8_0": 8, "fp4": 4, "q4_0": 4}
 
 
+def foresee_contests(
+    agenda: Agenda, trials: list[Trial], rules: Search, cores: int, workload: Workload | None
+) -> None:
+    """Puts the searches with a goal on the agenda, with a guess at their work unless it is given."""
+    for group in _groups(trials, rules) if rules.has_goal else ():
+        candidates = len({trial.untuned.trial_id for trial in group})
+        agenda.foresee(pair_of(group[0]), candidates, workload or Workload.of(group, rules, cores))
+
+
 def begin_searches(loop: Loop, trials: list[Trial]) -> list[Trial]:
     """Starts the searches, and returns the open trials that are in none. `base` and speech models do not compete."""
     recorder, rules, taken = loop.coordinator.recorder, loop.rules, set()
     # Stored candidates take part too, so that the outcome does not depend on what was run before.
-    for group in _groups([t for t in trials if t.method.quantizes and t.model.kind == "text"], rules):
+    for group in _groups(trials, rules):
         if rules.has_goal or (len(group) > rules.finalists and any(map(recorder.is_open, group))):
             named = {describe(trial): trial for trial in group}
             taken |= {trial.trial_id for trial in named.values()}
             loop.start(named, _contest if rules.has_goal else _race)
+    for trial in trials:
+        if trial.trial_id not in taken and not recorder.is_open(trial):
+            loop.coordinator.monitor.agenda.stored("baseline", trial)
     return [trial for trial in recorder.open_trials if trial.trial_id not in taken]
 
 
 def _groups(trials: list[Trial], rules: Search) -> list[list[Trial]]:
     """Under a goal, all trials of a model and dataset compete. Otherwise those of one size and scheme do."""
     groups: dict[Hashable, list[Trial]] = defaultdict(list)
+    trials = [trial for trial in trials if trial.method.quantizes and trial.model.kind == "text"]
     if rules.has_goal:
         for trial in trials:
             groups[trial.model.name, trial.dataset.name].append(trial)
@@ -55,7 +70,7 @@ def _is_kept(trial: Trial, rules: Search) -> bool:
 
 def _contest(group: Group) -> Steps:
     """Forecasts every candidate, scores the promising ones on validation text, and tunes the finalists."""
-    kept = {name for name, trial in group.trials.items() if _is_kept(trial, group.rules)}
+    kept = group.kept = {name for name, trial in group.trials.items() if _is_kept(trial, group.rules)}
     entrants = {entrant.name: entrant for entrant in _entrants(group, kept)}
     group.alive = list(entrants)
     group.tuned_from = {version.name: name for name, each in entrants.items() for version in each.tuned}
@@ -70,20 +85,23 @@ def _contest(group: Group) -> Steps:
         wave = [each for part in waves for each in part or ()]
         if number == 0:  # the kept trials that do not race give idle workers something to do
             group.measure(sorted(kept - {v.name for each in wave for v in (each, *each.tuned)}))
-        news = f"racing {len(wave)} of {count(len(entrants), 'candidate')}"
+            group.limit(baseline=0)
         if not any(each.name in entrants for each in wave):
-            news = f"tuning {count(len(wave), 'finalist')}"
+            group.limit(race=0, tune=0)
+        elif group.rules.max_kl is None:  # another wave races only if this one fails
+            group.limit(race=0, tune=sum(len(each.tuned) for each in wave), test=len(wave))
         # Without its first wave, a search would have nothing to pick from.
-        yield from _validate(group, wave, number == 0, news)
+        yield from _validate(group, wave, number == 0)
     group.measure(sorted(kept | {finalist.name for each in found for finalist in each.finalists}))
+    group.limit(baseline=0, race=0, tune=0, test=0)
     for contest in found:
         group.prune(contest.drops())
         group.run.picks.append(_pick(group, contest))
 
 
-def _validate(group: Group, wave: list[Candidate], needed: bool, news: str = "") -> Steps:
+def _validate(group: Group, wave: list[Candidate], needed: bool) -> Steps:
     batches, windows = [[each.name] for each in wave], group.rules.max_windows
-    answers = yield from group.ask("validate", batches, windows, news=news, needed=needed)
+    answers = yield from group.ask("validate", batches, windows, needed=needed)
     for each in wave:
         each.asked = True
         if answers[each.name] is not None:
@@ -110,16 +128,22 @@ def _pick(group: Group, contest: Contest) -> Pick:
         raced=sum(bool(each.window_kl) for each in contest.entrants),
         met=contest.met,
         max_size_mb=round(limit - cache_mb, 6) if limit and (cache_mb or group.rules.sizes_mb) else None,
-        finalists=[
-            Finalist(
-                trial_id=group.trials[each.name].trial_id,
-                windows=len(each.window_kl),
-                kl=each.loss if each.window_kl else None,
-                upper_bound=contest.goal.upper_bound(each) if each.window_kl else None,
-                forecast=next(e.forecast for e in contest.entrants if each in (e, *e.tuned)),
-            )
-            for each in contest.finalists
-        ],
+        finalists=[_finalist(group, contest, each) for each in contest.finalists],
+    )
+
+
+def _finalist(group: Group, contest: Contest, version: Candidate) -> Finalist:
+    entrant = next(each for each in contest.entrants if version in (each, *each.tuned))
+    tried = entrant.tuned if version is entrant else [version]
+    tuned = min((each.loss for each in tried if each.loss < math.inf), default=None)
+    return Finalist(
+        trial_id=group.trials[version.name].trial_id,
+        windows=len(version.window_kl),
+        kl=version.loss if version.window_kl else None,
+        upper_bound=contest.goal.upper_bound(version) if version.window_kl else None,
+        forecast=entrant.forecast,
+        untuned_kl=None if tuned is None else entrant.loss,
+        tuned_kl=tuned,
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from orchestrator.options import RunOptions
+from orchestrator.planning.workload import Stage
+from orchestrator.run.agenda import pair_of
 from orchestrator.run.coordinator import Coordinator, sibling_key
 from orchestrator.run.search.journal import Journal
 from orchestrator.run.search.race import Drop
@@ -93,30 +95,35 @@ class Group:
         """Workers are kept for these. The search takes out those that it drops, and the loop those that fail."""
         self.tuned_from: dict[str, str] = {}
         """A tuned version follows the weights that it starts from."""
+        self.kept: set[str] = set()
         self.outstanding = 0
+        self._agenda = self._coordinator.monitor.agenda
+        self._raced: set[str] = set()
         self._hardware = self._coordinator.cluster.fallback_hardware()
         self._holders: dict[str, WorkerInfo] = {}
         self._measured: set[str] = set()
 
     def ask(
-        self,
-        call: Call,
-        batches: Iterable[Sequence[str]],
-        *windows: int,
-        news: str = "",
-        needed: bool = False,
+        self, call: Call, batches: Iterable[Sequence[str]], *windows: int, needed: bool = False
     ) -> Generator[list[Task], None, dict[str, Any]]:
         """Yields a task for each batch of candidates, and returns their answers. A missing answer is None.
 
-        `news` is said if anything must be computed. What is `needed` is computed even after the budget is used up.
+        What is `needed` is computed even after the budget is used up.
         """
         batches, known = list(batches), self._loop.journal.answers
         details = (call, *windows) if self.rules.has_goal else windows
         asked = {name: self._loop.question(self.trials[name], *details) for each in batches for name in each}
-        missing = ({name: asked[name] for name in each if asked[name] not in known} for each in batches)
-        tasks = [self._task(call, questions, windows, needed) for questions in missing if questions]
-        if tasks and news:
-            self.say(f": {news}")
+        tasks = []
+        for batch in filter(None, batches):
+            stage: Stage = "forecast"
+            if call != "forecast":
+                stage = "tune" if batch[0] in self.tuned_from else "race"
+                self._raced.update(batch)
+            if questions := {name: asked[name] for name in batch if asked[name] not in known}:
+                task = self._task(call, questions, windows, needed)
+                tasks.append(self._agenda.add(stage, task, held=bool(task.follows)))
+            else:
+                self._agenda.stored(stage, self.trials[batch[0]])
         yield tasks
         answers = {}
         for name, question in asked.items():
@@ -127,12 +134,19 @@ class Group:
         """Scores these candidates in full, so that they are never pruned."""
         tasks = []
         for name in names:
-            self._measured.add(name)
             trial = self.trials[name]
+            stage: Stage = "baseline" if name in self.kept - self._raced else "test"
             if self._coordinator.recorder.is_open(trial) and work_key(trial) not in self._loop.submitted:
                 self._loop.submitted.add(work_key(trial))
-                tasks.append(self._coordinator.measure(trial, self._holder(name)))
+                tasks.append(self._coordinator.measure(trial, self._holder(name), stage))
+            elif name not in self._measured:
+                self._agenda.stored(stage, trial)
+            self._measured.add(name)
         self._coordinator.submit(tasks)
+
+    def limit(self, **most: int) -> None:
+        """Tells the agenda that at most so many more tasks will come in each of these stages."""
+        self._agenda.limit(pair_of(self.first), **most)
 
     def prune(self, drops: Iterable[Drop]) -> None:
         """Gives each dropped candidate its row."""

@@ -29,9 +29,9 @@ def row(method, window_kl, **kinds):
     }
 
 
-def said(pick, usual):
+def said(pick, usual, kl=0.1, **tuning):
     candidates = Candidates(Goal("llama.cpp", 10), [], None, "Q4_K_M")
-    first = Finalist(trial_id="gguf", windows=6, kl=0.1, upper_bound=0.2)
+    first = Finalist(trial_id="gguf", windows=6, kl=kl, upper_bound=0.2, **tuning)
     found = Pick(model="m", dataset="mixed", candidates=2, raced=2, finalists=[first], met=True)
     return " ".join(
         Evidence(SimpleNamespace(candidates=candidates), found, [pick], usual, [], None).sentences()
@@ -61,3 +61,21 @@ def test_it_warns_of_each_kind_that_is_worse_though_the_mean_is_better():
     text = said(row("gguf", [kl / 2 for kl in THEIRS], chat=0.01, code=0.03), usual)
     assert "Warning: its KL is higher than that of Q4_K_M on code (0.03 against 0.02)." in text
     assert "Warning" not in said(row("gguf", THEIRS, chat=0.01, code=0.01), usual)
+
+
+@pytest.mark.parametrize(
+    "kl, before, after, sentence",
+    [
+        (0.1, 0.125, 0.1, "Tuning lowered its KL on the validation windows by 20.0%, from 0.125 to 0.1."),
+        (
+            0.1,
+            0.1,
+            0.11,
+            "Tuning did not lower its KL on the validation windows: 0.11 with it, and 0.1 without.",
+        ),
+        (0.1, None, None, None),
+    ],
+)
+def test_it_says_what_tuning_gained(kl, before, after, sentence):
+    text = said(row("gguf", THEIRS), None, kl=kl, untuned_kl=before, tuned_kl=after)
+    assert sentence in text if sentence else "Tuning" not in text
