@@ -175,7 +175,7 @@ def test_it_resumes_after_an_interrupt_and_then_has_nothing_left_to_do(auto, mon
     assert 0.005 < pick.kl_divergence <= 0.01
 
     written, count = {path: path.stat().st_mtime_ns for path in Path("small").iterdir()}, len(asked)
-    assert len(written) == 3
+    assert len(written) == 4
     again = auto(*flags)
     assert (again.code, again.out, len(asked)) == (0, done.out, count)
     assert {path: path.stat().st_mtime_ns for path in Path("small").iterdir()} == written
