@@ -74,6 +74,7 @@ def main(arguments: list[str] | None = None) -> bool:
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["QUANTSWEEP_CACHE"] = f"{scratch}/cache"
+        os.environ["QUANTSWEEP_WEIGHTS_GB"] = "0"  # or a trial would find its tensors rounded by its warm-up
         build(SHAPES[size], device).save_pretrained(folder := Path(scratch, "model"))
         case = RandomLlama(folder, tokens, window, device)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)

@@ -133,6 +133,7 @@ def test_code_that_copies_the_weights_on_the_host_fails_before_it_fills_the_mach
 
 def test_the_gpu_benchmark_runs_on_a_tiny_model(capsys, monkeypatch):
     monkeypatch.setenv("QUANTSWEEP_CACHE", "")  # the benchmark sets its own, and this puts ours back
+    monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "")
     assert gpu.main(["--tiny"])
     printed = capsys.readouterr().out
     assert all(f"\n{name} " in printed for name in [*TARGETS, "torchao int4"])
