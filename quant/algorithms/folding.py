@@ -214,6 +214,9 @@ class Folds:
         matrix = matrix * self.columns[layer] if layer in self.columns else matrix
         return matrix / self.rows[layer][:, None] if layer in self.rows else matrix
 
+    def tensors(self, layer: Layer) -> list[Tensor | None]:
+        return [self.columns.get(layer), self.rows.get(layer)]
+
     def undone(self, layer: Layer, matrix: Tensor) -> Tensor:
         """What a matrix of the folded model amounts to in the original."""
         matrix = matrix / self.columns[layer] if layer in self.columns else matrix

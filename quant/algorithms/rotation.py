@@ -108,6 +108,10 @@ class Rotation:
         """The matrix that takes this one's place in the rotated model."""
         return self._applied(parameter_name(layer), matrix).contiguous()
 
+    def tensors(self, layer: Layer) -> list[Tensor | None]:
+        turns = (side.get(parameter_name(layer)) for side in (self.columns, self.rows))
+        return [part for turn in turns for part in ((turn.signs, turn.gain) if turn else (None, None))]
+
     def undone(self, layer: Layer, matrix: Tensor) -> Tensor:
         """What a matrix of the rotated model amounts to in the original."""
         name, matrix = parameter_name(layer), matrix.float()

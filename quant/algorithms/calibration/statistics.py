@@ -1,7 +1,7 @@
 """The Hessian of each layer, E[x·xᵀ] over its inputs, gathered block by block."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import torch
 from torch import Tensor, nn
@@ -29,13 +29,20 @@ def unseen(layers: Sequence[Layer], seen: set[Layer], device: torch.device) -> H
             )
 
 
-def hessians(model: nn.Module, layers: Sequence[Layer], batches: Batches, held_out: Batches = ()) -> Hessians:
-    """Those of the unquantized model. Only one block's are held at a time."""
+def hessians(
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Batches,
+    held_out: Batches = (),
+    done: Set[Layer] = frozenset(),
+) -> Hessians:
+    """Those of the unquantized model, after the first few whose layers are `done`. One block's are held at a time."""
     stream = Stream(model, layers, [*batches, *held_out])
-    seen: set[Layer] = set()
+    seen = set(done)
     with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
         for passes, members in blocks:
-            groups, inputs = _gather(stream, passes, members, len(batches))
+            left = [layer for layer in members if layer not in done]
+            groups, inputs = _gather(stream, passes, left, len(batches))
             for first, group in groups.items():
                 seen.update(group)
                 yield group, *inputs.pop(first).found(batches)

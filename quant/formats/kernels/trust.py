@@ -60,6 +60,12 @@ def noting(notes: dict[str, str]) -> Iterator[None]:
         _notes.reset(token)
 
 
+def note_again(notes: dict[str, str]) -> None:
+    """Adds what `noting` found, here or in another process, to the open notes."""
+    if (current := _notes.get()) is not None:
+        current.update({cause: sentence for cause, sentence in notes.items() if cause not in current})
+
+
 def forget() -> None:
     """Has every kernel checked again."""
     _faults.clear()

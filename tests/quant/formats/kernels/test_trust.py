@@ -135,6 +135,7 @@ def test_each_row_that_took_the_plain_path_says_so(
     from quant.runtime.session import Session
 
     monkeypatch.setattr("quant.metrics.latency.STEPS", 3)
+    monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "0")  # the kernels change here, and the machine does not
 
     def arguments(**settings):
         given = {"window": 16, "max_tokens": 64}
