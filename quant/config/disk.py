@@ -4,16 +4,20 @@ What a cache holds can be made again, so a damaged file is a missing one, and a 
 """
 
 import contextlib
+import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 _SPARE_BYTES = 2 * 10**9  # left free on the disk
+_MOST_WAITING = 4  # as many as a block has Hessians
 
 
 @contextlib.contextmanager
@@ -27,6 +31,34 @@ def locked(path: Path) -> Iterator[OSError | None]:
         except OSError as error:
             obstacle = error
         yield obstacle
+
+
+def is_locked(path: Path) -> bool:
+    """Whether someone holds the lock of this entry."""
+    try:
+        with FileLock(path.with_suffix(".lock"), timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
+
+
+@contextlib.contextmanager
+def in_background() -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Gives a function that hands a write to another thread, and waits only while a few others are unfinished.
+
+    The writes run in order, and all have ended when the context does.
+    """
+    waiting: deque[Future[object]] = deque()
+
+    def submit(write: Callable[[], object]) -> None:
+        if len(waiting) >= _MOST_WAITING:
+            waiting.popleft().result()
+        waiting.append(thread.submit(write))
+
+    with ThreadPoolExecutor(1, "cache") as thread:
+        yield submit
+    for write in waiting:
+        write.result()
 
 
 @contextlib.contextmanager
@@ -61,19 +93,37 @@ def recall(path: Path) -> bytes | None:
     return None
 
 
-def make_room(root: Path, size: float, kept_bytes: float, in_use_s: float = 0) -> bool:
+def make_room(
+    root: Path, size: float, kept_bytes: float, in_use_s: float = 0, yielding: bool = False
+) -> bool:
     """Removes a cache's oldest entries down to `kept_bytes`, and tells whether the disk then has room for `size`.
 
-    An entry that was touched within `in_use_s` stays, since a running trial may be reading it.
+    An entry that was touched within `in_use_s` stays, since a running trial may be reading it. A `yielding` cache
+    gives up further entries if that makes the room.
     """
-    kept = 0
-    with contextlib.suppress(OSError):  # another worker is doing the same, or the files are another user's
-        entries = (path for path in root.iterdir() if path.suffix != ".lock")
-        for entry in sorted(entries, key=lambda path: -path.stat().st_mtime):
-            kept += sum(file.stat().st_size for file in (entry.iterdir() if entry.is_dir() else [entry]))
-            if kept > kept_bytes and (not in_use_s or time.time() - entry.stat().st_mtime > in_use_s):
-                (shutil.rmtree if entry.is_dir() else Path.unlink)(entry)
-    with contextlib.suppress(OSError):
+    try:
         root.mkdir(parents=True, exist_ok=True)
+        entries = sorted(_entries(root), reverse=True)
+        lacking = size + _SPARE_BYTES - shutil.disk_usage(root).free
+        if yielding and 0 < lacking <= (held := sum(each for _, each, _ in entries)):
+            kept_bytes = min(kept_bytes, held - lacking)
+        kept = 0
+        for touched, own_bytes, path in entries:
+            kept += own_bytes
+            if kept > kept_bytes and (not in_use_s or time.time() - touched > in_use_s):
+                with contextlib.suppress(
+                    OSError
+                ):  # another worker is doing the same, or it is another user's
+                    (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
         return shutil.disk_usage(root).free >= size + _SPARE_BYTES
-    return False
+    except OSError:
+        return False
+
+
+def _entries(root: Path) -> Iterator[tuple[float, int, str]]:
+    """When each was touched, its bytes and its path."""
+    for entry in list(os.scandir(root)):
+        if not entry.name.endswith(".lock"):
+            with contextlib.suppress(OSError):  # a draft may be gone by now
+                files = list(os.scandir(entry)) if entry.is_dir() else [entry]
+                yield entry.stat().st_mtime, sum(file.stat().st_size for file in files), entry.path

@@ -32,6 +32,23 @@ def recall_tensors(path: Path) -> tuple[dict[str, Tensor], str] | None:
     return None
 
 
+def recall_description(path: Path) -> str | None:
+    """The description alone, unchecked."""
+    with contextlib.suppress(OSError, SafetensorError, KeyError, TypeError), safe_open(path, "pt") as file:
+        return file.metadata()["description"]
+    return None
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """One that another thread can write while this one is in use."""
+    return tensor.detach().to("cpu", copy=True).contiguous()
+
+
+def fingerprint(tensor: Tensor) -> str:
+    """A hash of a tensor's type, shape and values."""
+    return _checksum(Path(), {"": tensor.cpu().contiguous()}, "")
+
+
 def _checksum(path: Path, tensors: Mapping[str, Tensor], description: str) -> str:
     ordered = sorted(tensors.items())
     header = repr([description, [(name, part.dtype, list(part.shape)) for name, part in ordered]])

@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence, Set
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from quant.config import disk
 from quant.config.hardware import cache_dir
-from quant.models.cached_tensors import keep_tensors, recall_tensors
+from quant.models.cached_tensors import host_copy, keep_tensors, recall_tensors
 from quant.models.layers import Layer
 
 _KEPT_BYTES = 40 * 10**9  # of statistics that are not in use: one model of 8 billion weights
@@ -25,73 +26,133 @@ _INDEX = "index.json"
 log = logging.getLogger("quant")
 
 
-class _DamagedError(Exception):
-    """The cached file at this path is not what was written."""
-
-
 def cached_on_disk(
-    key: str, layers: Sequence[Layer], device: torch.device, make: Callable[[], Entries], most_bytes: int
+    key: str,
+    layers: Sequence[Layer],
+    device: torch.device,
+    make: Callable[[], Entries],
+    most_bytes: int,
+    resume: Callable[[set[Layer]], Entries] | None = None,
+    wanted: Set[Layer] | None = None,
 ) -> Entries:
     """What `make` yields, one entry at a time. It runs once for each node and key if the disk has room.
 
-    Each entry is checked as it is read. After a bad one the folder is made again, and reading goes on from there.
+    Each entry is checked as it is read. From a missing or bad one on they are made again, by `resume` if there is
+    one: given the layers of the earlier entries, it yields the later ones. An entry with no `wanted` layer may be
+    left out. The iterator may hold the node's lock, so finish or drop it before asking for the same key again.
     """
-    folder = cache_dir() / "statistics" / key
-    by_name, given = {layer.name: layer for layer in layers}, 0
-    for after_damage in (False, True):
-        with disk.locked(folder) as obstacle:
+    folder = _Folder(cache_dir() / "statistics" / key, layers)
+
+    def rest() -> Entries:
+        if resume and folder.passed:
+            return resume({layer for group in folder.passed for layer in group})
+        return islice(make(), len(folder.passed), None)
+
+    while not (yield from folder.read(device, wanted)):
+        with folder.locked() as obstacle:
             if obstacle:
                 log.warning(
                     "calibration statistics are not kept, since %s is not writable: %s",
-                    folder.parent,
+                    folder.path.parent,
                     obstacle,
                 )
-                break
-            # Another worker may have mended it meanwhile.
-            if not (folder / _INDEX).exists() or (after_damage and not _is_whole(folder, given)):
-                shutil.rmtree(folder, ignore_errors=True)  # with what a killed worker left
-                if disk.make_room(folder.parent, most_bytes, _KEPT_BYTES, _IN_USE_S):
-                    _write(folder, make())
-                if not (folder / _INDEX).exists():
+            elif folder.goes_on():  # another worker has made them meanwhile
+                continue
+            elif folder.make_room(most_bytes):
+                if (yield from folder.write(rest(), device)):
+                    return
+                if not folder.failed:
+                    continue
+        yield from ((group, value.to(device).contiguous()) for group, value in rest())
+        return
+
+
+class _Folder:
+    """One reader's way through the files of a key.
+
+    The index names the layers of each file that is written so far, and ends in null once there are no more.
+    """
+
+    def __init__(self, path: Path, layers: Sequence[Layer]) -> None:
+        self.path, self._by_name = path, {layer.name: layer for layer in layers}
+        self._queue = path.with_name(f"queue-{path.name}")
+        self.passed: list[list[Layer]] = []
+        """The layers of each entry that was given out or left out."""
+        self.failed = False
+        """Whether a write has."""
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[OSError | None]:
+        """While it waits for the folder's lock it holds the queue's, which tells the writer to hurry."""
+        with contextlib.ExitStack() as held:
+            with disk.locked(self._queue):
+                obstacle = held.enter_context(disk.locked(self.path))
+            yield obstacle
+
+    def _file(self, number: int) -> Path:
+        return self.path / f"{number}.safetensors"
+
+    def _listed(self) -> list[list[str] | None]:
+        """The index, from the next entry on."""
+        return json.loads(disk.recall(self.path / _INDEX) or "[]")[len(self.passed) :]
+
+    def read(
+        self, device: torch.device, wanted: Set[Layer] | None
+    ) -> Generator[tuple[list[Layer], Tensor], None, bool]:
+        """Yields the entries that are there, and returns whether those were all."""
+        for names in self._listed():
+            if names is None:
+                return True
+            with contextlib.suppress(OSError):
+                os.utime(self.path)
+            group = [self._by_name[name] for name in names]
+            if wanted is None or not wanted.isdisjoint(group):
+                if (found := recall_tensors(path := self._file(len(self.passed)))) is None:
+                    log.warning("%s is damaged, so the calibration statistics are gathered again", path)
                     break
-        try:
-            for names, value in _read(folder, given):
-                yield [by_name[name] for name in names], value.to(device, copy=True)
-                given += 1
-            return
-        except _DamagedError as error:
-            log.warning(
-                "%s is damaged or of an earlier release, so the calibration statistics are gathered again",
-                error,
-            )
-    yield from islice(make(), given, None)
-
-
-def _read(folder: Path, start: int) -> Iterator[tuple[list[str], Tensor]]:
-    if (index := disk.recall(folder / _INDEX)) is None:
-        raise _DamagedError(folder / _INDEX)
-    for number, names in islice(enumerate(json.loads(index)), start, None):
-        with contextlib.suppress(OSError):
-            os.utime(folder)
-        if (found := recall_tensors(path := folder / f"{number}.safetensors")) is None:
-            raise _DamagedError(path)
-        yield names, found[0]["value"]
-
-
-def _is_whole(folder: Path, start: int) -> bool:
-    try:
-        for _ in _read(folder, start):
-            pass
-    except _DamagedError:
+                yield group, found[0]["value"].to(device, copy=True)
+            self.passed.append(group)
         return False
-    return True
 
+    def goes_on(self) -> bool:
+        """Whether `read` would get any further."""
+        listed = self._listed()
+        return bool(listed) and (listed[0] is None or bool(recall_tensors(self._file(len(self.passed)))))
 
-def _write(folder: Path, entries: Entries) -> None:
-    groups = []
-    for number, (group, value) in enumerate(entries):
-        if not keep_tensors(folder / f"{number}.safetensors", {"value": value.cpu().contiguous()}):
-            shutil.rmtree(folder, ignore_errors=True)  # something else has filled the disk meanwhile
+    def make_room(self, most_bytes: int) -> bool:
+        with contextlib.suppress(OSError):
+            for draft in self.path.glob(".*"):  # a killed worker's
+                shutil.rmtree(draft)
+            most_bytes -= sum(file.stat().st_size for file in self.path.iterdir())
+        return disk.make_room(self.path.parent, max(0, most_bytes), _KEPT_BYTES, _IN_USE_S)
+
+    def write(
+        self, entries: Entries, device: torch.device
+    ) -> Generator[tuple[list[Layer], Tensor], None, bool]:
+        """Writes the entries in the background, yields each as it is made, and returns whether it yielded all.
+
+        Once another worker waits for them it only writes, or that one would wait for this one's use of them too.
+        """
+        index: list[list[str] | None] = [[layer.name for layer in group] for group in self.passed]
+        first, yielding = len(index), True
+        with disk.in_background() as submit:
+            for group, value in entries:
+                index = [*index, [layer.name for layer in group]]
+                submit(partial(self._keep, index, host_copy(value)))
+                if yielding := yielding and (len(self.passed) == first or not disk.is_locked(self._queue)):
+                    yield group, value.to(device).contiguous()
+                    self.passed.append(group)
+                del value  # the next one needs its room
+            submit(partial(self._keep, [*index, None], None))
+        return yielding
+
+    def _keep(self, index: list[list[str] | None], value: Tensor | None) -> None:
+        if self.failed:
             return
-        groups.append([layer.name for layer in group])
-    disk.keep(folder / _INDEX, json.dumps(groups).encode())  # written last: a folder without it is unfinished
+        if value is None or keep_tensors(self._file(len(index) - 1), {"value": value}):
+            content = json.dumps(index).encode()
+            disk.keep(self.path / _INDEX, content)
+            if disk.recall(self.path / _INDEX) == content:
+                return
+        self.failed = True  # something else has filled the disk meanwhile
+        shutil.rmtree(self.path, ignore_errors=True)

@@ -1,6 +1,6 @@
 """Calibration data, and the statistics that all trials on it share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -78,17 +78,25 @@ class Calibration:
         return accurate_to(accuracy if self.holds_out else "plain")
 
     def hessians(
-        self, original: Original, layers: Sequence[Layer], damping: float | None = None, experts: bool = True
+        self,
+        original: Original,
+        layers: Sequence[Layer],
+        damping: float | None = None,
+        experts: bool = True,
+        without: Set[Layer] = frozenset(),
     ) -> Iterator[Batch]:
         """Each layer with the statistics of its input in the unquantized model.
+
+        The layers that the caller does `without`, which are no stacked experts, are left out and not read from disk.
 
         An unreached layer gets the identity, under which all columns count alike and GPTQ is plain rounding.
         Stacked `experts` come last. Their Hessians are kept nowhere: they are many times the size of the model, and
         a pass over the windows is quicker than reading them.
         """
         stacked = [layer for layer in layers if self.holds_out and layer.kind == "experts"]
-        if others := [layer for layer in layers if not (self.holds_out and layer.kind == "experts")]:
-            yield from self._kept_hessians(original, others, damping)
+        others = [layer for layer in layers if not (self.holds_out and layer.kind == "experts")]
+        if wanted := set(others) - without:
+            yield from self._kept_hessians(original, others, damping, wanted)
         if stacked and experts:
             found = expert_statistics(
                 original.copy(), stacked, *self._divided, batch_bytes(original), damping, self.reach
@@ -106,10 +114,10 @@ class Calibration:
         return iter(following, None)
 
     def _kept_hessians(
-        self, original: Original, layers: Sequence[Layer], damping: float | None
+        self, original: Original, layers: Sequence[Layer], damping: float | None, wanted: Set[Layer]
     ) -> Iterator[Batch]:
-        def gather() -> Entries:
-            found = statistics.hessians(original.copy(), layers, *self._divided)
+        def gather(done: Set[Layer] = frozenset()) -> Entries:
+            found = statistics.hessians(original.copy(), layers, *self._divided, done)
             for group, hessian, held_out in self._accurately(found):
                 yield (
                     group,
@@ -117,7 +125,10 @@ class Calibration:
                 )
 
         size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
-        for group, packed in self._shared("shrunk", layers, original.device, gather, size):
+        some = wanted if len(wanted) < len(layers) else None
+        for group, packed in self._shared("shrunk", layers, original.device, gather, size, gather, some):
+            if not (group := [layer for layer in group if layer in wanted]):
+                continue
             if len(packed):
                 found = _unpacked(packed)
                 if damping is not None:
@@ -228,7 +239,10 @@ class Calibration:
         device: torch.device,
         gather: Callable[[], Entries],
         most_bytes: int,
+        resume: Callable[[set[Layer]], Entries] | None = None,
+        wanted: Set[Layer] | None = None,
     ) -> Entries:
+        """As `cached_on_disk`. The device keeps the entries only if all were asked for."""
         if self.key is None:
             yield from gather()
             return
@@ -236,10 +250,12 @@ class Calibration:
             f"{self.key}-{name}-{digest([layer.name for layer in layers])}",
             self.on_device or Cache(0),
         )
+        if wanted is not None and key not in cache:
+            cache = Cache(0)
         kept: list[tuple[list[Layer], Tensor]] = []
         size = 0
         for entry in cache.pop(key) or in_phase(
-            "calibration", cached_on_disk(key, layers, device, gather, most_bytes)
+            "calibration", cached_on_disk(key, layers, device, gather, most_bytes, resume, wanted)
         ):
             size += entry[1].nbytes
             kept = [*kept, entry] if size <= cache.room else []
