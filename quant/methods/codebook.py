@@ -136,7 +136,7 @@ class CodebookMethod(Method):
 
     def chosen_format(self, layer: Layer) -> Format | None:
         """The one that they chose, or None if the layer is kept in float16."""
-        return self.formats(layer, self.widths.get(layer.name) or self.config.bits or 0)[0]
+        return self.formats(layer, self.bits_of(layer))[0]
 
     def completed(self, job: Job) -> Job:
         """The job with the statistics under which its errors are weighed."""
@@ -183,9 +183,18 @@ class CodebookMethod(Method):
     @property
     def harm_identity(self) -> list[object]:
         """What a layer's harm in a format depends on. Budgets and mixes only choose among the formats."""
+        return self._identity()
+
+    @property
+    def rounding_identity(self) -> list[object]:
+        """What a layer's stored form depends on, beside its job and its formats. A new setting counts by default."""
+        own = f"{type(self).__module__}:{type(self).__qualname__}"
+        return [own, *self._identity("bits", "allowed_bits", "activations", "static_activations")]
+
+    def _identity(self, *ignored: str) -> list[object]:
         choosing = {"method", "target_bits", "target_mb", "type", "pure", "reallocate"}
         later = {"tune", "fold_scales", "kv_cache", "sequential", "guided"}
-        settings = self.config.model_dump(exclude=choosing | later)
+        settings = self.config.model_dump(exclude={*choosing, *later, *ignored})
         settings.update(
             weighted=self.fits_weighted, rounding=self.rounds_by_gptq, served_scales=self.serves_scales
         )

@@ -3,7 +3,8 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -29,6 +30,20 @@ class Job:
     """For calibrated methods, the mean of x·xᵀ over the layer's inputs: [columns, columns] in float32."""
     factor: HessianFactor | None = None
     """The Hessian's factor, which all the layers and trials that share the Hessian share too."""
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Where a trial shares its rounded tensors with others, and which it has used."""
+
+    folder: Path
+    budget_bytes: float
+    key: str
+    """Names the model, the calibration data, the machine and the method's version."""
+    files: dict[Layer, Path] = field(default_factory=dict)
+    """The file that holds each layer as it was last rounded, unless the disk had no room."""
+    seconds: dict[Path, float] = field(default_factory=dict)
+    """What other trials spent on each file. It is 0 for the trial's own."""
 
 
 class Method(ABC):
@@ -72,11 +87,17 @@ class Method(ABC):
         """Whole sentences for the row, where it did something other than what was asked."""
         self.shared_seconds = 0.0
         """Its share of the time of a fit that another trial made for it."""
+        self.sharing: Sharing | None = None
+        """It is given to a built-in method, whose key for a rounded tensor is known to be complete."""
 
     @property
     def scale_dtype(self) -> str:
         """The type in which a server holds its scales. It serves a float32 checkpoint in bfloat16."""
         return "float16" if self.export_dtype == torch.float16 else "bfloat16"
+
+    def bits_of(self, layer: Layer) -> int:
+        """The layer's `Job.bits`."""
+        return self.widths.get(layer.name) or self.config.bits or 0
 
     def select(self, model: nn.Module, selection: LayerSelection) -> list[Layer]:
         """The layers that it quantizes."""

@@ -24,6 +24,9 @@ class Transform(Protocol):
     def applied(self, layer: Layer, matrix: Tensor) -> Tensor:
         """The matrix that takes this one's place."""
 
+    def tensors(self, layer: Layer) -> list[Tensor | None]:
+        """All that decides what it does to this layer, each in a fixed place."""
+
     def undone(self, layer: Layer, matrix: Tensor) -> Tensor:
         """What a changed matrix amounts to without the change."""
 

@@ -24,6 +24,7 @@ from quant.progress import phase
 from quant.runtime.evaluator import make_evaluator
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import Quantized, finish_layers, quantize_layers
+from quant.runtime.weight_cache import sharing_of
 
 # The trial that fits its siblings waits for them, and must still end within its timeout.
 _MAX_SIBLINGS = 18
@@ -73,7 +74,7 @@ def quantize_trial(
     widths: Mapping[str, int] | None = None,
     types: Mapping[str, str] | None = None,
 ) -> tuple[Quantized, float]:
-    """A trial's stored weights, and the seconds that they took with its share of a joint fit.
+    """A trial's stored weights, and their seconds, with its share of a joint fit and those of cached tensors.
 
     `widths` and GGUF `types` are those that the layers got when the trial was measured. They are then not chosen again.
     """
@@ -90,10 +91,12 @@ def quantize_trial(
     if trial.method.target_bits is not None:
         method.widths.update(widths or {})
     method.types.update(types or {})
+    method.sharing = sharing_of(trial, data)
     start = time.perf_counter()
     with phase("quantize"):
         quantized = quantize_layers(loaded.original, layers, method, data, list(others.values()))
     seconds = time.perf_counter() - start + method.shared_seconds
+    seconds += sum(method.sharing.seconds.values()) if method.sharing else 0
     for trial_id, other in reversed(others.items()):  # so that the next to run is the last to be dropped
         seconds -= other.shared_seconds
         size = sum(part.nbytes for part in tree_leaves(vars(other)) if isinstance(part, Tensor))

@@ -9,6 +9,7 @@ from torch import Tensor
 from quant.algorithms.calibration.reach import Reach, named
 from quant.algorithms.calibration.sequential import Target
 from quant.methods.contract import Job, Method
+from quant.methods.steps.rounded_cache import RoundedCache, rounded_cache
 from quant.methods.work import Work
 from quant.models.layers import Layer
 from quant.progress import advance, phase
@@ -24,14 +25,16 @@ def round_layers(method: Method, work: Work) -> None:
         advance(len(work.weights), len(layers))
         for transform in work.transforms if statistics else ():
             statistics = transform.statistics(layer, *statistics)
-        return Job(layer, target, method.widths.get(layer.name) or config.bits or 0, *statistics)
+        return Job(layer, target, method.bits_of(layer), *statistics)
 
-    def store(targets: Sequence[Target], weights: Sequence[Tensor]) -> list[Tensor]:
+    def store(
+        targets: Sequence[Target], weights: Sequence[Tensor], cache: RoundedCache | None = None
+    ) -> list[Tensor]:
         jobs = [
             job_of(weight, layer, work.transformed(layer, matrix), hessian, factor)
             for weight, (layer, matrix, hessian, factor) in zip(weights, targets, strict=True)
         ]
-        found = zip(jobs, method.quantize_together(jobs), weights, strict=True)
+        found = zip(jobs, (cache or method).quantize_together(jobs), weights, strict=True)
         return [work.store(job.layer, stored, weight) for job, stored, weight in found]
 
     def store_corrected(targets: Sequence[Target]) -> list[Tensor]:
@@ -48,10 +51,17 @@ def round_layers(method: Method, work: Work) -> None:
             weights = calibration.token_weights(original, layers, method.seed) if config.guided else None
             reach = calibration.in_sequence(original, layers, store_corrected, config.damping, weights)
     else:
-        for batch in calibration.hessians(original, layers, config.damping):
-            targets = [Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch]
-            store(targets, [each.matrix for each in targets])
-            del batch, targets  # the next ones need their room
+        with rounded_cache(method, work) as cache:
+            done = cache.begin() if cache else set()
+            for batch in calibration.hessians(original, layers, config.damping, without=done):
+                # Another worker may have rounded it since, and only now is a batch of experts known.
+                if not (cache and cache.recall([layer for layer, _ in batch])):
+                    targets = [
+                        Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch
+                    ]
+                    store(targets, [each.matrix for each in targets], cache)
+                    del targets
+                del batch  # the next ones need their room
         reach = calibration.reach
     if plain := [layer for layer in layers if layer in reach.unreached]:
         method.notes.append(
@@ -63,3 +73,4 @@ def round_layers(method: Method, work: Work) -> None:
         )
     work.unreached = reach.unreached | reach.rare
     work.weights = {layer: work.weights[layer] for layer in layers}
+    work.errors = {layer: work.errors[layer] for layer in layers}

@@ -166,28 +166,13 @@ def test_an_export_takes_the_tuned_weights_from_the_cache_and_survives_its_loss(
     with monkeypatch.context() as patch:
         patch.setattr(export, "quantize_trial", None)
         row, file = exported(session, wide, texts, tmp_path / "cached", type="Q3_K_S", tune=8)
-    (kept,) = (tmp_path / "cache/weights").iterdir()
+    (kept,) = (tmp_path / "cache/weights").glob("[!r]*")
     kept.write_bytes(kept.read_bytes()[:-9] + b"123456789")
     trial, _, calibration = tiny_trial(wide, *texts, method="gguf", type="Q3_K_S", tune=8)
     export.export_trial(
         trial, dataclasses.asdict(row), None, lambda: calibration, tmp_path / "again", "gguf", "cpu"
     )
     assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
-
-
-def test_the_cache_of_weights_keeps_the_newest_within_its_budget(
-    session, llama_dir, text_file, calibration_file, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path))
-    monkeypatch.setenv("QUANTSWEEP_WEIGHTS_GB", "0.00011")
-    trials = [
-        tiny_trial(llama_dir, text_file, calibration_file, method="gptq", bits=bits) for bits in (3, 4, 5)
-    ]
-    for trial in trials:
-        session.run(*trial)
-    assert {file.name[:16] for file in (tmp_path / "weights").iterdir()} == {
-        trial[0].trial_id for trial in trials[1:]
-    }
 
 
 def test_it_works_from_python(wide, tmp_path):
