@@ -198,7 +198,9 @@ class HessianFactor:
             block = slice(start, start + BLOCK)
             shares, errors = self.carry[..., block, :start], columns.errors[..., :start, :]
             round_block(start, carried(original[..., block, :], shares, errors))
-        codes = rows_at(columns.codes, self.order.argsort()).mT.contiguous()
+        codes = columns.codes
+        del columns, original, errors, round_block  # those of a head are gigabytes
+        codes = rows_at(codes, self.order.argsort()).mT.contiguous()
         return codes if names is None else names.to(torch.uint8)[codes.int()]
 
 

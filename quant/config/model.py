@@ -11,6 +11,7 @@ class ModelShape(Frozen):
     intermediate: int
     """The width of a block's MLP, or of each of its experts."""
     experts: int = 1
+    vocabulary: int = 0
 
 
 class ResolvedModel(ModelConfig):

@@ -168,14 +168,20 @@ class CodedWeight(StoredWeight):
 
     def restore_plain(self) -> Tensor:
         """The float32 matrix by torch's own operations, a part at a time. Every kernel is checked against it."""
+        return self._by_parts(torch.float32)
+
+    def _by_parts(self, dtype: torch.dtype) -> Tensor:
         device = next(self.buffers()).device
         step = max(1, (1 << (20 if device.type == "cpu" else 26)) // self.columns)
         if step >= self.rows:
-            return self.restore_rows(slice(None)).contiguous()
-        weight = torch.empty(self.rows, self.columns, dtype=torch.float32, device=device)
+            return narrowed(self.restore_rows(slice(None)), dtype).contiguous()
+        weight = torch.empty(self.rows, self.columns, dtype=dtype, device=device)
         for start in range(0, self.rows, step):
-            weight[start : start + step] = self.restore_rows(slice(start, start + step))
+            weight[start : start + step] = narrowed(self.restore_rows(slice(start, start + step)), dtype)
         return weight
 
     def restore(self) -> Tensor:
         return self.restore_plain()
+
+    def restore_as(self, dtype: torch.dtype) -> Tensor:
+        return self._by_parts(dtype)

@@ -192,5 +192,8 @@ class FloatWeight(CodedWeight):
         numbers = self.format.numbers(self.codes).view(self.rows, -1, self.group_size)
         return numbers.mul_(self.format.scales(self.scale)[..., None]).flatten(1)
 
+    def restore_as(self, dtype: torch.dtype) -> Tensor:
+        return narrowed(self.restore(), dtype)
+
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, self.restore_as(x.dtype), bias)

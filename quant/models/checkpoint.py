@@ -114,6 +114,7 @@ def config_shape(config: dict) -> ModelShape | None:
         hidden=hidden,
         intermediate=max(widths) or 4 * hidden,
         experts=experts,
+        vocabulary=_size(config, "vocab_size"),
     )
 
 

@@ -73,6 +73,11 @@ class Calibration:
     def _divided(self) -> tuple[Batches, Batches]:
         return divided(self.batches) if self.holds_out else (self.batches, [])
 
+    @property
+    def tokens(self) -> int:
+        """Those of all the windows of text."""
+        return sum(batch["input_ids"].numel() for batch in self.batches if "input_ids" in batch)
+
     def accurate_to(self, accuracy: Accuracy) -> AbstractContextManager[None]:
         """Allows faster products for a pass over these windows."""
         return accurate_to(accuracy if self.holds_out else "plain")
