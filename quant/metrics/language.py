@@ -19,6 +19,7 @@ from quant.progress import advance
 COLLAPSE_RATIO = 100.0
 _FEWEST_CHAT_POSITIONS = 512  # two short answers are too little to stop a trial by
 _MOST_TOKENS, _MOST_LOGITS = 1 << 14, 1 << 28  # a GPU gains nothing past these
+_FEWEST_LOGITS = 1 << 22  # with fewer, a GPU would wait for its launches
 _LOGIT_BYTES = 20  # both models' logits and log-probabilities, with a mask
 _WAITING_COPIES = 3  # of its hidden states that a pass holds while it waits in front of a block
 
@@ -47,7 +48,7 @@ class Batching:
             tokens = _power_of_two(
                 free / 2 / original.footprint.token_bytes(dtype.itemsize, window), _MOST_TOKENS
             )
-            logits = _power_of_two(free / 2 / _LOGIT_BYTES, _MOST_LOGITS)
+            logits = max(_FEWEST_LOGITS, _power_of_two(free / 2 / _LOGIT_BYTES, _MOST_LOGITS))
         if not is_streamed(model):
             return cls(tokens, logits)
         width = model.get_output_embeddings().in_features

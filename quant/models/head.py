@@ -7,18 +7,38 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from quant.models.footprint import HEAD_PART
 from quant.models.modules import QuantizedLinear
 from quant.models.streaming import Lockstep, bypassed, device_of, find_blocks, replaced_forward
 from quant.models.swap import shallow_copy
 from quant.products import linear
 
 
+def predates_ampere(device: torch.device) -> bool:
+    """Such a GPU, as the T4 is, has neither bfloat16 of its own nor flash attention."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def multiplies_into_float32(matrix: Tensor) -> bool:
     """Whether `torch.mm` can take this as it is and give float32, as it can for 16 bits on a recent GPU."""
-    if matrix.is_cpu or matrix.element_size() != 2:
-        return False
-    return not matrix.is_cuda or torch.cuda.get_device_capability(matrix.device) >= (8, 0)
+    return not matrix.is_cpu and matrix.element_size() == 2 and not predates_ampere(matrix.device)
+
+
+def product_by_parts(
+    hidden: Tensor, rows_of: Callable[[slice], Tensor], rows: int, bias: Tensor | None
+) -> Tensor:
+    """The float32 product with a matrix of which only a part is widened at a time, in a backward pass too."""
+
+    def product(hidden: Tensor, part: slice) -> Tensor:
+        return linear(hidden, rows_of(part))
+
+    hidden, step = hidden.float(), max(1, HEAD_PART // hidden.shape[-1])
+    again = partial(checkpoint, product, use_reentrant=False, preserve_rng_state=False)
+    run: Callable[..., Tensor] = again if torch.is_grad_enabled() else product
+    logits = torch.cat([run(hidden, slice(start, start + step)) for start in range(0, rows, step)], dim=-1)
+    return logits if bias is None else logits + bias.float()
 
 
 def float32_head(head: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -31,13 +51,15 @@ def float32_head(head: nn.Module) -> Callable[[Tensor], Tensor]:
         widened = shallow_copy(head).float()
         return lambda hidden: widened(hidden.float())
     weight: Any = head.weight
-    weight = weight if multiplies_into_float32(weight) else weight.float()
+    weight = weight.float() if weight.is_cpu else weight
     bias: Any = head.bias
     bias = None if bias is None else bias.float()
 
     def product(hidden: Tensor) -> Tensor:
-        if weight.dtype == torch.float32 or hidden.dtype != weight.dtype or hidden.requires_grad:
+        if weight.dtype == torch.float32:
             return linear(hidden.float(), weight, bias)
+        if hidden.dtype != weight.dtype or hidden.requires_grad or not multiplies_into_float32(weight):
+            return product_by_parts(hidden, weight.__getitem__, len(weight), bias)
         logits = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
         return (logits if bias is None else logits.add_(bias)).unflatten(0, hidden.shape[:-1])
 

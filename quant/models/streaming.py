@@ -73,14 +73,18 @@ def is_streamed(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def recomputed(model: nn.Module) -> Iterator[None]:
-    """Within this, gradients stream too: the backward pass brings each block back and runs it again."""
+def recomputed(model: nn.Module, always: bool = False) -> Iterator[None]:
+    """Within this, gradients stream too: the backward pass brings each block back and runs it again.
+
+    With `always`, it also runs a block again that stays on the device, which saves keeping its activations.
+    """
     with contextlib.ExitStack() as stack:
         for block in find_blocks(model):
-            for pager in _pagers(block):
+            if (pagers := _pagers(block)) or always:
 
-                def forward(*args: Any, block: Any = block, pager: _Pager = pager, **kwargs: Any) -> Any:
-                    pager(block, args)
+                def forward(*args: Any, block: Any = block, pagers: Any = pagers, **kwargs: Any) -> Any:
+                    for pager in pagers:
+                        pager(block, args)
                     return type(block).forward(block, *args, **kwargs)
 
                 stack.enter_context(

@@ -45,8 +45,10 @@ def validate(loaded: LoadedModel, trial: Trial, windows: RaceWindows, calibratio
             "calibration leaves fewer than two windows of the validation text, and a search never picks on "
             "the test text; lower calibration.windows or eval.window, or give more text"
         )
-    scores, quantized = score_windows(loaded, trial, windows, calibration, ())
-    return Validation(*_shipped(loaded, trial, quantized), scores)
+    scores, quantized, seconds = _scored(loaded, trial, windows, calibration, ())
+    shipped = _shipped(loaded, trial, quantized)
+    keep(loaded, trial, quantized, seconds)  # last, since any copy of the model brings them to the device
+    return Validation(*shipped, scores)
 
 
 @torch.no_grad()
@@ -79,19 +81,30 @@ def score_windows(
     siblings: Sequence[Trial],
 ) -> tuple[list[float], Quantized]:
     """The KL divergence on each of some race windows, and the weights that were scored."""
+    scores, quantized, seconds = _scored(loaded, trial, windows, calibration, siblings)
+    keep(loaded, trial, quantized, seconds)
+    return scores, quantized
+
+
+def _scored(
+    loaded: LoadedModel,
+    trial: Trial,
+    windows: RaceWindows,
+    calibration: Data | None,
+    siblings: Sequence[Trial],
+) -> tuple[list[float], Quantized, float]:
     scored = windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows))
     reference = loaded.reference(("race", loaded.key, content_key(scored)), scored)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
     model = quantized.model(loaded.original)
     with phase("eval"):
         scores = loaded.score(model, reference, stop_early=False)
-    keep(loaded, trial, quantized, seconds)
     means, counts = reference.layout.window_means(scores.kl)
     if not isinstance(windows, Tensor):
         sizes = [len(chats) for chats in windows]
         parts = zip((means * counts).split(sizes), counts.split(sizes), strict=True)
         means = torch.stack([total.sum() / count.sum() for total, count in parts])
-    return language.worst_if_broken(means).tolist(), quantized
+    return language.worst_if_broken(means).tolist(), quantized, seconds
 
 
 @torch.no_grad()

@@ -4,10 +4,10 @@ import contextlib
 import gc
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import psutil
@@ -44,6 +44,9 @@ from quant.targets.gguf.template import check_template
 log = logging.getLogger("quant")
 log.addHandler(logging.NullHandler())
 
+T = TypeVar("T")
+_SMALLER_BUDGETS = (0.7, 0.45, 0.25)  # shares of the device, which are tried in turn after it has run out
+
 
 @runtime_checkable
 class _DescribesItself(Protocol):
@@ -78,6 +81,7 @@ class Session:
         self._timeline = Timeline()
         self._kernel_notes: dict[str, dict[str, str]] = {}
         """By the untuned trial's id, since a row's weights may have been rounded in an earlier call."""
+        self._memory_notes: dict[str, str] = {}
 
     @property
     def progress(self) -> Progress | None:
@@ -97,6 +101,42 @@ class Session:
                 yield loaded
         finally:
             self._timeline.progress = None
+
+    def _perform(self, trial: Trial, work: Callable[[LoadedModel], T]) -> T:
+        """If the GPU runs out of memory, the call starts again within a smaller budget. The next has the whole again.
+
+        A smaller budget leaves less to the caches, then takes smaller batches, and then streams the model.
+        """
+        whole = self._device_bytes
+        smaller = [whole * share for share in _SMALLER_BUDGETS if self.device.type != "cpu"]
+
+        def attempt() -> T:
+            with self._call(trial) as loaded:
+                return work(loaded)
+
+        try:
+            while True:
+                try:
+                    return attempt()
+                except torch.OutOfMemoryError:
+                    if not smaller:
+                        self._memory_notes.pop(trial.trial_id, None)
+                        raise
+                self._unload(smaller.pop(0))
+                self._cache.clear()  # kept weights may have been brought to the device
+                self._memory_notes[trial.trial_id] = note = (
+                    f"The GPU ran out of memory, so it went on within {self._device_bytes / 1e9:.3g} GB, "
+                    "in smaller batches or streamed."
+                )
+                log.warning("trial %s: %s", trial.trial_id, note)
+        finally:
+            if self._device_bytes != whole:
+                self._unload(whole)
+
+    def _unload(self, device_bytes: float) -> None:
+        self._loaded, self._device_bytes = None, device_bytes
+        gc.collect()  # a traceback's frames hold the call's tensors in a cycle
+        torch.cuda.empty_cache()
 
     def _start_cuda(self) -> None:
         try:
@@ -137,16 +177,16 @@ class Session:
 
     def write(self, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
         """Has the trial's model write these parts of the `mixed` text, and returns their tokens."""
-        with self._call(trial) as loaded:
-            return write_documents(loaded, trial, amounts)
+        return self._perform(trial, lambda loaded: write_documents(loaded, trial, amounts))
 
     def run(
         self, trial: Trial, data: Data, calibration: Data | None = None, siblings: Sequence[Trial] = ()
     ) -> Measurement:
         """Measures a trial. Its own faults become its row; `siblings` are fitted with it where that saves work."""
         try:
-            with self._call(trial) as loaded:
-                return self._measure(loaded, trial, data, calibration, siblings)
+            return self._perform(
+                trial, lambda loaded: self._measure(loaded, trial, data, calibration, siblings)
+            )
         except UnsupportedError as error:
             row = Measurement("skipped", str(error), bits=trial.nominal_bits)
         except Exception as error:
@@ -199,6 +239,8 @@ class Session:
                 evaluator.probe(row, model)
         for sentence in self._kernel_notes[planned.untuned.trial_id].values():
             row.note(sentence)
+        if planned.trial_id in self._memory_notes:
+            row.note(self._memory_notes[planned.trial_id])
 
         seconds = self._timeline.seconds
         row.load_s, row.reference_s, row.probe_s = seconds["load"], seconds["reference"], seconds["probe"]
@@ -218,8 +260,7 @@ class Session:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""
         if not trials:
             return []
-        with self._call(trials[0]) as loaded:
-            return racing.screen(loaded, trials, validation, reserved)
+        return self._perform(trials[0], lambda loaded: racing.screen(loaded, trials, validation, reserved))
 
     def race(
         self,
@@ -235,24 +276,29 @@ class Session:
 
         They avoid the `reserved` windows that calibration takes, and are the same for every candidate.
         """
-        with self._call(trial) as loaded:
+
+        def race(loaded: LoadedModel) -> list[float]:
             if not len(windows := racing.race_windows(loaded, trial, validation, reserved)[start:stop]):
                 return []
             return racing.score_windows(loaded, trial, windows, calibration, siblings)[0]
 
+        return self._perform(trial, race)
+
     def forecast(self, trial: Trial, calibration: Data | None = None) -> Forecast | None:
         """What can be told of a trial without quantizing it. None if its method cannot tell."""
-        with self._call(trial) as loaded:
-            return racing.forecast(loaded, trial, calibration)
+        return self._perform(trial, lambda loaded: racing.forecast(loaded, trial, calibration))
 
     def validate(
         self, trial: Trial, validation: Data, count: int, calibration: Data | None = None, reserved: int = 16
     ) -> Validation:
         """Like `race` on the first windows, but they are as long as the test's, so that their KL can meet a limit."""
-        assert trial.eval.window
-        with self._call(trial) as loaded:
+
+        def validate(loaded: LoadedModel) -> Validation:
+            assert trial.eval.window
             windows = racing.race_windows(loaded, trial, validation, reserved, trial.eval.window)[:count]
             return racing.validate(loaded, trial, windows, calibration)
+
+        return self._perform(trial, validate)
 
 
 def _describe(error: Exception) -> str:

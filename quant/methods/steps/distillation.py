@@ -1,6 +1,7 @@
 """What the steps share that follow the gradient of a quantized model's KL divergence from the original."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from quant.algorithms.calibration.held_out import divided
 from quant.algorithms.calibration.sensitivity import MAX_TOKENS
 from quant.errors import UnsupportedError
 from quant.methods.work import Work
-from quant.models.head import SplitModel, float32_logits
-from quant.stored import StoredWeight
+from quant.models.head import SplitModel, float32_logits, product_by_parts
+from quant.models.streaming import replaced_forward
+from quant.stored import StoredWeight, narrowed
 
 
 class Recomputed(StoredWeight):
@@ -61,10 +63,10 @@ class Teacher:
         self._hidden: dict[int, Tensor] = {}
 
     def predict(self, places: Iterable[int]) -> None:
-        """Runs the original on these pieces, and keeps what its head is given."""
+        """Runs the original on these pieces, and keeps what its head is given in host memory."""
         wanted = sorted(set(places))
         found = self._model.hidden([self.pieces[place] for place in wanted], lambda _: None)
-        self._hidden |= zip(wanted, found, strict=True)
+        self._hidden |= zip(wanted, map(Tensor.cpu, found), strict=True)
 
     def held_out_kl(self, student: Any) -> float:
         """The student's mean KL on the held-out pieces."""
@@ -74,8 +76,22 @@ class Teacher:
     def divergence(self, student: Any, place: int) -> Tensor:
         """The student's KL, summed over a piece."""
         with torch.no_grad():
-            expected = self._model.logits(self._hidden[place]).log_softmax(dim=-1)[self._unscored :]
-        with float32_logits(student):
+            hidden = self._hidden[place].to(self._model.device)
+            expected = self._model.logits(hidden).log_softmax(dim=-1)[self._unscored :]
+        with _float32_logits(student, expected.device):
             logits = student(input_ids=self.pieces[place].to(expected.device), use_cache=False).logits
         found = logits[0, self._unscored : -1].float().log_softmax(dim=-1)
         return nn.functional.kl_div(found, expected.exp(), reduction="sum")
+
+
+def _float32_logits(student: Any, device: torch.device) -> AbstractContextManager[None]:
+    """On a GPU a quantized head is restored in parts. With its gradient, the whole takes 16 GB at Llama-3-8B."""
+    head = student.get_output_embeddings()
+    if device.type == "cpu" or not isinstance(getattr(head, "stored", None), Recomputed) or head.transposed:
+        return float32_logits(student)
+    places = torch.arange(head.out_features, device=device)
+
+    def rows_of(part: slice) -> Tensor:
+        return narrowed(head.stored.restore_rows(places[part]), head.like.dtype)
+
+    return replaced_forward(head, lambda hidden: product_by_parts(hidden, rows_of, len(places), head.bias))

@@ -13,6 +13,9 @@ from quant.formats.base import CodedWeight, Parameters
 from quant.methods.contract import Method
 from quant.methods.steps.distillation import Recomputed, Teacher
 from quant.methods.work import Work
+from quant.models.footprint import TUNED_NUMBER_BYTES
+from quant.models.memory import held_bytes
+from quant.models.original import Original
 from quant.models.streaming import recomputed
 from quant.progress import advance, phase
 from quant.stored import narrowed
@@ -38,16 +41,24 @@ class _Trainable(Recomputed):
 
     stored: CodedWeight
 
-    def __init__(self, coded: CodedWeight, changes_on: torch.device | str, as_released: bool) -> None:
+    def __init__(self, coded: CodedWeight, as_released: bool) -> None:
         super().__init__(coded)
         fixed = coded.format.fixed + (() if as_released else coded.format.coarse)
-        # The changes are not parameters of the module, so that they stay in place when it is streamed.
-        self.changes = {
-            name: torch.zeros(coded.rows, *part.shape[1:], device=changes_on, requires_grad=True)
+        self._shapes = {
+            name: torch.Size((coded.rows, *part.shape[1:]))
             for name, part in coded.decoded(slice(0, 1))[1].items()
             if name not in fixed
         }
-        self.common = torch.zeros(coded.rows, device=changes_on, requires_grad=not as_released)
+        self._as_released = as_released
+        self.numbers = coded.rows + sum(shape.numel() for shape in self._shapes.values())
+
+    def start(self, device: torch.device | str) -> None:
+        """Makes the changes. They are not parameters of the module, so that they stay in place when it is streamed."""
+        self.changes = {
+            name: torch.zeros(shape, device=device, requires_grad=True)
+            for name, shape in self._shapes.items()
+        }
+        self.common = torch.zeros(self.rows, device=device, requires_grad=not self._as_released)
 
     def _changed(self, rows: Tensor | slice) -> tuple[Tensor, Parameters]:
         codes, parameters = self.stored.decoded(rows)
@@ -100,30 +111,36 @@ def tune_scales(method: Method, work: Work) -> None:
 
 
 def _tune(method: Method, work: Work) -> None:
-    original, steps, as_released = work.original, method.config.tune, not work.calibration.holds_out
+    steps, as_released = method.config.tune, not work.calibration.holds_out
+    original = work.original = work.original.working_on(work.layers, work.calibration.tokens)
     teacher, generator = Teacher(work, "tune", as_released), torch.Generator().manual_seed(method.seed)
     count = len(teacher.training)
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-steps // count))])
     drawn = [teacher.training[place] for place in order[:steps].tolist()]
-    changes_on = original.device if original.resident else "cpu"
     trainable = {
-        layer: _Trainable(stored, changes_on, as_released)
+        layer: _Trainable(stored, as_released)
         for layer, stored in work.weights.items()
         if isinstance(stored, CodedWeight) and layer not in work.unreached
     }
     if not trainable:
         raise UnsupportedError("no layer of this trial has scales to tune")
+    if held_bytes(*work.weights.values()) > original.stored_bytes:
+        _to_host(work)
     teacher.predict([*teacher.held_out, *drawn])
     norms = [] if as_released else _norms(work)
     weights = {layer: trainable.get(layer) or Recomputed(stored) for layer, stored in work.weights.items()}
+    longest = max(piece.numel() for piece in teacher.pieces)
+    backward = original.footprint.backward_bytes(original.dtype.itemsize, longest)
+    original = original.reserving(original.plain_bytes + backward)  # the teacher is a plain copy
     student = original.adjusted(work.adjustments).copy(weights)
+    keeps_activations = _start(list(trainable.values()), original, student, longest)
     before = teacher.held_out_kl(student)
 
     kinds = _kinds(list(trainable.values()), norms, as_released)
     groups = [group for kind in kinds for group in kind.groups]
     optimizer = torch.optim.Adam(groups, betas=(0.9 if as_released else 0.8, 0.95), eps=1e-12)
     rates: list[float] = []
-    with torch.enable_grad(), recomputed(student), contextlib.ExitStack() as hooks:
+    with torch.enable_grad(), recomputed(student, not keeps_activations), contextlib.ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(student.get_submodule(norm.path).register_forward_hook(norm))
         for step, place in enumerate(drawn):
@@ -148,10 +165,28 @@ def _tune(method: Method, work: Work) -> None:
     method.notes.append(
         f"Tuning took the KL on held-out calibration windows from {before:.4g} to {after:.4g}{verdict}."
     )
+    _to_host(work)  # the untuned trial may keep these, and the device need not have room for both
     if after < before:
         work.adjustments = adjustments
         for layer, weight in trainable.items():
-            work.store(layer, weight.result().to(original.device))
+            weight.to(original.device)
+            result = weight.result()
+            weight.cpu()
+            work.store(layer, result)
+
+
+def _to_host(work: Work) -> None:
+    for stored in work.weights.values():
+        stored.cpu()
+
+
+def _start(weights: Sequence[_Trainable], original: Original, student: nn.Module, tokens: int) -> bool:
+    """Puts Adam's state on the device if it fits, and tells whether a window's activations then fit too."""
+    room = original.free_bytes(student)
+    state = TUNED_NUMBER_BYTES * sum(weight.numbers for weight in weights)
+    for weight in weights:
+        weight.start(original.device if state <= room else "cpu")
+    return state + original.footprint.saved_bytes(original.dtype.itemsize, tokens) <= room
 
 
 def _norms(work: Work) -> list[_Norm]:
