@@ -85,6 +85,8 @@ def quantize_layers(
 ) -> Quantized:
     """Quantizes each layer. The `siblings` share this method's fit, and keep theirs for their own trials."""
     method.prepare(layers)
+    streams = 1 + method.config.sequential
+    original = original.working_on(layers, streams * calibration.tokens if calibration else 0)
     work = Work(
         original=original, layers=layers, calibration=calibration or Calibration([]), siblings=siblings
     )

@@ -24,7 +24,7 @@ _PROMPT_SHARE = 3 / 4  # of a document, at most
 def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
     """The tokens [documents, length] of each amount. Documents of one length share their batches."""
     tokenizer = loaded.preprocessor
-    model: Any = loaded.original.copy()
+    model: Any = loaded.original.alone()
     prompter = _Prompter(tokenizer, trial.eval.bos)
     drafts: dict[int, list[Draft]] = {}
     for amount in amounts:
