@@ -12,7 +12,7 @@ from orchestrator.planning.machine import Node, local_node
 from orchestrator.planning.plan import Device, make_plan
 from orchestrator.planning.reuse import HARDWARE_COLUMNS, OUT_OF_TIME, ReuseIndex, hardware_of
 from orchestrator.planning.sizing import choose_device, gpu_sizes, make_request, memory_warning, too_large
-from orchestrator.planning.streaming import streaming_notices, timeout_warnings
+from orchestrator.planning.streaming import crawl_warnings, streaming_notices, timeout_warnings
 from orchestrator.spec import Resources, SweepSpec
 from orchestrator.store import read_manifests, read_rows
 from orchestrator.store.location import Location
@@ -68,8 +68,8 @@ def dry_run(
         hardware, assumed = node.machine.hardware(device), "this machine"
     if here := assumed.startswith("this machine"):
         hardware, sizes = node.machine.hardware(device), gpu_sizes([node])
-    trials = plan.trials(device)
     names = sorted({each.device_name for each in hardware})
+    trials = plan.trials(device, names)
     reusable, estimator = ReuseIndex(results, trials), Estimator(results, trials, names)
     planned, seen = [], set()
     for trial in trials:
@@ -94,6 +94,7 @@ def dry_run(
         warnings += timeout_warnings(
             to_run, min(sizes) * share, spec.resources.timeout, estimator.streamed_seconds
         )
+    warnings += crawl_warnings(to_run, names, min(sizes) * share if sizes else None)
     warnings += _unsupported(to_run)
     return DryRun(device, names, assumed, planned, warnings, streaming_notices(to_run, sizes, share), refusal)
 

@@ -1,10 +1,11 @@
 """Turns a spec into trials. Models are identified by their content, and each dataset is loaded once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from orchestrator.planning.dtypes import for_gpus
 from orchestrator.planning.inputs import Inputs
 from orchestrator.spec import SweepSpec
 from quant.config import CalibrationConfig, DatasetConfig, MethodConfig
@@ -60,9 +61,12 @@ class Plan:
         """Each model that has a trial."""
         return list({model.name: model for model, _, _ in self.combinations}.values())
 
-    def trials(self, device: Device) -> list[Trial]:
-        """The trials as they run on this device."""
+    def trials(self, device: Device, device_names: Collection[str] = ()) -> list[Trial]:
+        """The trials as they run on this device, and on GPUs of these names where those are known."""
         trials = []
+        typed = {
+            model.name: for_gpus(model, device_names if device == "cuda" else ()) for model in self.models
+        }
         of_data: dict[tuple[str, str, bool], dict[str, str]] = {}
         with _all_problems() as attempt:
             for model, dataset, method in self.combinations:
@@ -72,7 +76,7 @@ class Plan:
                         other = corpus.calibration if method.calibrated else None
                         of_data[key] = data_inputs(model, self.spec.eval, corpus.scored, other)
                     trial = make_trial(
-                        model,
+                        typed[model.name],
                         dataset,
                         fingerprint_for(corpus.scored, model, self.spec.seed),
                         method,

@@ -11,12 +11,13 @@ from orchestrator.text import gigabytes
 from quant.config import DTYPE_BITS
 from quant.config.trial import Trial
 from quant.errors import DeviceError
-from quant.models.footprint import USABLE_SHARE, Footprint
+from quant.models.footprint import TUNED_NUMBER_BYTES, USABLE_SHARE, Footprint
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "cuda": 2.5e9}  # an idle worker, with torch loaded
 _USABLE = 0.85
 _SMALLEST_CACHE = 256_000_000
 _WHOLE_TEXT_TOKENS = 300_000
+_TUNED_GROUP = 128  # weights for each tuned number, as in a K-quant's block with its two scales
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,40 @@ def is_streamed(trial: Trial, gpu_bytes: float | None) -> bool:
     return not footprint.stays(held, DTYPE_BITS[trial.dtype] // 8, USABLE_SHARE * gpu_bytes)
 
 
+def fits_alone(trial: Trial, gpu_bytes: float | None) -> bool:
+    """Whether the unquantized model runs on this share of a GPU without being streamed, as far as is known."""
+    if gpu_bytes is None or not trial.model.parameters:
+        return True
+    footprint = Footprint.estimated(trial.model.parameters, trial.model.shape)
+    return (
+        weight_bytes(trial) + footprint.running_bytes(DTYPE_BITS[trial.dtype] // 8)
+        <= USABLE_SHARE * gpu_bytes
+    )
+
+
+def _stored_bytes(trial: Trial) -> float:
+    """The quantized weights. A GGUF mix has up to a bit more than its name says."""
+    method = trial.method
+    bits = (method.nominal_bits or method.target_bits or 0) + bool(method.type)
+    return 1e6 * method.target_mb if method.target_mb else (trial.model.parameters or 0) * bits / 8
+
+
+def _step_bytes(trial: Trial, streamed: bool) -> float:
+    """What tuning and `sequential` keep in host memory."""
+    method, shape = trial.method, trial.model.shape
+    tokens = trial.calibration.windows * (trial.eval.window or 0) if trial.calibration else 0
+    hidden, inner = (shape.hidden, shape.intermediate) if shape else (0, 0)
+    states = tokens * DTYPE_BITS[trial.dtype] / 8
+    tuning = 0.0
+    if (
+        method.tune
+    ):  # the untuned weights, the original's hidden states, and Adam's state unless the GPU takes it
+        group = 32 if (method.type or "").endswith(("_0", "_1", "_NL")) else method.group_size or _TUNED_GROUP
+        state = TUNED_NUMBER_BYTES * (trial.model.parameters or 0) / group
+        tuning = _stored_bytes(trial) + states * hidden + state * (streamed or trial.device == "cpu")
+    return max(tuning, method.sequential * states * (4 * hidden + inner))  # a block's inputs and its output
+
+
 def mapped_bytes(trial: Trial) -> float:
     """Returns the size of a checkpoint that a node's workers map and share, or 0 if each casts its own copy."""
     if trial.model.base is not None:  # each worker merges an adapter for itself
@@ -117,8 +152,9 @@ def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> flo
         if trial.method.path and trial.device == "cuda":  # a checkpoint is decoded in host memory
             own += weights
         working = weights if trial.device == "cpu" else 0
-        if is_streamed(trial, gpu_bytes):
-            working = (model.parameters or 0) * (trial.method.bits or trial.method.target_bits or 0) / 8
+        if streamed := is_streamed(trial, gpu_bytes):
+            working = _stored_bytes(trial)
+        working += _step_bytes(trial, streamed)
         # The guess is near the hidden size of common models.
         width = model.shape.hidden if model.shape else 2 * (model.parameters or 0) ** (1 / 3)
         return _PROCESS_BYTES[trial.device] + own + working + 4 * width * scored_tokens(trial)

@@ -1,10 +1,12 @@
-"""Notices and warnings, given before any trial runs, about models that will be streamed through a GPU."""
+"""Notices and warnings, given before any trial runs, about models that will be streamed or slow on a GPU."""
 
 from collections.abc import Callable, Sequence
 
-from orchestrator.planning.sizing import is_streamed, one_per_model, weight_bytes
+from orchestrator.planning.dtypes import lacks_bfloat16
+from orchestrator.planning.sizing import fits_alone, is_streamed, one_per_model, weight_bytes
 from orchestrator.text import describe, duration, gigabytes
 from quant.config.trial import Trial
+from quant.data.mixed import MIXED
 
 _MARGIN = 1.5
 
@@ -25,6 +27,27 @@ def streaming_notices(trials: Sequence[Trial], gpu_sizes: Sequence[int], share: 
             notice += " Setting resources.gpus or resources.accelerator_type would avoid that."
         notices.append(notice)
     return notices
+
+
+def crawl_warnings(trials: Sequence[Trial], gpu_names: Sequence[str], gpu_bytes: float | None) -> list[str]:
+    """A warning for each model that will be many times slower than it need be."""
+    warnings, old = [], ", ".join(filter(lacks_bfloat16, gpu_names))
+    for trial in (trial for trial in trials if trial.device == "cuda"):
+        name = trial.model.name
+        if old and trial.dtype == "bfloat16":
+            warnings.append(
+                f"{name} computes in bfloat16, which {old} only emulates, several times slower; `dtype: float16` "
+                "(auto's --dtype) is fast, but overflows in some models"
+            )
+        writes = trial.dataset.path == MIXED or trial.dataset.blend
+        ways = ["text of your own, not blended (auto's --data FILE --only-data)"] * writes
+        ways += ["no replies (auto's --answers 0)"] * bool(trial.eval.answers)
+        if ways and not fits_alone(trial, gpu_bytes):
+            warnings.append(
+                f"{name} does not fit the GPU, so writing uploads {gigabytes(weight_bytes(trial))} for each "
+                f"token, which may take many hours; use a larger GPU, or {' and '.join(ways)}"
+            )
+    return list(dict.fromkeys(warnings))
 
 
 def timeout_warnings(

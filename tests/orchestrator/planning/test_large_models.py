@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from orchestrator.planning import machine
 from orchestrator.planning.disk import statistics_bytes
+from orchestrator.planning.dtypes import lacks_bfloat16
 from orchestrator.planning.plan import make_plan
 from orchestrator.planning.sizing import mapped_bytes, worker_bytes
 from orchestrator.spec import SweepSpec
@@ -127,3 +128,45 @@ def test_statistics_without_room_tight_memory_and_a_short_timeout_are_warnings(l
     assert "llama notes gptq fixed 4-bit may take" in timeout and "resources.timeout is 2 h" in timeout
     llama(70, resources={"timeout": "12h"})
     assert plan()["warnings"] == []
+
+
+def test_a_tuned_gguf_trial_needs_host_memory_for_two_files_and_adams_state(sweep, llama, plan, monkeypatch):
+    monkeypatch.setattr("orchestrator.planning.dry_run._unsupported", lambda _: [])  # it has no tokenizer
+    llama(70, memory=100, methods=[{"method": "gguf", "type": "Q4_K_M", "tune": [0, 8]}])
+    plain, tuned = (worker_bytes([trial], 80 * GB) / GB for trial in trials_of(sweep) if trial.method.type)
+    assert plain == pytest.approx(2.5 + 44.1 + 9.8, abs=1)
+    assert tuned - plain == pytest.approx(44.1 + 11 + 1, abs=1)
+    assert any("a worker and its caches may need 11" in warning for warning in plan()["warnings"])
+
+
+def test_the_cards_before_ampere_are_known_by_name():
+    old = ["Tesla T4", "Tesla V100-SXM2-16GB", "Tesla P40", "NVIDIA GeForce RTX 2080 Ti", "Quadro RTX 8000"]
+    new = ["NVIDIA L4", "NVIDIA A10G", "NVIDIA RTX 2000 Ada Generation", "NVIDIA H100 80GB HBM3"]
+    assert list(filter(lacks_bfloat16, old + new)) == old
+
+
+@pytest.mark.parametrize(
+    "family, asked, used",
+    [("llama", None, "float16"), ("gemma2", None, "bfloat16"), ("llama", *["bfloat16"] * 2)],
+)
+def test_a_t4_computes_in_float16_where_that_is_safe_and_else_is_warned_of(
+    sweep, llama, plan, fake_gpus, monkeypatch, family, asked, used
+):
+    monkeypatch.setitem(LLAMA, "model_type", family)
+    snapshot = llama(8, dtype=asked)
+    monkeypatch.setattr("orchestrator.planning.dtypes.fetch_model", lambda *_, **__: snapshot)
+    fake_gpus("0, GPU-aa, Tesla T4, 15360, Disabled")
+    found = plan()
+    assert any("Tesla T4 only emulates" in each for each in found["warnings"]) == (used == "bfloat16")
+    monkeypatch.setattr("tests.orchestrator.standin.ScriptedSession._act", lambda *_, **__: None)
+    ran = {row.trial_id for row in sweep.execute().rows}
+    llama(8, dtype=used)
+    assert (
+        ran == {each["trial_id"] for each in found["trials"]} == {each.trial_id for each in trials_of(sweep)}
+    )
+
+
+@pytest.mark.parametrize("gpus, crawls", [(0.2, True), (0.33, False)])
+def test_writing_with_a_model_that_does_not_fit_alone_is_warned_of(llama, plan, gpus, crawls):
+    llama(8, resources={"gpus": gpus}, eval={"answers": 4})
+    assert any("uploads 16.1 GB for each token" in warning for warning in plan()["warnings"]) == crawls
