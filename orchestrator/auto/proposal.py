@@ -88,12 +88,14 @@ def propose(
     local: bool = False,
     gguf_template: str | None = None,
     answers: int | None = None,
+    dtype: str | None = None,
 ) -> Proposal:
     """Reads the model's shapes and the text, and fits the candidates and the protocol to them."""
     from quant.runtime.skeleton import Skeleton
 
     effort_name = effort_name or ("high" if node.gpus else "low")
     source = {"path": model, "trust_remote_code": trust_remote_code, "gguf_template": gguf_template}
+    source["dtype"] = dtype
     first = _checked(
         {
             "models": [source],

@@ -115,6 +115,10 @@ def auto(
             help="Compare replies to so many prompts; 0 skips it. Default: by effort.",
         ),
     ] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="The type to compute in. Default: float32 on the CPU, and 16 bits on a GPU."),
+    ] = None,
 ) -> None:
     """Find the best quantization of a model for a runtime, and write the file to serve."""
     from orchestrator.auto.request import Request
@@ -169,6 +173,7 @@ def auto(
                 not joined,
                 gguf_template,
                 answers,
+                dtype,
             )
     except OutOfReachError as error:
         print(error)

@@ -11,7 +11,8 @@ from typing import Any
 from orchestrator.cluster import joined
 from orchestrator.cluster.embedded import embedded_ray
 from orchestrator.options import RunOptions
-from orchestrator.planning import disk, sizing
+from orchestrator.planning import disk, sizing, streaming
+from orchestrator.planning.dtypes import lacks_bfloat16
 from orchestrator.planning.machine import Node, local_node
 from orchestrator.planning.plan import Plan
 from orchestrator.tasks import Hardware, WorkerSetup
@@ -60,6 +61,8 @@ class Cluster:
             self._survey()
         for node in self.usable(self._nodes):
             self.hardware |= node.machine.hardware(self.device) if node.machine else set()
+        if any(map(lacks_bfloat16, self.device_names)):  # the GPUs are known only now
+            self.trials = plan.trials(self.device, self.device_names)
         if len(names := self.device_names) > 1:
             advice = "; resources.accelerator_type picks one" if self.device == "cuda" else ""
             warn(f"the devices differ ({', '.join(names)}), and each kind gets tables of its own{advice}")
@@ -126,6 +129,8 @@ class Cluster:
         self._limit = min(self._limit, max(1, len(trials)))
         workers = {node.id: self.workers_on(node) for node in self._nodes}
         warnings = sizing.check_fit(self.request, workers, self._nodes, trials)
+        room = min(self.gpu_sizes) * self.request.gpus if self.gpu_sizes else None
+        warnings += streaming.crawl_warnings(trials, self.device_names, room)
         for warning in warnings + disk.check_disk(self.usable(self._nodes), trials):
             self._warn(warning)
         self.start_ray(max(workers.values(), default=0))
