@@ -77,6 +77,8 @@ class Placement(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", None)
+            if attribute == "grad" and not on_gpu(args):  # autograd leaves a gradient where its tensor is
+                _on_gpu.difference_update(leaf.untyped_storage() for leaf in leaves(func(*args)))
             return _ANSWERS[attribute] if attribute in _ANSWERS and on_gpu(args) else func(*args)
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # the object's own handler comes next, and is watched in its turn
