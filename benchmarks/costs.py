@@ -38,14 +38,14 @@ EXPERTS_TOKENS = 16384  # as many as `auto` scores
 class CountedWorker:
     """A session on the meta device, whose model has the right shapes in host memory and takes none of it."""
 
-    def __init__(self, shapes: dict[str, int], folder: Path, tokens: int) -> None:
+    def __init__(self, shapes: dict[str, int], folder: Path, tokens: int, device_bytes: float) -> None:
         self.skeleton, self.host_model = build(shapes, "meta"), build(shapes, "meta")
         self.host_model._apply(lambda meta: torch.zeros((), dtype=meta.dtype).expand(meta.shape))
         self.skeleton.config.save_pretrained(folder)
         self.host_model.name_or_path = str(folder)
         save_file({"none": torch.zeros(1, dtype=torch.bfloat16)}, folder / "model.safetensors")
         self.case, self.counter = RandomLlama(folder, tokens, WINDOW, "cuda"), Counter()
-        self.session = Session("meta", cache_bytes=10**12, device_bytes=DEVICE_BYTES)
+        self.session = Session("meta", cache_bytes=10**12, device_bytes=device_bytes)
 
     def bare_pass(self) -> Costs:
         counter = Counter()
@@ -54,7 +54,7 @@ class CountedWorker:
         return counter.take()
 
     @contextlib.contextmanager
-    def _counting(self) -> Iterator[None]:
+    def counting(self) -> Iterator[None]:
         with (
             mock.patch.object(loaded_model, "load_weights", lambda *_: (self.host_model, torch.bfloat16)),
             mock.patch.object(disk, "_SPARE_BYTES", 10**18),  # there are no values to write
@@ -65,14 +65,14 @@ class CountedWorker:
 
     def run(self, settings: dict[str, Any]) -> tuple[Measurement, Costs]:
         trial = self.case.trial(settings)
-        with self._counting():
+        with self.counting():
             row = self.session.run(*trial)
         assert row.status == "ok", row.error
         return row, self.counter.take()
 
     def forecast(self, settings: dict[str, Any]) -> Costs:
         trial, _, calibration = self.case.trial(settings)
-        with self._counting():
+        with self.counting():
             assert self.session.forecast(trial, calibration)
         return self.counter.take()
 
@@ -118,13 +118,15 @@ def capped_memory(more_bytes: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def counted_worker(shapes: dict[str, int], tokens: int = TOKENS) -> Iterator[CountedWorker]:
+def counted_worker(
+    shapes: dict[str, int], tokens: int = TOKENS, device_bytes: float = DEVICE_BYTES
+) -> Iterator[CountedWorker]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, QUANTSWEEP_CACHE=f"{folder}/cache", QUANTSWEEP_WEIGHTS_GB="0"),
         capped_memory(HOST_BYTES),
     ):
-        yield CountedWorker(shapes, Path(folder), tokens)
+        yield CountedWorker(shapes, Path(folder), tokens, device_bytes)
 
 
 def experts_costs(method: str) -> dict[str, Costs]:

@@ -42,6 +42,22 @@ class Costs:
     peak_bytes: float = 0
 
 
+class _Attention(torch.autograd.Function):
+    """Keeps for the backward pass what a kernel would: its operands, its result, and any scores."""
+
+    @staticmethod
+    def forward(ctx: Any, fused: bool, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        shape = (*query.shape[:-1], key.shape[-2])
+        # The math kernel has the scores, their softmax and a masked copy of it at once, in float32.
+        scores = [] if fused else [query.new_empty(shape, dtype=torch.float32) for _ in range(3)]
+        ctx.save_for_backward(query, key, value, result := torch.empty_like(query), *scores[:2])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return None, *map(torch.empty_like, ctx.saved_tensors[:3])
+
+
 class Counter(TorchDispatchMode):
     """Stands between torch and meta tensors. A read by the host gets ones, or zeros if it is of integers."""
 
@@ -49,7 +65,9 @@ class Counter(TorchDispatchMode):
         super().__init__()
         self.costs, self._live_bytes = Costs(), 0
         self._live: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._layouts: dict[str, Any] = {}
+        self._layouts: dict[Any, Any] = {}
+        self.has_flash = True
+        """Only flash attention takes grouped queries, and only in 16 bits."""
 
     def take(self) -> Costs:
         """The costs since the last call."""
@@ -78,7 +96,8 @@ class Counter(TorchDispatchMode):
         self._charge(
             [query, query, key, value], max(LAUNCH_S, 4 * query.numel() * key.shape[-2] / FLOPS_16_BIT)
         )
-        return torch.empty_like(query)
+        fused = query.shape[1] == key.shape[1] or (self.has_flash and query.element_size() == 2)
+        return _Attention.apply(fused, query, key, value)
 
     def _charge(self, tensors: list[Tensor], at_least_s: float) -> None:
         moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
@@ -132,7 +151,7 @@ class Counter(TorchDispatchMode):
             return kwargs.get("out", args[0])
         if func.overloadpacket.__name__ == "_weight_int4pack_mm":  # its meta kernel insists on CUDA
             return args[0].new_empty(len(args[0]), args[3].shape[1])
-        key = repr([func, *map(_layout, _leaves((args, kwargs)))])
+        key = (func, *map(_layout, _leaves((args, kwargs))))
         if func.overloadpacket.__name__ != "_unsafe_view" and key in self._layouts:
             size, stride, dtype = self._layouts[key]
             return torch.empty_strided(size, stride, dtype=dtype, device="meta")
@@ -174,7 +193,7 @@ def _on_device(values: Any) -> list[Tensor]:
 
 
 def _layout(value: Any) -> Any:
-    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else value
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else (type(value), value)
 
 
 def _arithmetic_s(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> float:
