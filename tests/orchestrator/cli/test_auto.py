@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -61,6 +62,54 @@ def scored_windows(model, spec_path):
     (corpus,) = make_plan(spec).corpora.values()
     ids = transformers.AutoTokenizer.from_pretrained(model)(corpus.scored.text)["input_ids"]
     return torch.tensor(ids[: spec.eval.max_tokens]).unfold(0, spec.eval.window, spec.eval.window)
+
+
+@pytest.mark.parametrize("runtime", ["llama.cpp", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_effort_max_fits_the_candidates_in_sequence_and_leaves_the_usual_choice_alone(
+    auto, monkeypatch, runtime
+):
+    small = replace(
+        EFFORTS["low"], tune=2, finalists=1, quick=False, screen=1.01, in_sequence=EFFORTS["max"].in_sequence
+    )
+    monkeypatch.setitem(EFFORTS, "max", small)
+    done = auto(
+        "--effort",
+        "max",
+        "--for",
+        runtime,
+        "--max-bits",
+        "7",
+        "--answers",
+        "0",
+        "--dtype",
+        "float32",
+        "--out",
+        "out",
+    )
+    assert done.code == 0, done.err
+    pick, _, rows = the_pick()
+    assert "_seq_guided" in pick.params
+    assert sum("seq" not in params for params in rows.params) == 2  # the original and the usual choice
+    assert any(entry.get("reallocate") for entry in yaml.safe_load(Path("out.yaml").read_text())["methods"])
+
+
+@pytest.mark.parametrize(
+    ("effort", "entry", "bits", "wanted"),
+    [
+        ("low", {"method": "gguf", "target_mb": 1}, 4.5, {}),
+        ("low", {"method": "gguf", "target_mb": 1}, 2.8, {"tune": [0, 16]}),
+        ("high", {"method": "gguf", "target_mb": 1}, 4.5, {"tune": [0, 128]}),
+        (
+            "max",
+            {"method": "gguf", "type": "Q4_0"},
+            4.5,
+            {"sequential": True, "guided": True, "tune": [0, 512]},
+        ),
+        ("max", {"method": "fp8"}, 8, {"sequential": True, "guided": True}),
+    ],
+)
+def test_an_effort_adds_only_the_steps_that_a_candidate_takes(effort, entry, bits, wanted):
+    assert EFFORTS[effort].settings(entry, bits) == wanted
 
 
 def test_by_default_it_writes_a_gguf_that_beats_the_usual_one_and_llama_cpp_runs_it(auto, model):
