@@ -125,7 +125,7 @@ def parser(description: str | None, model: str) -> argparse.ArgumentParser:
 def main() -> None:
     arguments = parser(__doc__, headline.MODEL)
     arguments.add_argument("--peers", nargs="+", default=list(TARGETS), help=f"types, or {AUTO_ROUND}")
-    arguments.add_argument("--bits", type=float, default=5.6, help="of auto-round's mixed scheme")
+    arguments.add_argument("--bits", type=float, default=4.5, help="of auto-round's mixed scheme")
     arguments.add_argument("--chart", type=Path, help="Draw KL against size into this SVG file.")
     options = arguments.parse_args()
     transformers.logging.disable_progress_bar()

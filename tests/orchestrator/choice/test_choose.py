@@ -122,7 +122,9 @@ def test_the_answer_that_the_page_looks_up_is_that_of_best_at_every_budget(tmp_p
     (ranking,) = find_rankings(tmp_path, None, None, None)
     for choices in choices_of(ranking):
         for budget in range(11):
-            steps = [step for step in choices.steps if step.least_mb <= budget]
+            steps = [
+                step for step in choices.steps if step.limit.name == "max_size_mb" and step.least <= budget
+            ]
             goal = Goal(choices.runtime or "", budget)
             if not steps:
                 with pytest.raises(InputError):
