@@ -97,7 +97,9 @@ class Goal:
 
     def allows(self, trial: Scored) -> bool:
         """Whether the runtime loads it and it fits, as far as is known."""
-        held = round((trial.size_mb or 0) + trial.cache_mb, 9)
+        held = trial.size_mb or 0
+        if trial.cache_mb:  # a sum of whole bytes must not pass the limit by its rounding error
+            held = round(held + trial.cache_mb, 9)
         sizes = (held, self.max_size_mb), (trial.bits, self.max_bits)
         return self.loads(trial) and all(most is None or size <= most for size, most in sizes)
 
