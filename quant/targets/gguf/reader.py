@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from quant.errors import InputError, UnsupportedError
-from quant.targets.base import Verdict
+from quant.targets.base import Conditions, Verdict
 from quant.targets.foreign import Encoding, ForeignCheckpoint, another_model, check_shapes
 from quant.targets.gguf import GGUF
 from quant.targets.gguf.architectures import TEMPLATE_ADVICE, Architecture, find_architecture
@@ -94,7 +94,7 @@ def read_gguf(files: list[Path], model: Any) -> ForeignCheckpoint:
         tensor_bytes=sum(int(tensor.n_bytes) for tensor in every.values()),
         quantized_bytes=sum(int(tensor.n_bytes) for tensor in matrices),
         quantized_count=sum(int(tensor.n_elements) for tensor in matrices),
-        verdict=lambda original: Verdict.of(GGUF.runtimes, original),
+        verdict=lambda original: Verdict({runtime.name: Conditions() for runtime in GGUF.runtimes}),
     )
 
 
