@@ -42,6 +42,8 @@ TRIED = {
     "allowed_bits": {"allowed_bits": "4+8", "target_bits": 6, "bits": None},
     "type": {"type": "IQ2_M"},
     "target_mb": {"target_mb": 0.11, "bits": None, "type": None},
+    "guided": {"guided": True, "sequential": True},
+    "reallocate": {"reallocate": True, "target_bits": 4.5, "target_mb": 0.11, "bits": None, "type": None},
     "tune": {"tune": 2},
     "static_activations": {"static_activations": True, "activations": "int8"},
     "smoothquant": {"smoothquant": 0.5, "activations": "int8"},

@@ -20,6 +20,7 @@ HOMONYMS = {
     ("orchestrator/query/changes.py", "transformers"),
     ("orchestrator/report/captions.py", "transformers"),
     ("quant/extras.py", "compressed-tensors"),
+    ("quant/formats/kernels/trust.py", "a parser of runs_on"),  # it takes a variant off a kernel's name
     # These three read a checkpoint's `quant_method`.
     ("quant/models/foreign.py", "compressed-tensors"),
     ("quant/models/dequantizing.py", "compressed-tensors"),
