@@ -83,10 +83,12 @@ def settings_cases():
     """Each setting under the first method of each format that takes it, and each kind of rounded inputs."""
     cases = {}
     for method, info in BUILT_IN.items():
-        for setting in sorted(info.settings - {"activations", "path"}):
+        for setting in sorted(info.settings - {"activations", "kv_cache", "path"}):
             cases.setdefault((info.export_format, setting), f"{method} {setting}")
         for value, number in info.activations.items() if "activations" in info.settings else ():
             cases.setdefault(number, f"{method} activations={value}")
+        for value in info.caches if "kv_cache" in info.settings else ():
+            cases.setdefault((info.export_format, value), f"{method} kv_cache={value}")
     return list(cases.values())
 
 
