@@ -37,7 +37,7 @@ class Effort:
     def settings(self, entry: Entry, bits: float) -> Entry:
         """What a candidate gets beside its own settings, if its file has about so many `bits` for each weight.
 
-        A few steps of tuning gain 2% or less under `target_mb` at 4 bits, some 5% at 3, and 15% at 2.
+        A few steps of tuning gain 2% or less under `target_mb` at 4 bits, and 6% to 15% below 3.
         """
         steps = self.tune
         if self.quick:
