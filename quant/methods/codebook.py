@@ -2,9 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, cast
 
 import torch
@@ -19,6 +17,7 @@ from quant.formats.base import Format, Parameters
 from quant.formats.levels import Levels, grouped
 from quant.formats.vectors import VectorFormat
 from quant.methods.contract import Job, Method
+from quant.methods.stacking import by_expert, importance_of, places_by, stacked
 from quant.models.layers import Layer
 from quant.packing import decode_scale, encode_scale
 from quant.stored import DenseWeight, StoredWeight
@@ -36,33 +35,6 @@ def clipped(weight: Tensor, clip: float) -> Tensor:
     largest = weight.abs().topk(min(int(place) + 2, weight.shape[-1])).values
     limit = largest[..., int(place), None].lerp(largest[..., -1:], place - int(place))
     return weight.clamp(-limit, limit)
-
-
-def stacked(jobs: Sequence[Job]) -> Job:
-    """Several experts' jobs as one, under the first layer. Its tensors have a further axis in front."""
-    if len(jobs) == 1:
-        return jobs[0]
-    hessians = [job.hessian for job in jobs if job.hessian is not None]
-    factors = [job.factor for job in jobs if job.factor is not None]
-    return replace(
-        jobs[0],
-        weight=torch.stack([job.weight for job in jobs]),
-        hessian=torch.stack(hessians) if hessians else None,
-        factor=HessianFactor.stacked(factors) if factors else None,
-    )
-
-
-def importance_of(cost: Tensor, group_size: int | None, rows: int) -> Tensor:
-    """The columns' costs as `fit` takes them. Those of several experts are repeated for each one's `rows`."""
-    groups = grouped(torch.atleast_2d(cost / cost.mean(dim=-1, keepdim=True)), group_size, fill=0.0)
-    return groups if cost.ndim == 1 else groups.repeat_interleave(rows, dim=0)
-
-
-def _places_by(keys: Iterable[Hashable]) -> list[list[int]]:
-    places: dict[Hashable, list[int]] = defaultdict(list)
-    for place, key in enumerate(keys):
-        places[key].append(place)
-    return list(places.values())
 
 
 class _Choice(NamedTuple):
@@ -156,7 +128,7 @@ class CodebookMethod(Method):
         )
         if len(jobs) == 1 or "stacks" not in vars(nearest):
             return [[place] for place in range(len(jobs))]
-        return _places_by(
+        return places_by(
             (self.stacks(job.layer) and tuple(formats(job))) or place for place, job in enumerate(jobs)
         )
 
@@ -219,7 +191,7 @@ class CodebookMethod(Method):
             return self._stored(job, weight, factor, _Choice(formats[0], scale))
         del job, weight, factor
         found: dict[int, StoredWeight] = {}
-        for places in _places_by(formats):
+        for places in places_by(formats):
             own = None if scale is None else scale[places if len(places) > 1 else places[0]]
             prepared = self._prepared([jobs[place] for place in places])
             found |= zip(places, self._stored(*prepared, _Choice(formats[places[0]], own)), strict=True)
@@ -341,7 +313,7 @@ class CodebookMethod(Method):
         by_row = [scale for scale in scales if scale is not None]
         if len(choices) > 1:
             levels = Levels(
-                *(_by_expert(part, len(choices), rows) if part.ndim > 1 else part for part in levels)
+                *(by_expert(part, len(choices), rows) if part.ndim > 1 else part for part in levels)
             )
             by_row = [scale.expand_as(weight) for scale in by_row]
             weight = torch.cat([weight] * len(choices), dim=-2)
@@ -355,11 +327,6 @@ def _blank_row(format: Format, columns: int, device: torch.device) -> dict[str, 
     ones = grouped(torch.ones(1, columns, device=device), format.group_size)
     codes = torch.zeros(1, columns, dtype=torch.uint8, device=device)
     return format.encode(codes, format.covering(ones.amin(dim=-1), ones.amax(dim=-1)))
-
-
-def _by_expert(part: Tensor, choices: int, rows: int) -> Tensor:
-    """Reorders rows that go by choice and then by expert, so that each expert's choices lie together."""
-    return part.unflatten(0, (choices, -1, rows)).transpose(0, 1).flatten(0, 2)
 
 
 def _storable(scale: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from quant.algorithms.gptq import columns_at, damped_diagonal, rows_at
 from quant.formats.base import Format
 from quant.formats.levels import grouped
 from quant.formats.vectors import VectorFormat
-from quant.methods.codebook import CodebookMethod, importance_of, stacked
+from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Job
+from quant.methods.stacking import importance_of, stacked
 from quant.methods.work import Work
 from quant.models.layers import Layer
 
