@@ -78,6 +78,11 @@ class Calibration:
         """Those of all the windows of text."""
         return sum(batch["input_ids"].numel() for batch in self.batches if "input_ids" in batch)
 
+    def check_text(self, setting: str) -> None:
+        """Refuses a setting that needs windows of tokens, unless these are."""
+        if any(batch.keys() != {"input_ids"} for batch in self.batches):
+            raise UnsupportedError(f"{setting} needs a text model")
+
     def accurate_to(self, accuracy: Accuracy) -> AbstractContextManager[None]:
         """Allows faster products for a pass over these windows."""
         return accurate_to(accuracy if self.holds_out else "plain")
@@ -167,8 +172,7 @@ class Calibration:
     ) -> dict[Layer, list[Tensor]]:
         """What each token of each batch counts for in a layer's Hessian. The held-out batches come last."""
         batches = [batch for part in self._divided for batch in part]
-        if any(batch.keys() != {"input_ids"} for batch in batches):
-            raise UnsupportedError("guided needs a text model")
+        self.check_text("guided")
 
         def gather() -> Entries:
             begin_pass("token weights")

@@ -39,9 +39,7 @@ class Teacher:
 
     def __init__(self, work: Work, setting: str, as_released: bool = False) -> None:
         """`setting` is named by errors. A row that was measured `as_released` weighed every prediction."""
-        batches = work.calibration.batches
-        if any(batch.keys() != {"input_ids"} for batch in batches):
-            raise UnsupportedError(f"{setting} needs a text model")
+        work.calibration.check_text(setting)
         training, held_out = (
             [
                 piece[None]
@@ -50,7 +48,7 @@ class Teacher:
                 for piece in ids.split(MAX_TOKENS)
                 if len(piece) > 1
             ]
-            for part in divided(batches)
+            for part in divided(work.calibration.batches)
         )
         if not held_out:
             raise UnsupportedError(
