@@ -90,11 +90,7 @@ def compare(options: argparse.Namespace, folder: Path, peer: str) -> Compared:
     file, seconds = ours(options, folder, other.stat().st_size // 1000 / 1000)
     expected = headline.references(options, folder)
     found, against = (headline.scores(each, expected) for each in (file, other))
-    ratios = {name: found[name].mean / against[name].mean for name in found}
-    cells = [
-        [name, *(f"{each[name].mean:.4f} ± {each[name].stderr:.4f}" for each in (against, found)), ratio]
-        for name, ratio in ratios.items()
-    ]
+    ratios, cells = headline.side_by_side(found, against)
     cells.append(["MB", *(f"{each.stat().st_size / 1e6:.3f}" for each in (other, file)), None])
     cells.append(["CPU minutes", f"{their_seconds / 60:.1f}", f"{seconds / 60:.1f}", None])
     print(tabulate(cells, ["", peer, f"ours, {options.effort}", "ratio"], floatfmt=".2f"))

@@ -58,12 +58,17 @@ def peer(model: str, folder: Path, type_name: str = TYPE) -> tuple[Path, float]:
     return file.path, matrix.seconds + file.seconds
 
 
-def report(ours: dict[str, Kl], theirs: dict[str, Kl], usage: Usage, their_seconds: float) -> bool:
+def side_by_side(ours: dict[str, Kl], theirs: dict[str, Kl]) -> tuple[dict[str, float], list[list[object]]]:
+    """Our KL over theirs on each text, and a table's row for each."""
     ratios = {name: ours[name].mean / theirs[name].mean for name in ours}
-    cells = [
+    return ratios, [
         [name, *(f"{each[name].mean:.4f} ± {each[name].stderr:.4f}" for each in (theirs, ours)), ratio]
         for name, ratio in ratios.items()
     ]
+
+
+def report(ours: dict[str, Kl], theirs: dict[str, Kl], usage: Usage, their_seconds: float) -> bool:
+    ratios, cells = side_by_side(ours, theirs)
     print(tabulate(cells, ["text", "llama-quantize", "auto", "ratio"], floatfmt=".2f"))
     figures = [
         ("worst ratio", max(ratios.values()), WORST),
