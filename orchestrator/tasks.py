@@ -4,10 +4,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from quant.config.catalog import method_info
 from quant.config.trial import Trial
 
 SESSION = "quant.runtime.session:Session"
-Call = Literal["check", "write", "run", "screen", "race", "forecast", "validate"]
+Call = Literal["check", "write", "run", "help", "screen", "race", "forecast", "validate"]
 Fault = Literal["input", "node", "error", "crash", "timeout", "memory", "unwanted"]
 
 
@@ -38,6 +39,8 @@ class WorkerSetup:
     cache_bytes: int | None = None
     device_share: float = 1.0
     """The share of its GPU that the worker holds."""
+    joined: bool = False
+    """Whether there may be other nodes, with caches of their own."""
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     """These environment variables replace the node's own values."""
     defaults: dict[str, str] = field(default_factory=dict, repr=False)
@@ -63,6 +66,11 @@ class WorkerInfo:
         """The `node` column. Several Ray nodes can share a host name, so part of Ray's id follows it."""
         return f"{self.host}/{self.node_id[:8]}" if self.node_id else self.host
 
+    @property
+    def kind(self) -> tuple[Hardware, int]:
+        """Workers of one kind round alike, and so can share a task."""
+        return self.hardware, self.threads
+
 
 @dataclass
 class Outcome:
@@ -76,6 +84,8 @@ class Outcome:
     worker: WorkerInfo | None = None
     shared: bool = False
     """Whether other workers may have used the device meanwhile."""
+    helped_seconds: float = 0.0
+    """The time that other workers spent on the same task."""
 
 
 @dataclass(eq=False)
@@ -97,6 +107,15 @@ class Task:
     wanted: Callable[["Task", WorkerInfo], bool] | None = None
     """This is asked just before the task is handed out. If it says no, the task ends with the fault `unwanted`."""
     attempts: int = 0
+    resumed: int = 0
+    """So many attempts died after they had finished pieces, and do not count against `resources.retries`."""
+
+    @property
+    def divisible(self) -> bool:
+        """Whether other workers can help with it. They would only repeat the work of another's code or program."""
+        info = method_info(self.trial.method.method)
+        ours = not (info.plugin or info.program or self.trial.method.path) and self.trial.model.kind == "text"
+        return self.call in ("write", "forecast") or (ours and self.call in ("run", "race", "validate"))
 
     @property
     def model(self) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from quant.config.measurement import Pass, Phase, Progress
+from quant.crew import leave_if_dismissed
 
 T = TypeVar("T")
 
@@ -55,7 +56,8 @@ def phase(name: Phase, done: int = 0, total: int = 0, detail: Pass | None = None
 
 
 def advance(done: int, total: int) -> None:
-    """Reports how much of the current phase is done."""
+    """Reports how much of the current phase is done. A helper that was dismissed leaves here."""
+    leave_if_dismissed()
     if (timeline := _current.get()) is not None and timeline.progress is not None:
         timeline.progress = timeline.progress._replace(done=done, total=total)
 

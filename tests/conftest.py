@@ -10,7 +10,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-RAY_FILES = {"test_cluster.py", "test_doctor.py", "test_embedded.py"}
+RAY_FILES = {"test_cluster.py", "test_crew_on_nodes.py", "test_doctor.py", "test_embedded.py"}
 # These start first, so that neither process is left with a long file at the end.
 LONG_FILES = {*RAY_FILES, "test_gpu_costs.py", "test_triton.py"}
 

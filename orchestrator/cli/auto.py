@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.planning.machine import Node
 
 NOT_MET = 3
-_CORES_PER_WORKER = 8  # most of a search is one task after another, so a worker on the CPU gets many cores
+_CORES_PER_WORKER = 8  # each worker on the CPU holds a copy of the model
 
 
 def auto(
@@ -148,6 +148,7 @@ def auto(
     from orchestrator.auto.family import Family
     from orchestrator.auto.proposal import folder_name, propose, save_spec
     from orchestrator.cli.auto_export import Destination
+    from orchestrator.cluster.joined import joined_address
     from orchestrator.planning.machine import local_node
     from orchestrator.query.runs import rows_of
     from orchestrator.run import RunOptions, execute
@@ -157,8 +158,8 @@ def auto(
     from quant.runtime.weight_cache import make_room
 
     node = local_node()
-    export_device = None if node.gpus else "cpu"  # in case the pick's weights stay on another node
-    if joined := bool(address or os.environ.get("RAY_ADDRESS")):  # a cluster is taken to have GPUs
+    export_device = None if node.gpus else "cpu"  # in case the pick's weights are gone
+    if joined := bool(joined_address(address)):  # a cluster is taken to have GPUs
         node = replace(node, gpus=node.gpus or 1)
     try:
         with own_advice():
@@ -180,7 +181,9 @@ def auto(
         raise typer.Exit(NOT_MET) from None
     folder = out.expanduser() if out else Path(safe_name(folder_name(proposal.model.name, request)))
     destination = Destination.claim(folder, proposal, request, str(results), export_device, trust_remote_code)
-    destination = replace(destination, distinct_name=distinct_name)
+    destination = replace(
+        destination, distinct_name=distinct_name, address="local" if in_process else address
+    )
     spec_path = save_spec(proposal, folder)
     _announce(proposal, not request.is_plain, node, joined, spec_path)
     if dry_run:

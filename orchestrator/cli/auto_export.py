@@ -17,6 +17,7 @@ from orchestrator.auto.timing import undisturbed
 from orchestrator.cli.common import print_table, say
 from orchestrator.cli.export import export_row
 from orchestrator.cli.verify import Findings, examine
+from orchestrator.cluster.transfer import with_caches_of
 from orchestrator.planning.machine import local_node
 from orchestrator.planning.plan import make_plan
 from orchestrator.query.labels import size_text
@@ -62,6 +63,8 @@ class Destination:
     device: str | None
     trust_remote_code: bool
     distinct_name: bool = False
+    address: str | None = None
+    """That of the cluster on whose nodes the weights may lie."""
 
     @classmethod
     def claim(
@@ -112,7 +115,8 @@ class Destination:
         elif read_card(self.folder):
             say(f"Writing {self.folder} again. It has no receipt to check it by.")
         if not receipt or not findings or findings.faults:
-            receipt, findings = self._write(evidence, receipt, timing)
+            with with_caches_of(self.address):
+                receipt, findings = self._write(evidence, receipt, timing)
         else:
             for warning in filter(None, (each.warning for each in receipt.members or [receipt])):
                 say(f"warning: {warning}")

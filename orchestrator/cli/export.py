@@ -55,10 +55,21 @@ def export(
         ),
     ] = False,
     distinct_name: DistinctName = False,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Fetch the weights that were scored from this Ray cluster's nodes."
+        ),
+    ] = None,
 ) -> None:
     """Save a row's quantized model, with its tokenizer and a card of its measurements."""
+    from orchestrator.cluster.transfer import with_caches_of
+
     row, folder = _measured_row(results, trial_id), folder.expanduser()
-    chosen = export_row(results, row, folder, format, device, trust_remote_code, distinct_name=distinct_name)
+    with with_caches_of(address or "local"):  # RAY_ADDRESS may name a cluster that has gone since
+        chosen = export_row(
+            results, row, folder, format, device, trust_remote_code, distinct_name=distinct_name
+        )
     size = sum(path.stat().st_size for path in folder.rglob("*"))
     print(f"Wrote {folder}: {chosen}, {size / 1e6:,.1f} MB. Its README.md says how to load it.")
     print(f"It was read back, but not run. To run it: {shlex.join(['quantsweep', 'verify', _plain(folder)])}")

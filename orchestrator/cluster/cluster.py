@@ -15,14 +15,15 @@ from orchestrator.planning import disk, sizing, streaming
 from orchestrator.planning.dtypes import lacks_bfloat16
 from orchestrator.planning.machine import Node, local_node
 from orchestrator.planning.plan import Plan
-from orchestrator.tasks import Hardware, WorkerSetup
+from orchestrator.planning.workload import LARGEST_CREW
+from orchestrator.tasks import SESSION, Hardware, WorkerSetup
 from orchestrator.text import count
 from quant.config.catalog import method_info
 from quant.config.hardware import cpu_name, library_versions
 from quant.config.trial import Trial
 from quant.errors import DeviceError, InputError
 
-_FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE")
+_FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE", "QUANTSWEEP_WEIGHTS_GB")
 
 
 class Cluster:
@@ -34,11 +35,7 @@ class Cluster:
         self.plan, self.options, self._stack, self._warn = plan, options, stack, warn
         self._limit = 1 if options.in_process else options.workers or sys.maxsize
         resources = plan.spec.resources
-        self.address = (
-            None if options.in_process else options.address or os.environ.get("RAY_ADDRESS") or None
-        )
-        if self.address == "local":
-            self.address = None
+        self.address = None if options.in_process else joined.joined_address(options.address)
         connected = not options.in_process and "ray" in sys.modules and sys.modules["ray"].is_initialized()
         if connected and options.address:
             raise InputError(
@@ -124,9 +121,25 @@ class Cluster:
         """Lists the memory of each GPU that workers may get, or nothing if that of any is unknown."""
         return sizing.gpu_sizes(self.usable(self._nodes)) if self.device == "cuda" else []
 
+    def crew(self, trials: Sequence[Trial]) -> int:
+        """How many workers share these trials' tasks. It is 0 if the trials keep them all busy by themselves.
+
+        Most of a search with a goal is one task after another. A sweep's trials are shared only among GPUs.
+        """
+        room = min(sum(map(self.workers_on, self._nodes)), self.options.workers or LARGEST_CREW)
+        if (search := self.plan.spec.search) and search.has_goal and self.options.trial_keys is None:
+            side_by_side = len({(trial.model.name, trial.dataset.name) for trial in trials})
+        else:
+            side_by_side = len(trials) if self.request.gpus else room
+        return (
+            room
+            if side_by_side < room and self.options.session == SESSION and not self.options.in_process
+            else 0
+        )
+
     def start(self, trials: Sequence[Trial]) -> None:
         """Checks that the trials' models fit, and starts a private Ray if this run needs one."""
-        self._limit = min(self._limit, max(1, len(trials)))
+        self._limit = min(self._limit, max(1, len(trials), self.crew(trials)))
         workers = {node.id: self.workers_on(node) for node in self._nodes}
         warnings = sizing.check_fit(self.request, workers, self._nodes, trials)
         room = min(self.gpu_sizes) * self.request.gpus if self.gpu_sizes else None
@@ -166,6 +179,7 @@ class Cluster:
             threads=None if self.options.in_process else self.request.threads(node),
             cache_bytes=sizing.cache_bytes(node, self.workers_on(node), self.trials) if self.trials else None,
             device_share=self.request.gpus if self.device == "cuda" else 1.0,
+            joined=not self.local,
             environment={"HOME": str(Path.home())} if self.local and not self.options.in_process else {},
             defaults={name: os.environ[name] for name in _FORWARDED if name in os.environ},
         )

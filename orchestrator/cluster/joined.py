@@ -30,6 +30,12 @@ def refuse_job_folder(results: Path) -> None:
         )
 
 
+def joined_address(given: str | None) -> str | None:
+    """The address of the cluster to join, or None for a private one."""
+    address = given or os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
 @contextlib.contextmanager
 def joined_ray(address: str, modules: Collection[str]) -> Iterator[None]:
     """Connects, and sends the packages of these modules to nodes that lack them."""
@@ -131,6 +137,13 @@ def on_node(node: Node) -> Any:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return NodeAffinitySchedulingStrategy(node.id, soft=False)
+
+
+def on_this_node() -> Any:
+    """The same for the caller's node."""
+    import ray
+
+    return on_node(Node("", 0, 0, 0, ray.get_runtime_context().get_node_id()))
 
 
 def ask_each(

@@ -1,5 +1,6 @@
 """What the two ways of running tasks, on Ray and in this process, have in common."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ PROGRESS_SECONDS = 1.0
 """A worker is asked for its progress at this interval, and so never during a shorter task."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """A task on a worker."""
 
@@ -24,8 +25,17 @@ class Attempt:
     worker: WorkerInfo
     siblings: list[Task]
     shared: bool = False
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: time.monotonic())
     progress: Progress | None = None
+    seat: int = field(default_factory=itertools.count().__next__)
+    """Tells its claims on the board from those of other attempts."""
+    lead: "Attempt | None" = None
+    """The attempt that this one helps."""
+    helped_by: set[WorkerInfo] = field(default_factory=set)
+    """These workers have done all that they could for it."""
+    lost_helpers: int = 0
+    helped_seconds: float = 0.0
+    """Of the helpers that have left."""
 
 
 class Observer(Protocol):
@@ -36,6 +46,9 @@ class Observer(Protocol):
 
     def attempted(self, task: Task, outcome: Outcome, again: bool) -> None:
         """Is called when an attempt has ended. `again` says whether another will follow."""
+
+    def helped(self, task: Task, outcome: Outcome) -> None:
+        """Is called when a helper has left a task, which goes on without it."""
 
     def tick(self, runner: "Runner") -> None:
         """Is called while the workers are busy, when writing to disk delays none of them."""
@@ -52,6 +65,8 @@ class Runner(ABC):
         """Tasks that will be submitted later: workers are started and kept for them too."""
         self.expected_cost = 0.0
         self.workers: set[WorkerInfo] = set()
+        self.crew = 0
+        """So many workers are kept however few the tasks are, and those without one help the others."""
 
     def submit(self, tasks: Iterable[Task], urgent: bool = False) -> None:
         """Queues tasks, whose `done` callbacks may submit more."""
@@ -60,6 +75,16 @@ class Runner(ABC):
     @abstractmethod
     def drain(self) -> None:
         """Returns when every submitted task is done. Raises KeyboardInterrupt on a signal."""
+
+    def helpers_of(self, attempt: Attempt) -> list[Attempt]:
+        """The attempts of the workers that help with it now."""
+        return []
+
+    def worker_seconds(self, attempt: Attempt, now: float) -> float:
+        """What it has taken so far, with its helpers' time."""
+        return attempt.helped_seconds + sum(
+            now - each.started for each in (attempt, *self.helpers_of(attempt))
+        )
 
     def resend_corpora(self) -> None:  # noqa: B027
         """Says that the plan's corpora have changed, so that no worker goes on with an older copy."""

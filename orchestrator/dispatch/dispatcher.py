@@ -10,12 +10,15 @@ import ray
 
 from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import PROGRESS_SECONDS, Attempt, Observer, Runner
+from orchestrator.dispatch.board import Seat, start_board
 from orchestrator.dispatch.causes import death_outcome
+from orchestrator.dispatch.helpers import Helpers
 from orchestrator.dispatch.interrupts import Interrupts
 from orchestrator.dispatch.pool import PROGRESS_GROUP, Member, Pool
 from orchestrator.tasks import Hardware, Outcome, Task
 from orchestrator.text import count, describe_progress, duration
 from quant.config.hardware import library_versions
+from quant.config.trial import digest
 
 _POLL_SECONDS = 0.25
 _CHECK_SECONDS = 900.0  # a check imports a model's code and tokenizes, however short the trials are
@@ -31,13 +34,17 @@ class Dispatcher(Runner):
         self._corpus = functools.cache(lambda dataset: ray.put(cluster.plan.corpora[dataset]))
         self._unreachable: dict[Any, Outcome] = {}
         self._versions = library_versions()
+        self._helpers = Helpers(self.running, self._resources.retries)
+        self._board: Any = None
 
     def drain(self) -> None:
         with self._interrupts.held():
+            if self.crew and self._board is None:
+                self._board = start_board()
             while self.queue or self.running:
                 self._interrupts.check()
                 barred = self._hand_out()
-                self._pool.resize(len(self.queue) + len(self.running) + self.expected, barred)
+                self._pool.resize(max(self.crew, len(self.queue) + len(self.running) + self.expected), barred)
                 self._give_up_unreachable()
                 if self.queue:
                     self._pool.watch()
@@ -45,7 +52,11 @@ class Dispatcher(Runner):
                 self._observer.tick(self)
                 self._collect()
                 self._end_overdue()
+            self._dismiss()
             self._observer.tick(self)
+
+    def helpers_of(self, attempt: Attempt) -> list[Attempt]:
+        return self._helpers.of(attempt)
 
     def resend_corpora(self) -> None:
         self._corpus.cache_clear()
@@ -55,6 +66,8 @@ class Dispatcher(Runner):
     def close(self) -> None:
         for member in list(self._pool.members):
             self._pool.release(member)
+        if self._board is not None:
+            ray.kill(self._board)
 
     def _hand_out(self) -> int:
         """Gives each idle worker a task, and returns how many workers can take none of the remaining tasks."""
@@ -69,19 +82,42 @@ class Dispatcher(Runner):
                 self._send(member, attempt)
             else:
                 unused.append(member)
+        self._dismiss()
+        if self.crew and not self.queue:
+            unused = [member for member in unused if not self._help(member)]
         self._mark_shared()
         if self.queue:
             return len(unused)  # they keep their places, so that new workers land on other nodes
-        for member in unused[self.expected :]:
+        for member in unused[max(self.expected, self.crew - len(members) + len(unused)) :]:
             self._retire(member)
         return 0
+
+    def _help(self, member: Member) -> bool:
+        assert member.info is not None
+        if len(self.running) + len(self._helpers.attempts) >= self.crew:
+            return False
+        if attempt := self._helpers.assign(member.info, self.queue.barred):
+            self._send(member, attempt)
+        return attempt is not None
+
+    def _dismiss(self) -> None:
+        leaving = self._helpers.dismiss(len(self.queue))
+        for member in self._pool.members:
+            if member.info in leaving:
+                seat = self._helpers.attempts[member.info].seat
+                member.actor.dismiss.options(concurrency_group=PROGRESS_GROUP).remote(seat)
 
     def _send(self, member: Member, attempt: Attempt) -> None:
         task = attempt.task
         dataset = task.trial.dataset.name
         corpus = None if member.dataset == dataset else self._corpus(dataset)
         member.dataset, member.question, member.asked = dataset, None, attempt.started
-        member.awaited = member.actor.perform.remote(task.call, task.trial, self._arguments(attempt), corpus)
+        call, seat = "help" if attempt.lead and task.call == "run" else task.call, None
+        if self._board is not None:
+            seat = Seat(self._board, attempt.seat, digest(task.model) + digest(repr(attempt.worker.kind)))
+        member.awaited = member.actor.perform.remote(
+            call, task.trial, self._arguments(attempt), corpus, seat=seat
+        )
 
     def _ask_progress(self) -> None:
         """Takes the answers that have come and asks again, without ever waiting for a worker."""
@@ -100,7 +136,7 @@ class Dispatcher(Runner):
 
     def _mark_shared(self) -> None:
         request = self._cluster.request
-        hosts = Counter(worker.host for worker in self.running)
+        hosts = Counter(worker.host for worker in (*self.running, *self._helpers.attempts))
         for worker, attempt in self.running.items():
             attempt.shared |= 0 < request.gpus < 1 or (request.device == "cpu" and hosts[worker.host] > 1)
 
@@ -143,7 +179,9 @@ class Dispatcher(Runner):
     def _end_overdue(self) -> None:
         now = time.monotonic()
         for member in list(self._pool.members):
-            if member.info and (attempt := self.running.get(member.info)):
+            if member.info and (
+                attempt := self.running.get(member.info) or self._helpers.attempts.get(member.info)
+            ):
                 limit = max(self._resources.timeout, _CHECK_SECONDS if attempt.task.call == "check" else 0)
                 if now - attempt.started > limit:
                     error = f"timed out after {duration(limit)} (resources.timeout)"
@@ -154,21 +192,36 @@ class Dispatcher(Runner):
 
     def _conclude(self, member: Member, outcome: Outcome) -> None:
         assert member.info is not None
-        attempt = self.running.pop(member.info)
-        task, member.awaited = attempt.task, None
-        outcome.worker, outcome.shared = member.info, attempt.shared
+        now, member.awaited = time.monotonic(), None
+        if helped := member.info in self._helpers.attempts:
+            attempt = self._helpers.end(member.info, outcome.fault not in (None, "unwanted"), now)
+        else:
+            attempt = self.running.pop(member.info)
+            outcome.helped_seconds = self.worker_seconds(attempt, now) - (now - attempt.started)
+        task, outcome.worker, outcome.shared = attempt.task, member.info, attempt.shared
         if outcome.seconds is None:
-            outcome.seconds = time.monotonic() - attempt.started
+            outcome.seconds = now - attempt.started
         # After a CUDA error, every later call in that process may fail.
         poisoned = (
             self._cluster.device == "cuda" and "cuda" in (outcome.error or "").lower() and _failed(outcome)
         )
         if outcome.fault in ("crash", "timeout", "memory") or poisoned:
             self._retire(member)
-        if outcome.fault == "node":
+        finished = ray.get(self._board.leave.remote(attempt.seat)) if self._board is not None else 0
+        if helped:
+            self._observer.helped(task, outcome)
+        elif outcome.fault == "node":
             self._bar(task, outcome)
-            return
-        again = outcome.fault in ("crash", "memory") and task.attempts <= self._resources.retries
+        else:
+            task.resumed += outcome.fault == "crash" and finished > 0
+            self._settle(attempt, outcome)
+
+    def _settle(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Ends the task, or lets it run again."""
+        task = attempt.task
+        again = (
+            outcome.fault in ("crash", "memory") and task.attempts - task.resumed <= self._resources.retries
+        )
         if attempt.siblings and outcome.fault in ("crash", "memory", "timeout"):
             # Fitting the siblings may have been the cause, so the trial has not had its own chance yet.
             again = True
@@ -177,13 +230,21 @@ class Dispatcher(Runner):
         self._observer.attempted(task, outcome, again)
         if again:
             task.fit_key = task.follows = None
-            self.submit([task], urgent=True)
+            if self._helpers.take_over(attempt):
+                task.attempts += 1
+            else:
+                self.submit([task], urgent=True)
             return
         if outcome.fault in ("crash", "memory"):
             outcome.error = f"{outcome.error} ({count(task.attempts, 'attempt')})"
             if outcome.value:
                 outcome.value.error = outcome.error
         task.done(task, outcome)
+        going_on = self.queue.holds(task.model) or any(
+            each.task.model == task.model for each in self.running.values()
+        )
+        if self._board is not None and not going_on:
+            self._board.clear.remote(digest(task.model))
 
     def _retire(self, member: Member) -> None:
         assert member.info is not None

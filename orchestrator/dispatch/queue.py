@@ -38,6 +38,12 @@ class TaskQueue:
         claimed = sum(task.cost for claims in self._claims.values() for task in claims)
         return claimed + sum(queue.cost for queue in self._queues.values())
 
+    def holds(self, model: Hashable) -> bool:
+        """Whether any task of the model is left, claimed or not."""
+        return model in self._queues or any(
+            task.model == model for own in self._claims.values() for task in own
+        )
+
     def add(self, tasks: Iterable[Task], urgent: bool = False) -> None:
         """Queues tasks with the longest first and siblings together. Urgent tasks go before all others."""
         tasks = list(tasks)

@@ -12,18 +12,23 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from orchestrator.cluster.transfer import fetch_cached
 from orchestrator.redact import redact
 from orchestrator.tasks import Call, Hardware, Outcome, WorkerInfo, WorkerSetup
 from quant.config.catalog import introduce
 from quant.config.hardware import library_versions
 from quant.config.measurement import Progress
 from quant.config.trial import Trial
+from quant.crew import Dismissed, fetching_by, shared, working_in
 from quant.errors import InputError, QuantsweepError
+from quant.models.inputs import work_key
 
 if TYPE_CHECKING:
+    from orchestrator.dispatch.board import Seat
     from orchestrator.planning.plan import Corpus
 
 MAX_LOG_CHARACTERS = 100_000
@@ -40,6 +45,9 @@ class Worker:
         self._fetched: set[tuple[str, str, bool]] = set()
         self._stage: Literal["idle", "fetching", "working"] = "idle"
         self._left_over: Progress | None = None
+        self._seat: Seat | None = None
+        self._dismissed = -1
+        self._fetcher: Callable[[Path], bool] | None = None
 
     def locate(self) -> str:
         """The id of the Ray node that this actor was placed on."""
@@ -54,6 +62,7 @@ class Worker:
             os.environ.setdefault(name, value)
         if setup.threads:
             os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(setup.threads)))
+        self._fetcher = fetch_cached if setup.joined else None
         with _reporting(capture=True) as outcome:
             share = {"device_share": setup.device_share} if setup.device_share < 1 else {}
             self._session = pkgutil.resolve_name(setup.session)(setup.device, setup.cache_bytes, **share)
@@ -77,12 +86,16 @@ class Worker:
         arguments: tuple[Any, ...],
         corpus: "Corpus | None",
         capture: bool = True,
+        seat: "Seat | None" = None,
     ) -> Outcome:
-        """Does one task. `corpus` is None when the previous task used the same one."""
+        """Does one task. `corpus` is None when the previous task used the same one. With a `seat` it shares pieces."""
+        self._seat = seat
+        if seat and seat.number == self._dismissed:
+            seat.dismissed = True
         self._corpus = corpus = corpus or self._corpus
         assert corpus is not None
         self._left_over = getattr(self._session, "progress", None)
-        with _reporting(capture) as outcome:
+        with _reporting(capture) as outcome, working_in(seat), fetching_by(self._fetcher if seat else None):
             for each in (trial, *arguments):
                 if isinstance(each, Trial):
                     introduce(each.method.method, each.implementation)
@@ -98,6 +111,12 @@ class Worker:
                     outcome.fault = "memory"
         self._stage = "idle"
         return outcome
+
+    def dismiss(self, seat: int) -> None:
+        """Has the attempt with this seat leave its task. It is called from another thread, and may come early."""
+        self._dismissed = seat
+        if (current := self._seat) and current.number == seat:
+            current.dismissed = True
 
     def ask(self, method: str, *arguments: Any) -> Outcome:
         """Calls a method of the session that needs no trial."""
@@ -128,15 +147,22 @@ class Worker:
         def calibration(trial: Trial) -> Any:
             return corpus.calibration if trial.calibration else None
 
+        def forecast(trial: Trial) -> Any:
+            return self._session.forecast(trial, calibration(trial))
+
         reserved = corpus.reserved_for(trial.model)
         if call == "run":
             return self._session.run(trial, corpus.scored, calibration(trial), siblings=arguments)
+        if call == "help":
+            return self._session.help(trial, corpus.scored, calibration(trial))
         if call == "write":
             return self._session.write(trial, arguments)
         if call == "screen":
             return self._session.screen(arguments, corpus.calibration, reserved=reserved)
         if call == "forecast":
-            return [self._session.forecast(each, calibration(each)) for each in arguments]
+            # A whole crew makes the first, for the statistics that all need, and then divides the others.
+            first, *others = arguments
+            return [forecast(first), *shared(lambda each: ["forecast", work_key(each)], others, forecast)]
         if call == "validate":
             (count,) = arguments
             return self._session.validate(trial, corpus.calibration, count, calibration(trial), reserved)
@@ -185,6 +211,8 @@ def _reporting(capture: bool) -> Iterator[Outcome]:
             stack.callback(logger.removeHandler, handler)
         try:
             yield outcome
+        except Dismissed:
+            outcome.fault = "unwanted"
         except InputError as error:
             outcome.fault, outcome.error = "input", redact(str(error))
         except Exception as error:  # noqa: BLE001 - one task's fault must not end the worker

@@ -28,6 +28,9 @@ Passes = dict[Pass | Phase, float]
 """The seconds of each part of a task, in order."""
 
 _SENSITIVITY_SHARE = 0.3  # of the statistics
+_UNDIVIDED = 0.15  # of a task: what every worker of a crew repeats, or waits for
+LARGEST_CREW = 8
+"""So many workers share a run's tasks, unless --workers asks for more."""
 
 
 @dataclass(frozen=True)
@@ -126,16 +129,22 @@ class Workload:
         """The wall time of all of it."""
         work = {stage: [sum(self.passes(stage).values())] * tasks for stage, tasks in self.tasks.items()}
         work["baseline"].append(self.pace * sum(self._original.values()))
-        return wall_seconds(work, workers)
+        return wall_seconds(work, workers, min(workers, LARGEST_CREW))
 
 
-def wall_seconds(work: Mapping[Stage, Sequence[float]], workers: int) -> float:
+def wall_seconds(work: Mapping[Stage, Sequence[float]], workers: int, crew: int = 0) -> float:
     """The time for tasks of these lengths. Each stage waits for the one before it, and the baselines fill the gaps.
+
+    In a `crew`, all but a share of each task is divided.
 
     >>> work = {"forecast": [60], "baseline": [10, 20], "race": [30, 30, 30]}
     >>> [wall_seconds(work, workers) for workers in (1, 2, 8)]
-    [180.0, 105.0, 90]
+    [180.0, 105.0, 90.0]
+    >>> round(wall_seconds(work, 8, crew=8))
+    26
     """
-    alone = {stage: max([*tasks, sum(tasks) / workers]) for stage, tasks in work.items()}
+    workers = max(workers, crew)
+    share = _UNDIVIDED + (1 - _UNDIVIDED) / crew if crew else 1.0
+    alone = {stage: max(share * max(tasks, default=0), sum(tasks) / workers) for stage, tasks in work.items()}
     beside = alone.pop("baseline", 0.0)
     return max(sum(map(sum, work.values())) / workers, sum(alone.values()), beside)

@@ -89,6 +89,8 @@ class Agenda:
 
     def __init__(self) -> None:
         self.candidates = 0
+        self.crew = 0
+        """So many workers share each task, unless it is 0."""
         self.stages: list[Stage] = []
         """Those that are shown, once the plan is announced."""
         self._workloads: dict[Pair, Workload] = {}
@@ -127,7 +129,7 @@ class Agenda:
             self._ended[stage] += 1
             job.number = self._stored[stage] + self._ended[stage]
             if not outcome.error and not outcome.fault:
-                job.seconds = outcome.seconds
+                job.seconds = (outcome.seconds or 0.0) + outcome.helped_seconds
             done(task, outcome)
 
         task.done = ended
@@ -165,7 +167,7 @@ class Agenda:
         return f"{job.stage}{number}: {describe(task.trial)}"
 
     def progress(self, running: Mapping[Task, float], workers: int) -> tuple[list[StageProgress], float]:
-        """Each stage and the seconds left, given how long each running task has taken."""
+        """Each stage and the seconds left, given the time that workers have spent on each running task."""
         ahead = {
             stage: [_Job(stage, self._workloads[pair].passes(stage)).cost for pair in tasks.elements()]
             for stage, tasks in self._ahead.items()
@@ -185,13 +187,13 @@ class Agenda:
             total, stored = self._total(stage), self._stored[stage]
             if left[stage]:
                 share = (stored + (total - stored) * behind[stage] / whole[stage]) / total
-                state = about(wall_seconds({stage: left[stage]}, workers))
+                state = about(wall_seconds({stage: left[stage]}, workers, self.crew))
             else:
                 share, state = 1.0, "done" if total > stored else "stored" if total else "not needed"
             lines.append(
                 StageProgress(stage, share, self._amount(stage, counted=True) if total else "", state)
             )
-        return lines, wall_seconds(left, workers)
+        return lines, wall_seconds(left, workers, self.crew)
 
     def _pace(self, running: Mapping[Task, float], ahead: float) -> float:
         """The seconds that the work has taken, for each second that it was expected to."""

@@ -70,10 +70,12 @@ class Coordinator:
             return
         trials = self.recorder.open_trials or [task.trial for task in self._waiting]
         self._announce_streaming(trials, self.cluster.gpu_sizes)
+        crew = self.cluster.crew(trials)
         self.cluster.start(trials)
         self._interrupts.install()
         runner = self._make_runner()
         stack.callback(runner.close)
+        runner.crew = self.monitor.agenda.crew = crew
         runner.expected = len(self._waiting) + self._later[0]
         runner.submit(self._checks(trials))
         runner.drain()

@@ -10,7 +10,7 @@ from orchestrator.run.display import Display, RunProgress, SearchProgress
 from orchestrator.run.recorder import Recorder
 from orchestrator.store.run_log import Heartbeat, RunLog, RunningTask
 from orchestrator.tasks import Outcome, Task, WorkerInfo
-from orchestrator.text import describe, duration
+from orchestrator.text import count, describe, duration
 from quant.config.measurement import Validation
 
 _SHOW_SECONDS = 0.25
@@ -69,6 +69,18 @@ class Monitor:
             self._spent += outcome.seconds
             self._expected += task.cost
 
+    def helped(self, task: Task, outcome: Outcome) -> None:
+        """Logs a helper's part in a task."""
+        assert outcome.worker is not None and outcome.seconds is not None
+        self.worker_seconds += outcome.seconds
+        failed = outcome.fault not in (None, "unwanted")
+        text = f"{outcome.worker.node}, pid {outcome.worker.pid}, helped for {duration(outcome.seconds)}"
+        self.log.note(f"{self._name(task)}: {text}" + f", and failed: {outcome.error}" * failed)
+        if failed:
+            self._display.say(
+                redact(f"{self._name(task)}: goes on without a helper that failed: {outcome.error}"), "yellow"
+            )
+
     def tick(self, runner: Runner) -> None:
         """Writes what has come in since the last call, starting with the rows."""
         assert self.recorder is not None
@@ -119,10 +131,14 @@ class Monitor:
         if self.agenda.candidates:
             search = SearchProgress(running=running)
             search.doing = [
-                (self._name(each.task), self.agenda.see(each.task, each.progress)) for each in attempts
+                (
+                    self._name(each.task),
+                    _with(self.agenda.see(each.task, each.progress), len(runner.helpers_of(each))),
+                )
+                for each in attempts
             ]
             if self.agenda.stages:
-                elapsed = {attempt.task: now - attempt.started for attempt in attempts}
+                elapsed = {attempt.task: runner.worker_seconds(attempt, now) for attempt in attempts}
                 search.stages, search.seconds_left = self.agenda.progress(elapsed, self._workers)
             return search
         left = None
@@ -133,6 +149,10 @@ class Monitor:
             left = _time_left(queued, rests, len(runner.workers))
         counts = self.recorder.counts
         return RunProgress(self.recorder.planned, counts.total(), counts["failed"], left, running)
+
+
+def _with(doing: str, helpers: int) -> str:
+    return ", ".join(filter(None, [doing, f"with {count(helpers, 'helper')}" * (helpers > 0)]))
 
 
 def _time_left(queued: float, rests: list[float], workers: int) -> float | None:

@@ -93,7 +93,7 @@ def find_sites(original: Original, layers: Sequence[Layer], batches: Batches) ->
     stream = Stream(original.copy(), linears, [batch])
     sites: list[Site] = []
     verdicts: dict[Any, bool] = {}
-    with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
+    with contextlib.closing(stream.blocks()) as blocks:
         for passes, members in blocks:
             call = passes.waiting[0]
             # Blocks that are built alike are tried once.

@@ -1,5 +1,7 @@
 """`awq`: Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration"."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from quant.algorithms.folding import Site, bounded
 from quant.algorithms.gptq import damped_diagonal
 from quant.data.corpus import evenly_spaced
 from quant.formats.levels import grouped
-from quant.methods.steps.folding import fold, site_statistics, sites_of
+from quant.methods.steps.folding import fold, site_scales, sites_of
 from quant.methods.woq import Woq
 from quant.methods.work import Work
 
@@ -44,8 +46,12 @@ class Awq(Woq):
         folded = {layer for site in sites.values() for layer in site.layers}
         if left := [layer for layer in work.layers if layer not in folded]:
             self.notes.append(f"There is nothing to fold scales into before {named(left)}, so each has none.")
-        scales = {site: self._search(work, site, found) for site, found in site_statistics(self, work, sites)}
-        fold(self, work, scales)
+        about = [self.rounding_identity, self._searched_bits]
+        fold(self, work, site_scales(self, work, sites, about, partial(self._search, work)))
+
+    @property
+    def _searched_bits(self) -> int:
+        return self.config.bits or min(8, int(self.config.target_bits or 0))
 
     transform_steps = (_fold_scales,)
 
@@ -65,9 +71,7 @@ class Awq(Woq):
         cost = site.pooled(factor.cost if gptq else damped_diagonal(found.upper))
         candidates = torch.stack([bounded(1 / scale) for scale in self.scale_candidates(sample, cost)])
         scales = torch.stack([site.columns(scale) for scale in candidates])[:, None]
-        (format,) = self.formats(
-            site.layers[0], self.config.bits or min(8, int(self.config.target_bits or 0))
-        )
+        (format,) = self.formats(site.layers[0], self._searched_bits)
         groups = grouped((sample * scales).flatten(0, 1), format.group_size)
         parameters = format.covering(groups.amin(dim=-1), groups.amax(dim=-1))
         restored = format.values(format.nearest(groups, parameters), parameters).flatten(1)[

@@ -75,7 +75,8 @@ class LlamaQuantize(Imatrix):
             self._layers[self._parameters[layer]].append(layer)
         squares = {
             layer: found.upper.diagonal().cpu().clone().numpy()
-            for layer, found in work.hessians()
+            for batch in work.calibration.hessians(work.original, work.layers)
+            for layer, found in batch
             if layer in self._weighed
         }
         tensors = [tensor for tensor in description.tensors if tensor.parameter in self._layers]

@@ -1,17 +1,19 @@
 """What the steps of a trial work on, and hand from one to the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Calibration, Statistics
+from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.gptq import HessianFactor
+from quant.config.trial import digest
+from quant.crew import in_crew
 from quant.formats import kernels
 from quant.formats.packed import PackedWeight
+from quant.models.cached_tensors import fingerprint
 from quant.models.layers import Layer
 from quant.models.memory import held_bytes
 from quant.models.original import Original
@@ -34,6 +36,19 @@ class Transform(Protocol):
         self, layer: Layer, hessian: Tensor, factor: HessianFactor
     ) -> tuple[Tensor, HessianFactor]:
         """Those of the layer's changed inputs."""
+
+
+def weights_name(
+    about: object, errors: Mapping[Layer, Tensor | float], adjustments: Mapping[str, Tensor]
+) -> str | None:
+    """Names quantized weights for a crew, and is None outside one.
+
+    The layers' errors tell their codes apart, so a worker whose weights came out otherwise shares nothing about them.
+    """
+    if not in_crew():
+        return None
+    others = {name: fingerprint(part) for name, part in adjustments.items()}
+    return digest([about, {layer.name: float(error) for layer, error in errors.items()}, others])
 
 
 @dataclass
@@ -74,11 +89,15 @@ class Work(Rounded):
     def __post_init__(self) -> None:
         self._held_bytes = held_bytes(*self.weights.values())
 
-    def hessians(
-        self, damping: float | None = None, experts: bool = True
-    ) -> Iterator[tuple[Layer, Statistics]]:
-        """Each layer with the statistics of its input before any transform. Stacked `experts` take a pass."""
-        return chain.from_iterable(self.calibration.hessians(self.original, self.layers, damping, experts))
+    def changes(self, layer: Layer) -> list[object]:
+        """JSON data that names what the transforms do to a layer."""
+        return [
+            [
+                type(each).__name__,
+                [None if part is None else fingerprint(part) for part in each.tensors(layer)],
+            ]
+            for each in self.transforms
+        ]
 
     def transformed(self, layer: Layer, matrix: Tensor | None = None) -> Tensor:
         """The layer's weight, or another matrix in its place, after all the transforms."""

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from quant.config.measurement import Measurement
+from quant.crew import shared
 from quant.metrics.layout import FIRST_WINDOWS, Batch, Layout, Windows, widest
 from quant.models.head import SplitModel, float32_head
 from quant.models.original import Original
@@ -83,26 +86,38 @@ class Reference:
     """The log-sum-exp of each position's logits."""
     mean_row: Tensor | None
     """pᵀW: the head's rows averaged by the position's probabilities, where the head is linear and float32."""
+    name: str | None = None
+    """What a crew knows the model and the windows by."""
 
     @property
     def nbytes(self) -> int:
         return self.hidden.nbytes * (1 if self.mean_row is None else 2)
 
 
-def _hidden_states(split: SplitModel, layout: Layout, batching: Batching) -> Iterator[tuple[Batch, Tensor]]:
-    """Each batch of windows, and what the head is given at its scored positions."""
+def _through(
+    split: SplitModel,
+    layout: Layout,
+    batching: Batching,
+    name: object,
+    work: Callable[[Batch, Tensor], list[Tensor]],
+) -> Iterator[tuple[Batch, list[Tensor]]]:
+    """Each batch of windows, and what `work` makes of the head's input at its scored positions.
+
+    With a `name` for the model, the windows and the work, a crew divides the batches.
+    """
     count, batches = len(layout.widths), list(layout.batches(batching.tokens))
-    for first in range(0, len(batches), batching.passes):
-        together = batches[first : first + batching.passes]
+
+    def run(together: list[Batch]) -> Iterator[list[Tensor]]:
         done, more = together[0].windows.start, together[-1].windows.stop - together[0].windows.start
-
-        def advanced(share: float, done: int = done, more: int = more) -> None:
-            advance(done + int(share * more), count)
-
-        advanced(0)
-        found = split.hidden([layout.ids(batch) for batch in together], advanced)
+        advance(done, count)
+        ids = [layout.ids(batch) for batch in together]
+        found = split.hidden(ids, lambda share: advance(done + int(share * more), count))
         for batch in together:
-            yield batch, layout.pick(batch, found.pop(0))
+            yield work(batch, layout.pick(batch, found.pop(0)))
+
+    parts = [batches[first : first + batching.passes] for first in range(0, len(batches), batching.passes)]
+    named = None if name is None else lambda part: [name, batching.logits, repr(part)]
+    return zip(batches, chain.from_iterable(shared(named, parts, run)), strict=True)
 
 
 def _chunks(model: SplitModel, positions: int, batching: Batching) -> Iterator[slice]:
@@ -120,13 +135,17 @@ def _reduce(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @torch.inference_mode()
 def run_reference(
-    model: Any, windows: Windows, batching: Batching | None = None, keep_on: torch.device | str = "cpu"
+    model: Any,
+    windows: Windows,
+    batching: Batching | None = None,
+    keep_on: torch.device | str = "cpu",
+    name: str | None = None,
 ) -> Reference:
     """Scores the unquantized model, and keeps what its quantized copies are compared with."""
     split, layout, batching = SplitModel(model), Layout.of(windows), batching or Batching()
     placed = layout.to(keep_on)
-    kept: list[Tensor] = []
-    for batch, hidden in _hidden_states(split, placed, batching):
+
+    def columns_of(batch: Batch, hidden: Tensor) -> list[Tensor]:
         targets = placed.targets[batch.positions].to(split.device)
         exact = split.linear and hidden.dtype == torch.float32 and type(split.head) is nn.Linear
         parts = []
@@ -138,14 +157,17 @@ def run_reference(
                 weights = torch.threshold_(logits, 1e-20, 0.0)
                 found.append(weights @ split.head.weight / weights.sum(dim=-1, keepdim=True))  # type: ignore[operator]
             parts.append(found)
-        columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+    kept: list[Tensor] = []
+    for batch, columns in _through(split, placed, batching, name, columns_of):
         positions = len(layout.targets)
         kept = kept or [part.new_empty(positions, *part.shape[1:], device=keep_on) for part in columns]
         for whole, part in zip(kept, columns, strict=True):
             whole[batch.positions] = part
     nll, top1, log_partition, states, *mean_row = kept
     scores = Scores(nll.cpu(), top1.cpu(), torch.zeros(nll.shape, dtype=torch.float64))
-    return Reference(layout, scores, placed, states, log_partition, mean_row[0] if mean_row else None)
+    return Reference(layout, scores, placed, states, log_partition, mean_row[0] if mean_row else None, name)
 
 
 @torch.inference_mode()
@@ -155,15 +177,22 @@ def score(
     base_head: nn.Module,
     batching: Batching | None = None,
     stop_early: bool = True,
+    name: str | None = None,
 ) -> Scores:
-    """Scores a copy of the reference's model on the same windows, or on the first if it has collapsed."""
+    """Scores a copy of the reference's model on the same windows, or on the first if it has collapsed.
+
+    A crew divides the windows if the copy has a `name`.
+    """
     split, batching = SplitModel(model), batching or Batching()
     same_head = type(split.head) is nn.Linear and split.head.weight.dtype == reference.hidden.dtype
     same_head = same_head and not adjusted_weights(split.head)
     base_product = split.product if same_head else float32_head(base_head)
     parts = []
-    for batch, hidden in _hidden_states(split, reference.placed, batching):
-        parts.append(_score_batch(split, hidden, reference, base_product, batch, batching))
+    work = partial(_score_batch, split, reference, base_product, batching)
+    for _, columns in _through(
+        split, reference.placed, batching, name and reference.name and [name, reference.name], work
+    ):
+        parts.append(columns)
         scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
         if stop_early and _surely_collapsed(scores, reference):
             break
@@ -172,11 +201,11 @@ def score(
 
 def _score_batch(
     split: SplitModel,
-    hidden: Tensor,
     reference: Reference,
     base_product: Callable[[Tensor], Tensor],
-    batch: Batch,
     batching: Batching,
+    batch: Batch,
+    hidden: Tensor,
 ) -> list[Tensor]:
     def fetch(kept: Tensor) -> Tensor:
         return kept[batch.positions].to(split.device)

@@ -86,9 +86,10 @@ class SplitModel:
 
     @property
     def linear(self) -> bool:
-        """Whether the head's output is the logits, which some models scale or cap. Known after `hidden`."""
-        assert self._linear is not None
-        return self._linear
+        """Whether the head's output is the logits, which some models scale or cap. Any pass finds that out."""
+        if self._linear is None:
+            self.hidden([torch.zeros(1, 2, dtype=torch.long, device="cpu")], lambda _: None)
+        return bool(self._linear)
 
     def hidden(self, batches: Sequence[Tensor], advanced: Callable[[float], None]) -> list[Tensor]:
         """For each batch, what the head is given at each position but the last: [positions, width].

@@ -1,15 +1,16 @@
 """Has the original and a quantized model reply to the prompts of `eval.answers`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from quant.config.measurement import Measurement
 from quant.config.trial import Trial
+from quant.crew import shared
 from quant.data import ChatData, Data
 from quant.data.conversations import ChatEncoder
 from quant.data.corpus import given
@@ -25,6 +26,7 @@ from quant.progress import advance, begin_pass, phase
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.writing import batch_tokens, question_ids
 
+T = TypeVar("T")
 _PROMPT_TOKENS = 16384  # in one batch, at most
 _STEP_TOKENS = {
     "cpu": 16,
@@ -41,7 +43,12 @@ class _Asked(NamedTuple):
 
 
 def score_answers(
-    into: Measurement, trial: Trial, loaded: LoadedModel, data: Data, model: nn.Module | None
+    into: Measurement,
+    trial: Trial,
+    loaded: LoadedModel,
+    data: Data,
+    model: nn.Module | None,
+    name: str | None = None,
 ) -> None:
     """Fills in how a model replies. None stands for the original, whose replies a worker makes once."""
     assert trial.eval.answers
@@ -51,7 +58,7 @@ def score_answers(
     def ask() -> _Asked:
         with phase("reference"):
             source, prompts = _prompts(trial, loaded.preprocessor, data, positions and positions - limit)
-            return _Asked(source, prompts, _replies(loaded, loaded.original.copy(), prompts, limit))
+            return _Asked(source, prompts, _original_replies(loaded, prompts, limit))
 
     with accurate_to("float32"):
         key = ("answers", loaded.key, trial.dataset_fingerprint, trial.protocol)
@@ -66,14 +73,7 @@ def score_answers(
         if not prompts:
             return
         if model is not None:
-            with _restored(loaded, model):
-                replies = _replies(loaded, model, prompts, limit)
-            original: Any = loaded.original.copy()
-            ends = end_tokens(original, loaded.preprocessor)
-            for batch in _batches(loaded, model, prompts, limit):
-                parts: list[Any] = [[each[n] for n in batch] for each in (prompts, replies, asked.replies)]
-                for n, reading in zip(batch, answers.read_replies(original, ends, *parts), strict=True):
-                    readings[n] = reading
+            replies, readings = _compared(loaded, model, name, asked, limit)
     answers.record(into, prompts, replies, asked.replies, readings, asked.source, limit)
 
 
@@ -138,18 +138,63 @@ def _batches(loaded: LoadedModel, model: Any, prompts: Sequence[Prompt], limit: 
 
 
 def _replies(loaded: LoadedModel, model: Any, prompts: Sequence[Prompt], limit: int) -> list[Reply]:
-    tokenizer = loaded.preprocessor
+    tokenizer, found = loaded.preprocessor, []
     ends = end_tokens(model, tokenizer)
-    found: dict[int, Reply] = {}
+    for ids in greedy(model, [prompt.ids for prompt in prompts], limit, ends):
+        ended = ids[-1] in ends
+        # A model may have more rows than its tokenizer has tokens.
+        text = tokenizer.decode([token for token in ids[: len(ids) - ended] if token < len(tokenizer)])
+        found.append(Reply(ids, text, ended))
+    return found
+
+
+def _in_batches(
+    batches: list[list[int]],
+    prompts: Sequence[Prompt],
+    name: object,
+    work: Callable[[list[int]], Sequence[T]],
+) -> list[T]:
+    """What `work` finds for each prompt. With a `name` for it, a crew divides the batches."""
+
+    def counted(batch: list[int]) -> Sequence[T]:
+        advance(sum(map(len, batches[: batches.index(batch)])), len(prompts))
+        return work(batch)
+
     begin_pass("replies")
-    for batch in _batches(loaded, model, prompts, limit):
-        advance(len(found), len(prompts))
-        for n, ids in zip(batch, greedy(model, [prompts[n].ids for n in batch], limit, ends), strict=True):
-            ended = ids[-1] in ends
-            # A model may have more rows than its tokenizer has tokens.
-            text = tokenizer.decode([token for token in ids[: len(ids) - ended] if token < len(tokenizer)])
-            found[n] = Reply(ids, text, ended)
+    named = None if name is None else lambda batch: [name, [prompts[n].ids for n in batch]]
+    found = dict(zip(chain(*batches), chain.from_iterable(shared(named, batches, counted)), strict=True))
     return [found[n] for n in range(len(prompts))]
+
+
+def _original_replies(loaded: LoadedModel, prompts: Sequence[Prompt], limit: int) -> list[Reply]:
+    model, name = loaded.original.copy(), ["replies", repr(loaded.key), limit]
+    batches = _batches(loaded, model, prompts, limit)
+    return _in_batches(
+        batches, prompts, name, lambda batch: _replies(loaded, model, [prompts[n] for n in batch], limit)
+    )
+
+
+def _compared(
+    loaded: LoadedModel, model: Any, name: str | None, asked: _Asked, limit: int
+) -> tuple[list[Reply], list[Reading]]:
+    """A quantized model's replies, and what the original makes of them."""
+    prompts, batches = asked.prompts, _batches(loaded, model, asked.prompts, limit)
+    with contextlib.ExitStack() as stack:
+        restore = cache(lambda: stack.enter_context(_restored(loaded, model)))
+
+        def reply(batch: list[int]) -> list[Reply]:
+            restore()
+            return _replies(loaded, model, [prompts[n] for n in batch], limit)
+
+        replies = _in_batches(batches, prompts, name and ["replies", name], reply)
+    original: Any = loaded.original.copy()
+    ends = end_tokens(original, loaded.preprocessor)
+
+    def read(batch: list[int]) -> list[Reading]:
+        parts: list[Any] = [[each[n] for n in batch] for each in (prompts, replies, asked.replies)]
+        return answers.read_replies(original, ends, *parts)
+
+    return replies, _in_batches(batches, prompts, name and ["readings", name], read)
 
 
 @contextlib.contextmanager

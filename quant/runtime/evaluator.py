@@ -60,11 +60,16 @@ class Evaluator(ABC):
         """The unquantized model's pass, made once."""
 
     @abstractmethod
-    def score(self, into: Measurement, model: nn.Module | None, reference: Any) -> None:
-        """Fills in a row's quality. None for a model stands for the reference's own."""
+    def score(
+        self, into: Measurement, model: nn.Module | None, reference: Any, name: str | None = None
+    ) -> None:
+        """Fills in a row's quality. None for a model stands for the reference's own. A crew knows it by its `name`."""
 
-    def behave(self, into: Measurement, model: nn.Module) -> None:  # noqa: B027
-        """Fills in a working row's tasks and replies, where the model's kind has them."""
+    def run_tasks(self, into: Measurement, model: nn.Module) -> None:  # noqa: B027
+        """Fills in a working row's tasks, where the model's kind has them."""
+
+    def reply(self, into: Measurement, model: nn.Module | None, name: str | None = None) -> None:  # noqa: B027
+        """The same for its replies. The model and its name are as in `score`."""
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float | None:
         """The KL that the types of the reference and the trial cause by themselves, where KL is measured."""
@@ -109,23 +114,28 @@ class TextEvaluator(Evaluator):
     def reference(self) -> language.Reference:
         return self.loaded.reference(self.reference_key, self.windows)
 
-    def score(self, into: Measurement, model: nn.Module | None, reference: language.Reference) -> None:
-        scores = reference.scores if model is None else self.loaded.score(model, reference)
+    def score(
+        self,
+        into: Measurement,
+        model: nn.Module | None,
+        reference: language.Reference,
+        name: str | None = None,
+    ) -> None:
+        scores = reference.scores if model is None else self.loaded.score(model, reference, name=name)
         language.record(into, scores, reference)
         if (kinds := self.source.kinds()) and into.status == "ok":
             into.kl_by_kind = kl_by_kind(scores.kl, reference.layout, kinds)
         if remark := self.source.remark():
             into.note(remark)
 
-    def behave(self, into: Measurement, model: nn.Module) -> None:
-        trial, settings = self.trial, self.trial.eval
-        if settings.tasks:
+    def run_tasks(self, into: Measurement, model: nn.Module) -> None:
+        if (settings := self.trial.eval).tasks:
             options = settings.task_limit, settings.task_chat_template, settings.task_metadata
             into.task_scores = score_tasks(model, self.preprocessor, settings.tasks, *options)
-        if settings.answers:
-            score_answers(
-                into, trial, self.loaded, self.source.data, model if trial.method.quantizes else None
-            )
+
+    def reply(self, into: Measurement, model: nn.Module | None, name: str | None = None) -> None:
+        if self.trial.eval.answers:
+            score_answers(into, self.trial, self.loaded, self.source.data, model, name)
 
     def kl_noise(self, compute_dtype: torch.dtype) -> float:
         return max(self.loaded.kl_noise(dtype, self.windows) for dtype in {self.loaded.dtype, compute_dtype})
@@ -183,7 +193,13 @@ class SpeechEvaluator(Evaluator):
 
         return self.cache.get(self.reference_key, run, lambda _: 0)
 
-    def score(self, into: Measurement, model: nn.Module | None, reference: speech.Transcription) -> None:
+    def score(
+        self,
+        into: Measurement,
+        model: nn.Module | None,
+        reference: speech.Transcription,
+        name: str | None = None,
+    ) -> None:
         speech.record(into, reference if model is None else self._transcribe(model, reference), reference)
         if self.trial.eval.language.lower() in BY_CHARACTER:
             into.note("Its error rate counts characters, as is the custom in this language.")

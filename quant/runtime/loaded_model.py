@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 from quant.cache import Cache
-from quant.config.trial import Trial
+from quant.config.trial import Trial, digest
+from quant.crew import once
 from quant.metrics import language
 from quant.metrics.layout import Windows, content_key, first_windows, scored_positions, widest
 from quant.models.card import leave_card_unread
@@ -84,7 +86,13 @@ class LoadedModel:
         if dtype == torch.float32:
             return 0.0
         first = first_windows(windows)
-        return self.cache.get(("noise", self.key, dtype, content_key(first)), measure, lambda _: 0)
+        name = self._name(f"noise in {dtype}", first)
+        return self.cache.get(name, lambda: once(name, measure), lambda _: 0)
+
+    def _name(self, work: str, windows: Windows) -> str:
+        return digest(
+            [work, repr(self.key), widest(windows), xxhash.xxh3_128_hexdigest(content_key(windows))]
+        )
 
     def reference(self, key: Hashable, windows: Windows) -> language.Reference:
         """The unquantized model's pass over some windows, which is made once and kept on a GPU that has room."""
@@ -98,17 +106,27 @@ class LoadedModel:
                 self.on_device.make_room(size * stays)
                 model = original.copy()
                 batching = language.Batching.fitting(original, model, widest(windows))
-                return language.run_reference(model, windows, batching, self.device if stays else "cpu")
+                return language.run_reference(
+                    model,
+                    windows,
+                    batching,
+                    self.device if stays else "cpu",
+                    self._name("reference", windows),
+                )
 
         return (self.on_device if stays else self.cache).get(key, run, lambda found: found.nbytes)
 
     def score(
-        self, model: nn.Module, reference: language.Reference, stop_early: bool = True
+        self,
+        model: nn.Module,
+        reference: language.Reference,
+        stop_early: bool = True,
+        name: str | None = None,
     ) -> language.Scores:
-        """Scores a copy of the model against a reference."""
+        """Scores a copy of the model against a reference. `name` is that of its weights."""
         original: Any = self.original
         batching = language.Batching.fitting(original, model, max(reference.layout.widths))
         with accurate_to("float32"):
             return language.score(
-                model, reference, original.model.get_output_embeddings(), batching, stop_early
+                model, reference, original.model.get_output_embeddings(), batching, stop_early, name
             )

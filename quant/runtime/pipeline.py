@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from quant.algorithms.calibration.sensitivity import summed_tokens
 from quant.algorithms.calibration.shared import Calibration
 from quant.config.measurement import LayerError
+from quant.config.trial import Trial
 from quant.methods.codebook import CodebookMethod
 from quant.methods.contract import Method
 from quant.methods.steps.activations import check_cache, round_activations
@@ -19,7 +20,7 @@ from quant.methods.steps.rotation import rotate
 from quant.methods.steps.rounding import round_layers
 from quant.methods.steps.tuning import tune_scales
 from quant.methods.steps.widths import allocate_widths
-from quant.methods.work import Rounded, Step, Work
+from quant.methods.work import Rounded, Step, Work, weights_name
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.stored import SIMULATED, StoredWeight
@@ -48,6 +49,10 @@ class Quantized:
         return self.method.finish(
             original.adjusted(self.adjustments).copy(self.weights, self.method.compute_dtype)
         )
+
+    def name(self, trial: Trial) -> str | None:
+        """What a crew knows the quantized copy by."""
+        return weights_name(trial.trial_id, self.errors, self.adjustments)
 
     def layer_errors(self) -> list[LayerError]:
         return [

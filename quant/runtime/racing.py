@@ -98,7 +98,7 @@ def _scored(
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
     model = quantized.model(loaded.original)
     with phase("eval"):
-        scores = loaded.score(model, reference, stop_early=False)
+        scores = loaded.score(model, reference, stop_early=False, name=quantized.name(trial))
     means, counts = reference.layout.window_means(scores.kl)
     if not isinstance(windows, Tensor):
         sizes = [len(chats) for chats in windows]

@@ -18,6 +18,7 @@ from quant.cache import Cache
 from quant.config.hardware import cpu_name
 from quant.config.measurement import Forecast, Measurement, Progress, Validation
 from quant.config.trial import GGUF_TEMPLATE, Trial
+from quant.crew import without_waiting
 from quant.data import Data
 from quant.data.identity import fingerprint_for
 from quant.data.mixed import Amount
@@ -224,9 +225,11 @@ class Session:
             row.kl_noise = evaluator.kl_noise(quantized.method.compute_dtype)
         with phase("eval"):
             model = quantized.model(original)
-            evaluator.score(row, model if trial.method.quantizes else None, reference)
+            changed, name = model if trial.method.quantizes else None, quantized.name(planned)
+            evaluator.score(row, changed, reference, name)
             if row.status == "ok":
-                evaluator.behave(row, model)
+                evaluator.run_tasks(row, model)
+                evaluator.reply(row, changed, name)
         row.streamed = is_streamed(model) or not original.resident
         for sentence in [*load_notes(original.model), *quantized.method.notes]:
             row.note(sentence)
@@ -255,6 +258,31 @@ class Session:
         if trial.calibration and row.status == "ok" and row.layer_errors:
             save_weights(trial.trial_id, quantized)
         return row
+
+    def help(self, trial: Trial, data: Data, calibration: Data | None = None) -> None:
+        """Computes pieces for the worker of the crew that runs this trial.
+
+        It goes ahead to the replies, which are few and long, and waits for others only when nothing else is left.
+        """
+
+        def help(loaded: LoadedModel) -> None:
+            evaluator, model, name = make_evaluator(trial, loaded, data), None, None
+            without_waiting(lambda: evaluator.reply(Measurement(), None))
+            without_waiting(evaluator.reference)
+            if trial.method.quantizes:
+                quantized, _ = quantize_trial(loaded, trial, calibration)
+                model, name = quantized.model(loaded.original), quantized.name(trial)
+            steps = [
+                lambda: evaluator.reply(Measurement(), model, name),
+                lambda: evaluator.score(Measurement(), model, evaluator.reference(), name),
+            ]
+            with phase("eval"):
+                for step in steps:
+                    without_waiting(step)
+                for step in reversed(steps):
+                    step()
+
+        self._perform(trial, help)
 
     def screen(self, trials: Sequence[Trial], validation: Data, reserved: int = 16) -> list[float | None]:
         """A cheap sign of each trial's error, for trials of one model. None where there is none."""

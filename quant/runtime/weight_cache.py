@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 from torch import Tensor
 
 from quant.algorithms.calibration.shared import Calibration
@@ -20,6 +19,7 @@ from quant.config.catalog import method_info
 from quant.config.hardware import cache_dir
 from quant.config.measurement import LayerError
 from quant.config.trial import Trial, digest
+from quant.crew import fetch
 from quant.errors import InputError
 from quant.methods.contract import Sharing
 from quant.methods.steps.rounded_cache import held_in
@@ -108,13 +108,14 @@ def load_weights(
     trial_id: str, errors: Sequence[LayerError], find_layers: Callable[[], Sequence[Layer]]
 ) -> tuple[dict[Layer, StoredWeight], dict[str, Tensor]] | None:
     """The weights and adjustments of the row with these errors, in host memory. None if they are gone or damaged."""
-    if (found := recall_tensors(path := _path(trial_id, errors))) is None:
+    if not (path := _path(trial_id, errors)).exists() and fetch(path):
+        disk.make_room(path.parent, 0, _budget_bytes())  # no trial may ever do that on the driver's node
+    if (found := recall_tensors(path)) is None:
         return None
     try:
-        tensors, about, layers = found[0], json.loads(found[1]), find_layers()
-        kinds, references = about if isinstance(about, list) else (about, {})  # an earlier release's has none
+        tensors, (kinds, references), layers = found[0], json.loads(found[1]), find_layers()
         for name, marks in references.items():
-            shared = recall_tensors(file := path.with_name(name))
+            shared = recall_tensors(file) if fetch(file := path.with_name(name)) else None
             if shared is None or any(fingerprint(shared[0][key]) != mark for key, mark in marks.items()):
                 return None
             tensors |= {key: shared[0][key] for key in marks}
@@ -129,5 +130,5 @@ def load_weights(
             layer: put_together(DescribedWeight(**kinds[layer.name]), parts[layer.name]) for layer in layers
         }
         return weights, parts[""]
-    except (OSError, KeyError, TypeError, ValidationError):
+    except (OSError, KeyError, TypeError, ValueError):
         return None

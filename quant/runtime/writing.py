@@ -1,30 +1,40 @@
 """Has a loaded model write documents of the `mixed` text."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from quant.config import MethodConfig
 from quant.config.trial import Trial, digest
+from quant.crew import shared
 from quant.data.conversations import ChatEncoder
 from quant.data.mixed import Amount, Start, starts
 from quant.errors import InputError
+from quant.methods.woq import Woq
 from quant.models.blocks import block_heads
 from quant.models.sampling import Draft, end_tokens, sample
+from quant.models.streaming import is_streamed
 from quant.products import accurate_to
 from quant.progress import advance, phase
 from quant.runtime.loaded_model import LoadedModel
+from quant.runtime.pipeline import quantize_layers
+
+log = logging.getLogger("quant")
 
 _CPU_CACHE_BYTES = 4.8e9  # of keys and values
 _MOST_DOCUMENTS = 256
+_MOST_CPU_DOCUMENTS = 32  # a larger batch gains little there, and a crew divides the batches
+_WRITER_BITS, _WRITER_SHARE = (8, 6, 5, 4), 0.7  # of the free memory. The rest is for keys and values.
 _PROMPT_SHARE = 3 / 4  # of a document, at most
 
 
 def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
     """The tokens [documents, length] of each amount. Documents of one length share their batches."""
     tokenizer = loaded.preprocessor
-    model: Any = loaded.original.alone()
+    model, bits = _writer(loaded, trial)
     prompter = _Prompter(tokenizer, trial.eval.bos)
     drafts: dict[int, list[Draft]] = {}
     for amount in amounts:
@@ -33,19 +43,47 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
             for number, start in enumerate(starts(amount.part, amount.count))
         )
     room = batch_tokens(loaded, model, loaded.on_device.unused)
+    most = _MOST_CPU_DOCUMENTS if loaded.device.type == "cpu" else _MOST_DOCUMENTS
     batches = [
-        (length, batch) for length, alike in drafts.items() for batch in _even_batches(alike, room / length)
+        (length, batch)
+        for length in sorted(drafts, reverse=True)
+        for batch in _even_batches(drafts[length], min(most, room / length))
     ]
     ends = end_tokens(model, tokenizer)
     vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
-    steps, total = itertools.count(1), sum(length for length, _ in batches)
+    before = [*itertools.accumulate((length for length, _ in batches), initial=0)]
+
+    def write(number: int) -> list[list[int]]:
+        (length, batch), steps = batches[number], itertools.count(before[number] + 1)
+        return sample(model, batch, length, ends, vocabulary, lambda: advance(next(steps), before[-1]))
+
     written: dict[int, list[list[int]]] = {length: [] for length in drafts}
     with phase("write"), accurate_to("bfloat16"):
-        for length, batch in batches:
-            written[length] += sample(
-                model, batch, length, ends, vocabulary, lambda: advance(next(steps), total)
-            )
+        found = shared(lambda n: ["write", repr(loaded.key), bits, batches[n]], range(len(batches)), write)
+        for (length, _), documents in zip(batches, found, strict=True):
+            written[length] += documents
     return [np.array([written[each.length].pop(0) for _ in range(each.count)], np.int64) for each in amounts]
+
+
+def _writer(loaded: LoadedModel, trial: Trial) -> tuple[Any, int | None]:
+    """The model itself or, if it would be uploaded for every token, a plainly rounded copy that fits, and its bits."""
+    original = loaded.original
+    if not is_streamed(model := original.alone()) or loaded.device.type == "cpu":
+        return model, None
+    room = _WRITER_SHARE * original.free_bytes(model)
+    if not (
+        bits := next(
+            (bits for bits in _WRITER_BITS if original.footprint.blocks * (bits + 0.5) / 8 <= room), None
+        )
+    ):
+        return model, None
+    del model
+    log.warning("the model does not fit the GPU, so a copy of it at %d bits writes the mixed text", bits)
+    method = Woq(MethodConfig(method="woq", bits=bits, group_size=64), loaded.device, loaded.dtype)
+    with phase("quantize"):
+        return quantize_layers(original, method.select(original.model, trial.layers), method).model(
+            original
+        ), bits
 
 
 def batch_tokens(loaded: LoadedModel, model: Any, more_bytes: float = 0) -> float:
@@ -71,7 +109,7 @@ def _text_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 def _even_batches(drafts: list[Draft], fitting: float) -> list[list[Draft]]:
-    count = -(-len(drafts) // max(1, int(min(fitting, _MOST_DOCUMENTS))))
+    count = -(-len(drafts) // max(1, int(fitting)))
     return [drafts[len(drafts) * n // count : len(drafts) * (n + 1) // count] for n in range(count)]
 
 

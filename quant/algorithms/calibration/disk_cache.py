@@ -15,6 +15,7 @@ from torch import Tensor
 
 from quant.config import disk
 from quant.config.hardware import cache_dir
+from quant.crew import in_crew
 from quant.models.cached_tensors import host_copy, keep_tensors, recall_tensors
 from quant.models.layers import Layer
 
@@ -41,7 +42,9 @@ def cached_on_disk(
     one: given the layers of the earlier entries, it yields the later ones. An entry with no `wanted` layer may be
     left out. The iterator may hold the node's lock, so finish or drop it before asking for the same key again.
     """
-    folder = _Folder(cache_dir() / "statistics" / key, layers)
+    folder = Folder(key, layers)
+    if in_crew() and folder.groups() is None:  # the others take part, which they could not behind the lock
+        make = partial(iter, list(make()))
 
     def rest() -> Entries:
         if resume and folder.passed:
@@ -67,15 +70,16 @@ def cached_on_disk(
         return
 
 
-class _Folder:
+class Folder:
     """One reader's way through the files of a key.
 
     The index names the layers of each file that is written so far, and ends in null once there are no more.
     """
 
-    def __init__(self, path: Path, layers: Sequence[Layer]) -> None:
-        self.path, self._by_name = path, {layer.name: layer for layer in layers}
-        self._queue = path.with_name(f"queue-{path.name}")
+    def __init__(self, key: str, layers: Sequence[Layer]) -> None:
+        self.path, self._by_name = cache_dir() / "statistics" / key, {layer.name: layer for layer in layers}
+        self._queue = self.path.with_name(f"queue-{key}")
+        self._places = {layer.name: place for place, layer in enumerate(layers)}
         self.passed: list[list[Layer]] = []
         """The layers of each entry that was given out or left out."""
         self.failed = False
@@ -89,8 +93,28 @@ class _Folder:
                 obstacle = held.enter_context(disk.locked(self.path))
             yield obstacle
 
-    def _file(self, number: int) -> Path:
-        return self.path / f"{number}.safetensors"
+    def file(self, group: Sequence[Layer], number: int = 0) -> Path:
+        """An entry's file has the number of its first layer, so that entries can be written in any order."""
+        return self.path / f"{self._places[group[0].name] if group else f'other-{number}'}.safetensors"
+
+    def groups(self) -> list[list[Layer]] | None:
+        """The layers of every entry, if all have been listed."""
+        if not (listed := self._listed()) or listed[-1] is not None:
+            return None
+        return [self._named(names) for names in listed if names is not None]
+
+    def list_all(self, groups: Sequence[Sequence[Layer]]) -> None:
+        """Writes the whole index, for entries that were written without it."""
+        index = [[layer.name for layer in group] for group in groups]
+        disk.keep(self.path / _INDEX, json.dumps([*index, None]).encode())
+
+    def touch(self) -> None:
+        """Marks it as in use."""
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+
+    def _named(self, names: Sequence[str]) -> list[Layer]:
+        return [self._by_name[name] for name in names]
 
     def _listed(self) -> list[list[str] | None]:
         """The index, from the next entry on."""
@@ -103,11 +127,10 @@ class _Folder:
         for names in self._listed():
             if names is None:
                 return True
-            with contextlib.suppress(OSError):
-                os.utime(self.path)
-            group = [self._by_name[name] for name in names]
+            self.touch()
+            group = self._named(names)
             if wanted is None or not wanted.isdisjoint(group):
-                if (found := recall_tensors(path := self._file(len(self.passed)))) is None:
+                if (found := recall_tensors(path := self.file(group, len(self.passed)))) is None:
                     log.warning("%s is damaged, so the calibration statistics are gathered again", path)
                     break
                 yield group, found[0]["value"].to(device, copy=True)
@@ -116,13 +139,19 @@ class _Folder:
 
     def goes_on(self) -> bool:
         """Whether `read` would get any further."""
-        listed = self._listed()
-        return bool(listed) and (listed[0] is None or bool(recall_tensors(self._file(len(self.passed)))))
+        if not (listed := self._listed()):
+            return False
+        return listed[0] is None or bool(recall_tensors(self.file(self._named(listed[0]), len(self.passed))))
 
     def make_room(self, most_bytes: int) -> bool:
         with contextlib.suppress(OSError):
             for draft in self.path.glob(".*"):  # a killed worker's
                 shutil.rmtree(draft)
+        return self.has_room(most_bytes)
+
+    def has_room(self, most_bytes: int) -> bool:
+        """Whether the disk takes what is still missing, once old statistics have made way."""
+        with contextlib.suppress(OSError):
             most_bytes -= sum(file.stat().st_size for file in self.path.iterdir())
         return disk.make_room(self.path.parent, max(0, most_bytes), _KEPT_BYTES, _IN_USE_S)
 
@@ -149,7 +178,8 @@ class _Folder:
     def _keep(self, index: list[list[str] | None], value: Tensor | None) -> None:
         if self.failed:
             return
-        if value is None or keep_tensors(self._file(len(index) - 1), {"value": value}):
+        path = self.file(self._named(index[-1] or ()), len(index) - 1)
+        if value is None or keep_tensors(path, {"value": value}):
             content = json.dumps(index).encode()
             disk.keep(self.path / _INDEX, content)
             if disk.recall(self.path / _INDEX) == content:

@@ -22,6 +22,7 @@ from quant.algorithms.shrinkage import factor_for
 from quant.models.footprint import MOST_BATCH_BYTES, quantizing_bytes
 from quant.models.layers import Layer
 from quant.models.original import Original
+from quant.models.streaming import Lockstep
 
 _ENOUGH_HELD_OUT = 32  # tokens, to judge an expert by its own alone
 _FEWEST_SENT = 1024
@@ -39,25 +40,22 @@ def batch_bytes(original: Original) -> float:
 
 
 def expert_statistics(
-    model: nn.Module,
-    layers: Sequence[Layer],
+    stream: Stream,
+    passes: Lockstep | None,
+    members: list[Layer],
     fitted: Batches,
-    held_out: Batches,
     room: float,
     damping: float | None,
     reach: Reach,
 ) -> Iterator[Found]:
-    """Those of the unquantized model. Only one block's are held at a time."""
-    stream, left = Stream(model, layers, [*fitted, *held_out]), dict.fromkeys(layers)
-    with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
-        for passes, members in blocks:
-            experts = BlockExperts(stream, members)
-            with experts.watching(lambda passes=passes: passes.running >= len(fitted)):  # type: ignore[misc]
-                passes.advance()
-            yield from experts.batches(fitted, room, damping, reach)
-            for layer in members:
-                del left[layer]
-    yield from (_unreached(layer, stream.device, reach) for layer in left)
+    """Those of the block in front of which the passes stand, if they came to it."""
+    if passes is None:
+        yield from (_unreached(layer, stream.device, reach) for layer in members)
+        return
+    experts = BlockExperts(stream, members)
+    with experts.watching(lambda: passes.running >= len(fitted)):
+        passes.advance()
+    yield from experts.batches(fitted, room, damping, reach)
 
 
 def _unreached(layer: Layer, device: torch.device, reach: Reach) -> Found:

@@ -1,7 +1,7 @@
 """Weighs each calibration token by the loss's gradient at a layer's output, as GuidedQuant does."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,12 @@ _FLOOR, _POWER = 0.02, 0.5
 
 
 def token_weights(
-    model: nn.Module, layers: Sequence[Layer], batches: Batches, seed: int, unscored: int = 0
+    model: nn.Module,
+    layers: Sequence[Layer],
+    batches: Batches,
+    seed: int,
+    unscored: int = 0,
+    key: str | None = None,
 ) -> Iterator[tuple[list[Layer], Tensor]]:
     """Each group of layers with one input, and a weight for every token of the batches in turn. Their mean is 1.
 
@@ -31,15 +36,22 @@ def token_weights(
         for start in range(1, max(2, len(ids)), MAX_TOKENS - 1)
     ]
     squares: dict[Layer, list[Tensor]] = {layer: [] for layer in dense}
+    groups: dict[Layer, list[Layer]] = {}
 
-    def watch(layer: Layer, x: Tensor) -> Callable[[Tensor], None]:
-        sharing.leads(layer, x)
-        return lambda gradient: squares[layer].append(gradient.flatten(0, -2).float().square().sum(dim=1))
+    def watch(found: list[Any], place: int, x: Tensor) -> Callable[[Tensor], None]:
+        layer = dense[place]
+        group = sharing.groups[layer] if sharing.leads(layer, x) else None
+        return lambda gradient: found.append(
+            (layer, group, gradient.flatten(0, -2).float().square().sum(dim=1))
+        )
 
-    watchers = {stream.module_of(layer): partial(watch, layer) for layer in dense}
-    backward_passes(stream, watchers, [{"input_ids": ids} for ids, _ in pieces], seed, unscored)
+    modules, windows = [*map(stream.module_of, dense)], [{"input_ids": ids} for ids, _ in pieces]
+    name = key and [key, "tokens", [layer.name for layer in dense]]
+    for layer, group, values in backward_passes(stream, modules, watch, windows, seed, name, unscored):
+        squares[layer].append(values)
+        groups |= {layer: group} if group else {}
     lengths = [ids.numel() for ids, _ in pieces]
-    for group in sharing.groups.values():
+    for group in groups.values():
         if all([len(part) for part in squares[layer]] == lengths for layer in group):
             each = torch.stack(
                 [

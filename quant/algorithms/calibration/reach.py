@@ -22,6 +22,14 @@ class Reach:
     rare: set[Layer] = field(default_factory=set)
     """Those among them with fewer than `tokens_needed`, to which nothing can be fitted."""
 
+    def of(self, layers: Sequence[Layer]) -> "Reach":
+        """The part that concerns these layers."""
+        return Reach(*(part.intersection(layers) for part in vars(self).values()))
+
+    def update(self, other: "Reach") -> None:
+        for name, part in vars(self).items():
+            part.update(getattr(other, name))
+
 
 def tokens_needed(layer: Layer, batches: Batches) -> float:
     """The fewest tokens by which a layer counts as reached.

@@ -1,15 +1,17 @@
 """How much a model's predictions move when a layer's outputs do."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quant.algorithms.calibration.stream import Batches, Stream, forward
+from quant.config.trial import digest
+from quant.crew import shared
 from quant.models.head import float32_logits
 from quant.models.layers import Layer
 from quant.models.sampling import drawn
@@ -29,6 +31,7 @@ def sensitivities(
     seed: int,
     unscored: int = 0,
     borrows: bool = True,
+    key: str | None = None,
 ) -> Iterator[tuple[list[Layer], Tensor]]:
     """For each output of each layer, the Fisher information: KL ≈ ½ Σ Fisher · mean squared change.
 
@@ -37,6 +40,7 @@ def sensitivities(
     The loss leaves out so many `unscored` predictions at each window's start.
 
     The experts of one tensor come together, along a further axis in front. If it `borrows`, see `_borrowed`.
+    With a `key` that names the batches, a crew divides the windows.
     """
     stream = Stream(model, layers, batches)
     watched, windows = [stream.module_of(layer) for layer in stream.layers], _sample(batches)
@@ -45,7 +49,9 @@ def sensitivities(
         for layer, weight in stream.weights.items()
         if borrows and layer.kind == "experts"
     }
-    totals = dict(zip(stream.layers, _fisher(stream, watched, windows, seed, unscored, routed), strict=True))
+    name = key and [key, [layer.name for layer in layers]]
+    summed = _fisher(stream, watched, windows, seed, name, unscored, routed)
+    totals = dict(zip(stream.layers, summed, strict=True))
     tokens = _tokens(windows)
     for _, same in groupby(layers, key=lambda layer: layer.path):
         layer, *_ = group = list(same)
@@ -60,14 +66,16 @@ def sensitivities(
         yield group, found if layer.kind == "experts" else found[0]
 
 
-def embedding_sensitivity(model: Any, batches: Batches, seed: int, path: str = "") -> Tensor:
+def embedding_sensitivity(
+    model: Any, batches: Batches, seed: int, path: str = "", key: str | None = None
+) -> Tensor:
     """The Fisher information of each column of one token's embedding. A few windows are enough for that.
 
     The `path` names a table other than the model's input embeddings.
     """
     stream, windows = Stream(model, [], batches), _windows(batches)[:_EMBEDDING_WINDOWS]
     table = stream.model.get_submodule(path) if path else stream.model.get_input_embeddings()
-    (total,) = _fisher(stream, [table], windows, seed)
+    (total,) = _fisher(stream, [table], windows, seed, key and [key, path])
     scale = getattr(table, "embed_scale", None)
     return total[1] / _tokens(windows) * (1.0 if scale is None else float(scale) ** 2)
 
@@ -110,6 +118,7 @@ def _fisher(
     modules: Sequence[nn.Module],
     windows: Batches,
     seed: int,
+    name: object,
     unscored: int = 0,
     routed: dict[Any, Tensor] | None = None,
 ) -> list[Tensor]:
@@ -119,53 +128,70 @@ def _fisher(
     """
     totals = [torch.zeros(2, 1, device=stream.device) for _ in modules]
 
-    def watch(place: int, x: Tensor) -> Callable[[Tensor], None]:
+    def watch(found: list[Any], place: int, x: Tensor) -> Callable[[Tensor], None]:
         own = x.flatten(0, -2).any(dim=1, keepdim=True) if routed and modules[place] in routed else None
 
         def add(gradient: Tensor) -> None:
             squares = gradient.flatten(0, -2).float().square()
-            if routed and own is not None:
+            if own is not None:
                 squares *= own
-                routed[modules[place]] += own.sum()
             first = squares[: gradient.ndim == 3].sum(dim=0)
-            totals[place] = totals[place] + torch.stack([first, squares.sum(dim=0)])
+            found.append(
+                (place, torch.stack([first, squares.sum(dim=0)]), None if own is None else own.sum())
+            )
 
         return add
 
-    watchers = {module: partial(watch, place) for place, module in enumerate(modules)}
-    backward_passes(stream, watchers, windows, seed, unscored)
+    for place, sums, tokens in backward_passes(stream, modules, watch, windows, seed, name, unscored):
+        totals[place] = totals[place] + sums
+        if routed and tokens is not None:
+            routed[modules[place]] += tokens
     return totals
 
 
 def backward_passes(
     stream: Stream,
-    watchers: Mapping[nn.Module, Callable[[Tensor], Callable[[Tensor], None]]],
+    modules: Sequence[nn.Module],
+    watcher: Callable[[list[Any], int, Tensor], Callable[[Tensor], None]],
     windows: Batches,
     seed: int,
+    name: object,
     unscored: int = 0,
-) -> None:
-    """Shows each module's watcher its input, and shows the gradient of its output to the function that it gets back.
+) -> Iterator[Any]:
+    """What a watcher finds on each window in turn. With a `name` for all of that, a crew divides the windows.
 
-    The loss is that of tokens drawn from the model's own predictions, after the first `unscored`.
+    It is given a list to add to, and a module's place and input. It returns a function, which is shown the gradient of
+    that module's output. The loss is that of tokens drawn from the model's own predictions, after the first `unscored`.
     """
     starts: list[Tensor] = []
+    found: list[Any] = []
 
-    def watch(module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def watch(place: int, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:
             starts.append(output.requires_grad_())
-        output.register_hook(watchers[module](args[0]))
+        output.register_hook(watcher(found, place, args[0]))
         return output.clone()  # which the model may change in place
 
+    def through(number: int) -> list[Any]:
+        advance(number, len(windows))
+        found.clear()
+        with torch.enable_grad():
+            logits = forward(stream.model, windows[number]).logits[0, unscored:].float()
+            targets = drawn(logits.detach(), chances[number])
+            loss = nn.functional.cross_entropy(logits, targets, reduction="sum")
+            if loss.requires_grad:
+                torch.autograd.grad(loss, tuple(starts), allow_unused=True)
+        starts.clear()
+        return [*found]
+
     generator = torch.Generator(stream.device if stream.device.type == "cuda" else "cpu").manual_seed(seed)
+    chances = [
+        torch.rand(max(0, _tokens([window]) - unscored), generator=generator, device=stream.device)
+        for window in windows
+    ]
+    about = digest([name, seed])
+    named = None if name is None else lambda number: ["gradients", about, number]
     with float32_logits(stream.model), recomputed(stream.model), contextlib.ExitStack() as hooks:
-        for module in watchers:
-            hooks.enter_context(module.register_forward_hook(watch))
-        for done, window in enumerate(windows):
-            advance(done, len(windows))
-            with torch.enable_grad():
-                logits = forward(stream.model, window).logits[0, unscored:].float()
-                chances = torch.rand(len(logits), generator=generator, device=logits.device)
-                loss = nn.functional.cross_entropy(logits, drawn(logits.detach(), chances), reduction="sum")
-                if loss.requires_grad:
-                    torch.autograd.grad(loss, tuple(starts), allow_unused=True)
-            starts.clear()
+        for place, module in enumerate(modules):
+            hooks.enter_context(module.register_forward_hook(partial(watch, place)))
+        yield from chain.from_iterable(shared(named, range(len(windows)), through))

@@ -109,7 +109,7 @@ def quantize_in_sequence(
                 weight = weight + drift.correction(weight, factor, checked=batch_bytes is not None)
             replace(Target(layer, weight, found, factor))
 
-    with contextlib.closing(original.blocks()) as plain, contextlib.closing(quantized.blocks()) as changed:  # type: ignore[type-var]
+    with contextlib.closing(original.blocks()) as plain, contextlib.closing(quantized.blocks()) as changed:
         for (before, members), (after, _) in zip(plain, changed, strict=True):
             seen = _watch(original, before, members)
             for stage in seen.stages:

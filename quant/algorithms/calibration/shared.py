@@ -1,33 +1,37 @@
 """Calibration data, and the statistics that all trials on it share."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from quant.algorithms.calibration import statistics
-from quant.algorithms.calibration.disk_cache import Entries, cached_on_disk
-from quant.algorithms.calibration.experts import batch_bytes, expert_statistics
+from quant.algorithms.calibration.by_blocks import SharedHessians, Walk
+from quant.algorithms.calibration.disk_cache import Entries, Folder, cached_on_disk
+from quant.algorithms.calibration.experts import Found, batch_bytes, expert_statistics
 from quant.algorithms.calibration.guidance import token_weights
 from quant.algorithms.calibration.held_out import SKETCH_ROWS, divided
 from quant.algorithms.calibration.moments import mirrored
 from quant.algorithms.calibration.reach import Reach
 from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
 from quant.algorithms.calibration.sequential import Quantize, quantize_in_sequence
-from quant.algorithms.calibration.stream import Batches
+from quant.algorithms.calibration.stream import Batches, Stream
 from quant.algorithms.gptq import HessianFactor
 from quant.algorithms.shrinkage import factor_for
 from quant.cache import Cache
 from quant.config.trial import digest
+from quant.crew import Later, in_crew, shared
 from quant.errors import UnsupportedError
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
-from quant.progress import advance, begin_pass, in_phase
+from quant.progress import advance, begin_pass, in_phase, phase
 
 T = TypeVar("T")
 
@@ -50,6 +54,13 @@ class Statistics:
 
 Batch = list[tuple[Layer, Statistics]]
 """One layer, or as many experts of one tensor as can be worked on at once."""
+
+
+class _Source(NamedTuple):
+    """Layers whose statistics come together, and which one worker of a crew therefore works on."""
+
+    layers: Sequence[Layer]
+    batches: Callable[[], Iterator[Batch]]
 
 
 @dataclass(frozen=True)
@@ -103,16 +114,112 @@ class Calibration:
         Stacked `experts` come last. Their Hessians are kept nowhere: they are many times the size of the model, and
         a pass over the windows is quicker than reading them.
         """
+        with self._sources(original, layers, damping, experts, without) as sources:
+            for source in sources:
+                yield from source.batches()
+
+    def worked_on(
+        self,
+        name: Callable[[Layer], object] | None,
+        work: Callable[[Batch], T],
+        original: Original,
+        layers: Sequence[Layer],
+        damping: float | None = None,
+        experts: bool = True,
+        without: Set[Layer] = frozenset(),
+        later: Later | None = None,
+    ) -> Iterator[tuple[list[Layer], T]]:
+        """The layers of each batch of `hessians`, with what `work` makes of it. A crew divides them, as in `shared`."""
+
+        def through(source: _Source) -> Iterator[tuple[list[Layer], T, Reach]]:
+            for batch in source.batches():
+                own = [layer for layer, _ in batch]
+                yield own, work(batch), self.reach.of(own)
+                del batch  # the next one needs its room
+
+        named = None
+        if name and self.key:
+            named = lambda source: [self.key, damping, *map(name, source.layers)]  # noqa: E731
+        with self._sources(original, layers, damping, experts, without) as sources:
+            for own, value, reach in chain.from_iterable(shared(named, sources, through, later)):
+                self.reach.update(reach)
+                yield own, value
+
+    @contextlib.contextmanager
+    def _sources(
+        self,
+        original: Original,
+        layers: Sequence[Layer],
+        damping: float | None,
+        experts: bool,
+        without: Set[Layer],
+    ) -> Iterator[list[_Source]]:
         stacked = [layer for layer in layers if self.holds_out and layer.kind == "experts"]
         others = [layer for layer in layers if not (self.holds_out and layer.kind == "experts")]
-        if wanted := set(others) - without:
-            yield from self._kept_hessians(original, others, damping, wanted)
-        if stacked and experts:
-            found = expert_statistics(
-                original.copy(), stacked, *self._divided, batch_bytes(original), damping, self.reach
-            )
-            for batch in in_phase("calibration", self._accurately(found), "Hessians"):
+        dense, routed = (self._walk(original, own) for own in (others, stacked if experts else []))
+        wanted = set(others) - without
+
+        def of_experts(block: list[Layer]) -> Iterator[Batch]:
+            def gather() -> Iterator[Found]:
+                dense.close()
+                place = *routed.to(block), block, self._divided[0]
+                yield from expert_statistics(*place, batch_bytes(original), damping, self.reach)
+
+            for batch in in_phase("calibration", self._accurately(gather()), "Hessians"):
                 yield [(layer, Statistics(hessian, factor, whole=True)) for layer, hessian, factor in batch]
+
+        with contextlib.closing(dense), contextlib.closing(routed):
+            sources = self._dense_sources(original, others, dense, damping, wanted) if wanted else []
+            yield sources + [_Source(block, partial(of_experts, block)) for block in routed.blocks]
+
+    def _walk(self, original: Original, layers: Sequence[Layer]) -> Walk:
+        return Walk(lambda: Stream(original.copy(), layers, [*chain(*self._divided)]), layers)
+
+    def _dense_sources(
+        self, original: Original, layers: list[Layer], walk: Walk, damping: float | None, wanted: Set[Layer]
+    ) -> list[_Source]:
+        """One for a worker that is alone. In a crew each layer is one, or each block if the disk has no room."""
+
+        def source(own: Sequence[Layer], entries: Callable[[], Entries]) -> _Source:
+            own = [layer for layer in own if layer in wanted]
+            return _Source(own, lambda: self._batches(entries(), original.device, damping, set(own)))
+
+        def gather(done: Set[Layer] = frozenset()) -> Entries:
+            begin_pass("Hessians")
+            return self._entries(statistics.hessians(original.copy(), layers, *self._divided, done))
+
+        def gather_block(block: list[Layer]) -> Entries:
+            def found() -> statistics.Hessians:
+                yield from statistics.block_hessians(*walk.to(block), block, self._divided[0])
+
+            return in_phase("calibration", self._entries(found()), "Hessians")
+
+        def read(layer: Layer) -> Entries:
+            with phase("calibration"):
+                value = kept.of(layer)
+            yield [layer], value
+
+        size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
+        if self.key is None or not in_crew():
+            some = wanted if len(wanted) < len(layers) else None
+            return [
+                source(
+                    layers,
+                    partial(self._shared, "shrunk", layers, original.device, gather, size, gather, some),
+                )
+            ]
+        folder = Folder(self._key_of("shrunk", layers), layers)
+        kept = SharedHessians(folder, walk, gather_block, original.device, self.on_device or Cache(0))
+        with phase("calibration"):
+            on_disk = kept.begin(size)
+        if not on_disk:
+            return [source(block, partial(gather_block, block)) for block in walk.blocks if wanted & {*block}]
+        # The largest come first, so that no worker is left with one of them at the end.
+        order = sorted(
+            (layer for layer in layers if layer in wanted),
+            key=lambda layer: (kept.distance(layer), -layer.rows * layer.columns),
+        )
+        return [source([layer], partial(read, layer)) for layer in order]
 
     def _accurately(self, found: Iterator[T]) -> Iterator[T]:
         """Makes each item with products of float32's accuracy, and leaves its user's products alone."""
@@ -123,21 +230,17 @@ class Calibration:
 
         return iter(following, None)
 
-    def _kept_hessians(
-        self, original: Original, layers: Sequence[Layer], damping: float | None, wanted: Set[Layer]
-    ) -> Iterator[Batch]:
-        def gather(done: Set[Layer] = frozenset()) -> Entries:
-            begin_pass("Hessians")
-            found = statistics.hessians(original.copy(), layers, *self._divided, done)
-            for group, hessian, held_out in self._accurately(found):
-                yield (
-                    group,
-                    torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
-                )
+    def _entries(self, found: statistics.Hessians) -> Entries:
+        for group, hessian, held_out in self._accurately(found):
+            yield (
+                group,
+                torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
+            )
 
-        size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
-        some = wanted if len(wanted) < len(layers) else None
-        for group, packed in self._shared("shrunk", layers, original.device, gather, size, gather, some):
+    def _batches(
+        self, entries: Entries, device: torch.device, damping: float | None, wanted: Set[Layer]
+    ) -> Iterator[Batch]:
+        for group, packed in entries:
             if not (group := [layer for layer in group if layer in wanted]):
                 continue
             if len(packed):
@@ -146,7 +249,7 @@ class Calibration:
                     found.factor = factor_for(found.hessian, found.factor.held_out, damping)
             else:
                 self.reach.unreached.update(group)
-                identity = torch.eye(group[0].columns, device=original.device)
+                identity = torch.eye(group[0].columns, device=device)
                 found = Statistics(identity, HessianFactor.of(identity))
             yield from ([(layer, found)] for layer in group)
 
@@ -177,7 +280,7 @@ class Calibration:
         def gather() -> Entries:
             begin_pass("token weights")
             with self.accurate_to("bfloat16"):
-                found = list(token_weights(original.copy(), layers, batches, seed, self.unscored))
+                found = list(token_weights(original.copy(), layers, batches, seed, self.unscored, self.key))
             yield from found
 
         sizes = [batch["input_ids"].numel() for batch in batches]
@@ -191,7 +294,9 @@ class Calibration:
             begin_pass("sensitivities")
             with self.accurate_to("bfloat16"):
                 found = list(
-                    sensitivities(original.copy(), layers, self.batches, seed, self.unscored, self.holds_out)
+                    sensitivities(
+                        original.copy(), layers, self.batches, seed, self.unscored, self.holds_out, self.key
+                    )
                 )
             yield from found
 
@@ -209,7 +314,7 @@ class Calibration:
         def gather() -> Entries:
             begin_pass("embedding sensitivities")
             with self.accurate_to("bfloat16"):
-                found = embedding_sensitivity(original.copy(), self.batches, seed, path)
+                found = embedding_sensitivity(original.copy(), self.batches, seed, path, self.key)
             yield [], found
 
         ((_, found),) = self._shared(f"embedding{seed}{path}", [], original.device, gather, 0)
@@ -222,29 +327,41 @@ class Calibration:
         layers: Sequence[Layer],
         damping: float | None,
         work_out: Callable[[Batch], Sequence[Tensor]],
-    ) -> dict[Layer, list[float]]:
-        """A few numbers for each layer that follow from its statistics, and that are shared as they are.
+        only: Sequence[Layer] | None = None,
+    ) -> dict[Layer, Tensor]:
+        """Some numbers for each layer that follow from its statistics, in host memory. They are shared as they are.
 
-        `about` is JSON data that names everything else that they depend on.
+        `about` is JSON data that names everything else that they depend on, or None if that is not known.
+        They may be wanted for `only` some layers, which are no stacked experts.
         """
+        own, name = layers if only is None else only, f"derived{digest(about)}"
 
         def gather() -> Entries:
-            begin_pass("errors of the formats")
+            if only is None:
+                begin_pass("errors of the formats")
             found: dict[Layer, Tensor] = {}
-            for batch in self.hessians(original, layers, damping):
-                advance(len(found), len(layers))
-                found.update(zip((layer for layer, _ in batch), work_out(batch), strict=True))
-            yield [], torch.cat([found[layer] for layer in layers]).cpu()
-            yield [], torch.tensor([len(found[layer]) for layer in layers], device="cpu")
-            yield [layer for layer in layers if layer in self.reach.unreached], torch.empty(0, device="cpu")
+            named = None if about is None else lambda layer: [name, layer.name]
+            selection = layers, damping, only is None, {*layers} - {*own}
+            for batch, values in self.worked_on(named, counted, original, *selection):
+                found.update(zip(batch, values, strict=True))
+            yield [], torch.cat([found[layer] for layer in own]).cpu()
+            yield [], torch.tensor([len(found[layer]) for layer in own], device="cpu")
+            yield [layer for layer in own if layer in self.reach.unreached], torch.empty(0, device="cpu")
 
-        (_, values), (_, counts), (unreached, _) = self._shared(
-            f"derived{digest(about)}", layers, torch.device("cpu"), gather, 0
+        def counted(batch: Batch) -> Sequence[Tensor]:
+            advance(len(done), len(own))
+            done.extend(layer for layer, _ in batch)
+            return work_out(batch)
+
+        done: list[Layer] = []
+        (_, values), (_, counts), (unreached, _) = (
+            gather() if about is None else self._shared(name, layers, torch.device("cpu"), gather, 0)
         )
         self.reach.unreached.update(unreached)
-        return {
-            layer: part.tolist() for layer, part in zip(layers, values.split(counts.tolist()), strict=True)
-        }
+        return dict(zip(own, values.split(counts.tolist()), strict=True))
+
+    def _key_of(self, name: str, layers: Sequence[Layer]) -> str:
+        return f"{self.key}-{name}-{digest([layer.name for layer in layers])}"
 
     def _shared(
         self,
@@ -260,10 +377,7 @@ class Calibration:
         if self.key is None:
             yield from gather()
             return
-        key, cache = (
-            f"{self.key}-{name}-{digest([layer.name for layer in layers])}",
-            self.on_device or Cache(0),
-        )
+        key, cache = self._key_of(name, layers), self.on_device or Cache(0)
         if wanted is not None and key not in cache:
             cache = Cache(0)
         kept: list[tuple[list[Layer], Tensor]] = []

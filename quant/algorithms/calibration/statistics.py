@@ -39,14 +39,30 @@ def hessians(
     """Those of the unquantized model, after the first few whose layers are `done`. One block's are held at a time."""
     stream = Stream(model, layers, [*batches, *held_out])
     seen = set(done)
-    with contextlib.closing(stream.blocks()) as blocks:  # type: ignore[type-var]
+    with contextlib.closing(stream.blocks()) as blocks:
         for passes, members in blocks:
             left = [layer for layer in members if layer not in done]
-            groups, inputs = _gather(stream, passes, left, len(batches))
-            for first, group in groups.items():
-                seen.update(group)
-                yield group, *inputs.pop(first).found(batches)
+            yield from _of_block(stream, passes, left, batches, seen)
     yield from unseen(layers, seen, stream.device)
+
+
+def block_hessians(
+    stream: Stream, passes: Lockstep | None, members: list[Layer], batches: Batches
+) -> Hessians:
+    """Those of the block in front of which the passes stand, if they came to it. `batches` are the fitted ones."""
+    seen: set[Layer] = set()
+    if passes:
+        yield from _of_block(stream, passes, members, batches, seen)
+    yield from unseen(members, seen, stream.device)
+
+
+def _of_block(
+    stream: Stream, passes: Lockstep, members: list[Layer], batches: Batches, seen: set[Layer]
+) -> Hessians:
+    groups, inputs = _gather(stream, passes, members, len(batches))
+    for first, group in groups.items():
+        seen.update(group)
+        yield group, *inputs.pop(first).found(batches)
 
 
 def _gather(

@@ -1,7 +1,7 @@
 """Running calibration data through a model one block at a time, with its layers' inputs in view."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -58,12 +58,8 @@ class Stream:
         self._dtype = next(model.parameters()).dtype
         install(self.model, self.weights)
 
-    def blocks(self) -> Iterator[tuple[Lockstep, list[Layer]]]:
-        """Stops all batches in front of each block that has layers, and gives those layers.
-
-        The caller takes the batches through the block with `advance`. A layer outside the blocks, such as the
-        head, is a block of its own.
-        """
+    def members(self) -> dict[nn.Module, list[Layer]]:
+        """The layers of each block. A layer outside the blocks, such as the head, is a block of its own."""
         blocks = set(find_blocks(self.model))
         members: dict[nn.Module, list[Layer]] = {}
         for (path, kind), layers in groupby(self.layers, key=lambda layer: (layer.path, layer.kind)):
@@ -72,6 +68,14 @@ class Stream:
             alone = lineage[-2] if kind == "experts" and len(lineage) > 1 else lineage[-1]
             block = next((module for module in lineage if module in blocks), alone)
             members.setdefault(block, []).extend(layers)
+        return members
+
+    def blocks(self) -> Generator[tuple[Lockstep, list[Layer]], None, None]:
+        """Stops all batches in front of each block that has layers, and gives those layers.
+
+        The caller takes the batches through the block with `advance`.
+        """
+        blocks, members = find_blocks(self.model), self.members()
         # The passes stop at the head too, so that no logits are made only to be thrown away.
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         stops, count = {*blocks, *members, *([] if head is None else [head])}, len(members)

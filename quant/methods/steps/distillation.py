@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from quant.algorithms.calibration.held_out import divided
 from quant.algorithms.calibration.sensitivity import MAX_TOKENS
+from quant.crew import in_crew, shared
 from quant.errors import UnsupportedError
 from quant.methods.work import Work
 from quant.models.head import SplitModel, float32_logits, product_by_parts
 from quant.models.streaming import replaced_forward
 from quant.stored import StoredWeight, narrowed
+
+_PORTIONS = 8
 
 
 class Recomputed(StoredWeight):
@@ -56,19 +60,28 @@ class Teacher:
             )
         self.pieces = [*held_out, *training]
         self.held_out, self.training = range(len(held_out)), range(len(held_out), len(self.pieces))
-        self._model = SplitModel(work.original.copy())
+        self._model, self._key = SplitModel(work.original.copy()), work.calibration.key
         self._unscored = 0 if as_released else work.calibration.unscored
         self._hidden: dict[int, Tensor] = {}
 
     def predict(self, places: Iterable[int]) -> None:
         """Runs the original on these pieces, and keeps what its head is given in host memory."""
         wanted = sorted(set(places))
-        found = self._model.hidden([self.pieces[place] for place in wanted], lambda _: None)
-        self._hidden |= zip(wanted, map(Tensor.cpu, found), strict=True)
+        count = min(len(wanted), _PORTIONS if in_crew() else 1)  # a streamed model is uploaded for each
 
-    def held_out_kl(self, student: Any) -> float:
-        """The student's mean KL on the held-out pieces."""
-        total = torch.stack([self.divergence(student, place) for place in self.held_out]).sum().item()
+        def run(portion: list[int]) -> list[Tensor]:
+            found = self._model.hidden([self.pieces[place] for place in portion], lambda _: None)
+            return [*map(Tensor.cpu, found)]
+
+        portions = [wanted[first::count] for first in range(count)]
+        named = (lambda portion: ["teacher", self._key, portion]) if self._key else None
+        for portion, found in zip(portions, shared(named, portions, run), strict=True):
+            self._hidden |= zip(portion, found, strict=True)
+
+    def held_out_kl(self, student: Any, name: object = None) -> float:
+        """The student's mean KL on the held-out pieces, which a crew divides if it has a `name`."""
+        named = None if name is None else lambda place: ["held out", name, place]
+        total = torch.stack([*shared(named, self.held_out, partial(self.divergence, student))]).sum().item()
         return total / max(1, sum(self.pieces[place].numel() - 1 - self._unscored for place in self.held_out))
 
     def divergence(self, student: Any, place: int) -> Tensor:

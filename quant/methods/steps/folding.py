@@ -1,14 +1,15 @@
 """The steps that move scales from the inputs of some layers into their columns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Statistics
+from quant.algorithms.calibration.shared import Batch, Statistics
 from quant.algorithms.folding import Folds, Site, bounded, evening_scale, find_sites
 from quant.algorithms.peaks import input_peaks
 from quant.algorithms.rotation import Rotation
+from quant.crew import once
 from quant.methods.contract import Method
 from quant.methods.work import Work
 from quant.models.layers import Layer
@@ -16,18 +17,38 @@ from quant.models.layers import Layer
 
 def sites_of(work: Work) -> dict[Layer, Site]:
     """The places where scales can be folded, each under its first layer."""
-    return {site.layers[0]: site for site in find_sites(work.original, work.layers, work.calibration.batches)}
+    calibration = work.calibration
+    name = calibration.key and ["sites", calibration.key, [layer.name for layer in work.layers]]
+    found = once(name, lambda: find_sites(work.original, work.layers, calibration.batches))
+    return {site.layers[0]: site for site in found}
 
 
-def site_statistics(
-    method: Method, work: Work, sites: Mapping[Layer, Site]
-) -> Iterator[tuple[Site, Statistics]]:
-    """Each site with the statistics of its input, after the transforms so far."""
-    for layer, found in work.hessians(method.config.damping, experts=False) if sites else ():
-        if layer in sites:
-            for transform in work.transforms:
-                found = Statistics(*transform.statistics(layer, found.hessian, found.factor), whole=True)
-            yield sites[layer], found
+def site_scales(
+    method: Method,
+    work: Work,
+    sites: Mapping[Layer, Site],
+    about: object,
+    scale_of: Callable[[Site, Statistics], Tensor],
+) -> dict[Site, Tensor]:
+    """Each site's scales, from the statistics of its input after the transforms so far. Trials on a node share them.
+
+    `about` names the settings that they depend on.
+    """
+
+    def scales(batch: Batch) -> list[Tensor]:
+        ((layer, found),) = batch
+        for transform in work.transforms:
+            found = Statistics(*transform.statistics(layer, found.hessian, found.factor), whole=True)
+        return [scale_of(sites[layer], found)]
+
+    if not sites:
+        return {}
+    damping, name = method.config.damping, None
+    if method.sharing:
+        places = [[repr(site), *map(work.changes, site.layers)] for site in sites.values()]
+        name = [about, method.sharing.key, damping, places]
+    found = work.calibration.derived(name, work.original, work.layers, damping, scales, list(sites))
+    return {site: found[layer].to(method.device, copy=True) for layer, site in sites.items()}
 
 
 def fold(method: Method, work: Work, scales: Mapping[Site, Tensor]) -> None:
@@ -71,8 +92,8 @@ def even_inputs(method: Method, work: Work) -> None:
     method.notes.append(
         "Its weights hold folded scales, so a LoRA adapter of the original does not fit this file."
     )
-    scales = {
-        site: evening_scale(site, [*map(work.transformed, site.layers)], found.upper, found.factor)
-        for site, found in site_statistics(method, work, sites)
-    }
-    fold(method, work, scales)
+
+    def scale_of(site: Site, found: Statistics) -> Tensor:
+        return evening_scale(site, [*map(work.transformed, site.layers)], found.upper, found.factor)
+
+    fold(method, work, site_scales(method, work, sites, "even", scale_of))

@@ -65,7 +65,8 @@ def _table(
             table |= zip(places, torch.atleast_2d(_harms(method, job, formats[job.layer], *own)), strict=True)
         return [table[place] for place in range(len(jobs))]
 
-    return calibration.derived(about, original, layers, method.config.damping, weigh)
+    found = calibration.derived(about, original, layers, method.config.damping, weigh)
+    return {layer: values.tolist() for layer, values in found.items()}
 
 
 def _harms(

@@ -9,7 +9,7 @@ import functools
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from quant.config import disk
 from quant.config.trial import digest
+from quant.crew import Later, fetch
 from quant.formats.base import CodedWeight, Format
 from quant.formats.kernels.trust import note_again, noting
 from quant.methods.codebook import CodebookMethod
@@ -53,15 +54,15 @@ class RoundedCache:
         method: CodebookMethod,
         sharing: Sharing,
         work: Work,
-        submit: Callable[[Callable[[], object]], None],
+        submit: Later,
     ) -> None:
-        self._method, self._sharing, self._work, self._submit = method, sharing, work, submit
+        self._method, self._sharing, self._work, self.submit = method, sharing, work, submit
         self._key = digest([sharing.key, method.rounding_identity, [layer.name for layer in work.layers]])
         self._paths: dict[tuple[Layer, ...], Path] = {}
-        self._has_room = False
+        self.has_room = False
 
-    def begin(self) -> set[Layer]:
-        """Recalls and returns the layers that need no statistics now, and makes room for the others.
+    def begin(self) -> None:
+        """Recalls the layers that need no statistics now, and makes room for the others.
 
         Experts are not among them: their sums depend on the batch, which is known only with its statistics.
         """
@@ -77,13 +78,19 @@ class RoundedCache:
         if (size := sum(sizes[layer] for layer in layers if layer not in found)) and sum(
             sizes.values()
         ) <= budget:
-            self._has_room = disk.make_room(self._sharing.folder, size, budget - size, yielding=True)
-        return found
+            self.has_room = disk.make_room(self._sharing.folder, size, budget - size, yielding=True)
 
-    def recall(self, layers: Sequence[Layer]) -> bool:
-        """Stores the layers in the work, if they were rounded together from these very matrices."""
+    def name(self, layer: Layer) -> str:
+        """What the layer's stored form depends on."""
+        return self._path([layer]).stem
+
+    def recall(self, layers: Sequence[Layer], anywhere: bool = False) -> bool:
+        """Stores the layers in the work, if they were rounded together from these very matrices.
+
+        They are looked for on this node, unless it is known that they are `anywhere`.
+        """
         method, work, path = self._method, self._work, self._path(layers)
-        if (found := recall_tensors(path)) is None:
+        if (anywhere and not fetch(path)) or (found := recall_tensors(path)) is None:
             return False
         tensors, about = found[0], json.loads(found[1])
         weights = [work.original.weight(layer) for layer in layers]
@@ -118,7 +125,7 @@ class RoundedCache:
         with noting(notes):
             found = self._method.quantize_together(jobs)
         note_again(notes)
-        if not self._has_room:
+        if not self.has_room:
             return found
         layers = [job.layer for job in jobs]
         tensors, described = {"sketch": _sketch([job.weight for job in jobs])}, {}
@@ -134,7 +141,7 @@ class RoundedCache:
                 "unreached": layer in self._work.calibration.reach.unreached,
             }
         about = {"layers": described, "notes": notes, "seconds": time.perf_counter() - start}
-        self._submit(functools.partial(_write, path := self._path(layers), tensors, about))
+        self.submit(functools.partial(_write, path := self._path(layers), tensors, about))
         self._sharing.files.update(dict.fromkeys(layers, path))
         self._sharing.seconds[path] = 0.0
         return found
@@ -149,14 +156,8 @@ class RoundedCache:
         return self._paths[key]
 
     def _identity(self, layer: Layer) -> list[object]:
-        changes = [
-            [
-                type(each).__name__,
-                [None if part is None else fingerprint(part) for part in each.tensors(layer)],
-            ]
-            for each in self._work.transforms
-        ]
-        return [repr(layer), self._method.bits_of(layer), [*map(repr, self._formats(layer))], changes]
+        formats = [*map(repr, self._formats(layer))]
+        return [repr(layer), self._method.bits_of(layer), formats, self._work.changes(layer)]
 
 
 def held_in(path: Path) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from quant.algorithms.calibration.reach import Reach, named
 from quant.algorithms.calibration.sequential import Target
+from quant.algorithms.calibration.shared import Batch
+from quant.crew import in_crew
 from quant.methods.contract import Job, Method
 from quant.methods.steps.rounded_cache import RoundedCache, rounded_cache
 from quant.methods.work import Work
@@ -41,6 +44,20 @@ def round_layers(method: Method, work: Work) -> None:
         with phase("quantize"):
             return store(targets, [original.weight(each.layer) for each in targets])
 
+    def round_batch(cache: RoundedCache | None, batch: Batch) -> None:
+        # Another worker may have rounded it since, and only now is a batch of experts known.
+        if not (cache and cache.recall([layer for layer, _ in batch])):
+            targets = [Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch]
+            store(targets, [each.matrix for each in targets], cache)
+
+    def round_rest(cache: RoundedCache | None, divided: bool) -> None:
+        name, later = (cache.name, cache.submit) if cache and divided else (None, None)
+        done = set(work.weights)
+        left = layers, config.damping, any(layer.kind == "experts" for layer in set(layers) - done), done
+        for own, _ in calibration.worked_on(name, partial(round_batch, cache), original, *left, later):
+            if cache and own[0] not in work.weights:
+                cache.recall(own, anywhere=True)
+
     reach = Reach()
     if not calibration.batches or not config.needs_hessians:
         for layer, target in method.fitted_weights(layers, work.transformed, work.siblings):
@@ -52,16 +69,11 @@ def round_layers(method: Method, work: Work) -> None:
             reach = calibration.in_sequence(original, layers, store_corrected, config.damping, weights)
     else:
         with rounded_cache(method, work) as cache:
-            done = cache.begin() if cache else set()
-            for batch in calibration.hessians(original, layers, config.damping, without=done):
-                # Another worker may have rounded it since, and only now is a batch of experts known.
-                if not (cache and cache.recall([layer for layer, _ in batch])):
-                    targets = [
-                        Target(layer, original.weight(layer), own.hessian, own.factor) for layer, own in batch
-                    ]
-                    store(targets, [each.matrix for each in targets], cache)
-                    del targets
-                del batch  # the next ones need their room
+            if cache:
+                cache.begin()
+            if cache and cache.has_room and in_crew():
+                round_rest(cache, divided=True)
+            round_rest(cache, divided=False)  # after a crew, only what a disk has lost is left
         reach = calibration.reach
     if plain := [layer for layer in layers if layer in reach.unreached]:
         method.notes.append(

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +12,28 @@ from quant.algorithms.folding import norm_offset
 from quant.errors import UnsupportedError
 from quant.formats.base import CodedWeight, Parameters
 from quant.methods.contract import Method
+from quant.methods.steps.descent import Kind, descend
 from quant.methods.steps.distillation import Recomputed, Teacher
-from quant.methods.work import Work
+from quant.methods.work import Work, weights_name
 from quant.models.footprint import TUNED_NUMBER_BYTES
 from quant.models.memory import held_bytes
 from quant.models.original import Original
 from quant.models.streaming import recomputed
-from quant.progress import advance, phase
+from quant.progress import phase
 from quant.stored import narrowed
 
 LEARNING_RATE = 2e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
 _NORM_RATE = 1e-2
+_FEWEST_STEPS, _LARGEST_BATCH = 32, 8
 
 
-class _Kind(NamedTuple):
-    """Changes that share a limit on their learning rates."""
+def windows_per_step(windows: int) -> int:
+    """A long tuning takes several windows at a step, which a crew divides. Their number never depends on the crew.
 
-    groups: list[dict[str, Any]]
-    """As an optimizer takes them."""
-    most_removed: float
-    """The share of the loss that Adam's first step may remove through them, to first order."""
+    >>> [windows_per_step(windows) for windows in (32, 128, 512)]
+    [1, 4, 8]
+    """
+    return max(1, min(_LARGEST_BATCH, windows // _FEWEST_STEPS))
 
 
 class _Trainable(Recomputed):
@@ -101,7 +104,7 @@ class _Norm:
 
 
 def tune_scales(method: Method, work: Work) -> None:
-    """Takes `tune` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it.
+    """Runs Adam on the KL divergence of `tune` windows, and keeps the result only if held-out windows gain by it.
 
     It also tunes the norms that hold folded scales, since an export is known to take those.
     """
@@ -134,33 +137,23 @@ def _tune(method: Method, work: Work) -> None:
     original = original.reserving(original.plain_bytes + backward)  # the teacher is a plain copy
     student = original.adjusted(work.adjustments).copy(weights)
     keeps_activations = _start(list(trainable.values()), original, student, longest)
-    before = teacher.held_out_kl(student)
+    about = [work.calibration.key, method.config.model_dump(), method.seed]
+    name = work.calibration.key and weights_name(about, work.errors, work.adjustments)
+    before = teacher.held_out_kl(student, name and [name, "before"])
 
-    kinds = _kinds(list(trainable.values()), norms, as_released)
-    groups = [group for kind in kinds for group in kind.groups]
-    optimizer = torch.optim.Adam(groups, betas=(0.9 if as_released else 0.8, 0.95), eps=1e-12)
-    rates: list[float] = []
+    batch = 1 if as_released else windows_per_step(steps)
+    kinds = _kinds(list(trainable.values()), norms, as_released, batch**0.5)
     with torch.enable_grad(), recomputed(student, not keeps_activations), contextlib.ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(student.get_submodule(norm.path).register_forward_hook(norm))
-        for step, place in enumerate(drawn):
-            advance(step, steps)
-            loss = teacher.divergence(student, place)
-            if loss.requires_grad:  # it does not if only experts were selected and none of them ran
-                loss.backward()
-                # The first step rests on one gradient, and moves every change by its whole rate.
-                warmth = 1.0 if rates or as_released else 0.5
-                rates = rates or [rate for kind in kinds for rate in _safe_rates(kind, loss)]
-                for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * warmth * (1 - step / steps)
-            optimizer.step()
-            optimizer.zero_grad()
+        batches = [drawn[first : first + batch] for first in range(0, steps, batch)]
+        descend(kinds, batches, partial(teacher.divergence, student), name, as_released)
 
     adjustments = work.adjustments.copy()
     for norm in norms:
         adjustments |= norm.result(method.export_dtype)
-    del student, optimizer
-    after = teacher.held_out_kl(original.adjusted(adjustments).copy(weights))
+    del student
+    after = teacher.held_out_kl(original.adjusted(adjustments).copy(weights), name and [name, "after"])
     verdict = "" if after < before else ", so its result was discarded"
     method.notes.append(
         f"Tuning took the KL on held-out calibration windows from {before:.4g} to {after:.4g}{verdict}."
@@ -199,31 +192,19 @@ def _norms(work: Work) -> list[_Norm]:
     return found
 
 
-def _kinds(weights: Sequence[_Trainable], norms: Sequence[_Norm], as_released: bool) -> list[_Kind]:
-    rates = [LEARNING_RATE * 2.0 ** (4 - weight.bits - as_released) for weight in weights]
+def _kinds(
+    weights: Sequence[_Trainable], norms: Sequence[_Norm], as_released: bool, pace: float
+) -> list[Kind]:
+    """A gradient from several windows is less noisy, and so allows `pace` times as long a step."""
+    rates = [pace * LEARNING_RATE * 2.0 ** (4 - weight.bits - as_released) for weight in weights]
     scales = [
         {"params": list(w.changes.values()), "lr": rate} for w, rate in zip(weights, rates, strict=True)
     ]
     if as_released:
-        return [_Kind(scales, 1.0)]
+        return [Kind(scales, 1.0)]
     rows = [{"params": [w.common], "lr": rate} for w, rate in zip(weights, rates, strict=True)]
     return [
-        _Kind(scales, 0.75),
-        _Kind(rows, 0.75),
-        _Kind([{"params": [norm.change], "lr": _NORM_RATE} for norm in norms], 0.5),
+        Kind(scales, 0.75),
+        Kind(rows, 0.75),
+        Kind([{"params": [norm.change], "lr": pace * _NORM_RATE} for norm in norms], 0.5),
     ]
-
-
-def _safe_rates(kind: _Kind, loss: Tensor) -> list[float]:
-    """A longer step overshoots. The closer the model is to the original, and the wider it is, the shorter these are."""
-    removed = sum(
-        (
-            group["lr"] * change.grad.abs().sum()
-            for group in kind.groups
-            for change in group["params"]
-            if change.grad is not None
-        ),
-        torch.tensor(1e-30, device="cpu"),
-    )
-    share = min(1.0, kind.most_removed * abs(loss.item()) / removed.item())
-    return [group["lr"] * share for group in kind.groups]

@@ -60,12 +60,13 @@ def allocate_widths(method: Method, work: Work) -> None:
         return 8 * (layer.rows * row + 2 * layer.columns * method.config.column_scales)
 
     about = ["widths", tried, method.harm_identity]
-    harms = calibration.derived(about, work.original, layers, method.config.damping, weigh)
+    found = calibration.derived(about, work.original, layers, method.config.damping, weigh)
+    harms = {layer: harm.item() for layer, harm in found.items()}
     options = {
         layer: [
             Option(size(layer, b), harm * work.corrections.get(layer, 1.0) * (2**b - 1) ** -2) for b in widths
         ]
-        for layer, (harm,) in harms.items()
+        for layer, harm in harms.items()
     }
     count = sum(layer.rows * layer.columns for layer in layers)
     if (least := sum(each[0].size for each in options.values()) / count) > target:
@@ -98,7 +99,7 @@ def allocate_widths(method: Method, work: Work) -> None:
         layer.name: widths[first[leaders[name]] + chosen[leaders[name]]] for layer, name in names.items()
     }
     work.expected = {
-        layer: harm * (2 ** method.widths[layer.name] - 1) ** -2 for layer, (harm,) in harms.items()
+        layer: harm * (2 ** method.widths[layer.name] - 1) ** -2 for layer, harm in harms.items()
     }
 
 
