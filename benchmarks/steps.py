@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -19,6 +20,7 @@ from quant.data import load_data
 from quant.data.corpus import evenly_spaced
 from quant.data.mixed import Amount
 from quant.methods.contract import method_class
+from quant.methods.steps import tuning
 from quant.runtime.pipeline import finish_layers, quantize_layers
 from quant.runtime.session import Session
 
@@ -27,7 +29,8 @@ WEIGHTS = {"method": "awq", "rounding": "gptq", "group_size": 64, "symmetric": F
 INT8 = {"method": "gptq", "bits": 8, "activations": "int8", "smoothquant": 0.5}
 SEQUENTIAL = WEIGHTS | {"sequential": True}
 ALL = SEQUENTIAL | {"guided": True, "reallocate": True}
-# Each is compared with the first of its group. A tuned trial starts from the weights of the one before it.
+ONE_BY_ONE = "tune: 128, one window at a step"
+# Each is compared with the first of its group. A tuned trial starts from the last untuned weights.
 GROUPS: dict[str, dict[str, dict[str, Any]]] = {
     "weights": {
         "none": WEIGHTS,
@@ -36,6 +39,11 @@ GROUPS: dict[str, dict[str, dict[str, Any]]] = {
         "sequential, guided": SEQUENTIAL | {"guided": True},
         "sequential, guided, reallocate": ALL,
         "all, with tune: 16": ALL | {"tune": 16},
+    },
+    "batch": {
+        "none": WEIGHTS,
+        "tune: 128": WEIGHTS | {"tune": 128},
+        ONE_BY_ONE: WEIGHTS | {"tune": 128},
     },
     "int8": {"none": INT8, "rotate": INT8 | {"rotate": True}},
 }
@@ -63,7 +71,7 @@ def main() -> None:
     original, plain = loaded.original, loaded.original.copy()
     calibration = Calibration([{"input_ids": part} for part in written.split(8)], "steps", unscored=1)
     for group in options.groups:
-        table, first, quantized = [], None, None
+        table, first, untuned, untuned_s = [], None, None, 0.0
         for name, settings in GROUPS[group].items():
             config = MethodConfig(**settings)
             method = method_class(config)(config, loaded.device, loaded.dtype)
@@ -74,11 +82,15 @@ def main() -> None:
                 if config.target_bits:
                     calibration.sensitivities(original, layers, method.seed)
                 print(f"The shared statistics took {time.process_time() - started:.0f} s.")
-            started = time.process_time() - (table[-1][-1] if config.tune else 0)
-            if config.tune and quantized and quantized.untuned:
-                quantized = finish_layers(original, quantized.untuned, method, calibration)
+            started = time.process_time() - (untuned_s if config.tune else 0)
+            if config.tune and untuned:
+                with mock.patch.object(
+                    tuning, "_LARGEST_BATCH", 1 if name == ONE_BY_ONE else tuning._LARGEST_BATCH
+                ):
+                    quantized = finish_layers(original, untuned, method, calibration)
             else:
                 quantized = quantize_layers(original, layers, method, calibration)
+                untuned, untuned_s = quantized.untuned, time.process_time() - started
             seconds, model = time.process_time() - started, quantized.model(original)
             found = [llama_cpp.score(plain, model, windows.view(-1, WINDOW)).kl for windows in texts.values()]
             first = first or found
