@@ -16,6 +16,7 @@ from orchestrator.auto.effort import EFFORTS, Effort
 from orchestrator.auto.request import Request
 from orchestrator.planning.machine import Node
 from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.sizing import fits_alone, gpu_sizes
 from orchestrator.planning.workload import Workload
 from orchestrator.spec import SweepSpec
 from orchestrator.spec.document import Document
@@ -57,7 +58,7 @@ class Proposal:
     document: dict[str, Any]
     """The spec, as it is saved."""
     notes: tuple[str, ...] = ()
-    """Sentences on the layers that stay unquantized."""
+    """Sentences on the layers that stay unquantized, and on steps that are left out."""
 
     @property
     def spec(self) -> SweepSpec:
@@ -118,6 +119,12 @@ def propose(
     effort = _fitted(_for_layers(EFFORTS[effort_name], skeleton), plan)
     compared = [*filter(None, [candidates.usual]), *([] if effort.quick else candidates.trade_off)]
     written = 0.5 if dataset.blend else float(dataset.path == MIXED)
+    notes, cards = [*skeleton.notes], gpu_sizes([node]) if local else []
+    if answers is None and cards and not fits_alone(plan.trials("cuda")[0], min(cards)):
+        answers = 0
+        notes.append(
+            "It compares no replies, since the model does not fit the GPU. --answers N asks for them anyway."
+        )
     asked = answer_settings(effort_name, answers)
     replies = asked.get("answers", 0) * asked.get("answer_tokens", 0)
     workload = _workload(effort, candidates, skeleton, node, len(compared), written, replies)
@@ -160,7 +167,7 @@ def propose(
         workload,
         weight_bytes,
         document,
-        tuple(skeleton.notes),
+        tuple(notes),
     )
 
 

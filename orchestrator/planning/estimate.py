@@ -30,7 +30,7 @@ _TOKENS_PER_CLIP = 1500
 # What is assumed of a model and a dataset that were never run. Rates are for one second on a modest node.
 _GUESSED_PARAMETERS, _GUESSED_CLIPS = 1e9, 64
 _CORE_RATE, _GPU_RATE, _FLOAT32_GPU_RATE = 1.8e10, 5e13, 7.5e12  # parameters × tokens
-_READ_BYTES, _WRITE_BYTES, _DOWNLOAD_BYTES = 2e9, 5e8, 5e7
+READ_BYTES, WRITE_BYTES, _DOWNLOAD_BYTES = 2e9, 5e8, 5e7
 _NEWEST_ROWS = 20_000
 _COLUMNS = [
     "model",
@@ -97,10 +97,10 @@ class Estimator:
         """
         calibration = trial.calibration.windows * (trial.eval.window or 0) if trial.calibration else 0
         first = self._scored_tokens(trial) + STATISTICS_PASSES * calibration
-        reading = (2 + trial.method.quantizes + trial.method.calibrated) * weight_bytes(trial) / _READ_BYTES
+        reading = (2 + trial.method.quantizes + trial.method.calibrated) * weight_bytes(trial) / READ_BYTES
         # The driver's cache stands for the nodes'.
         download = bytes_to_download(trial.model) / _DOWNLOAD_BYTES
-        guess = self._guess(trial, first) + reading + statistics_bytes(trial) / _WRITE_BYTES + download
+        guess = self._guess(trial, first) + reading + statistics_bytes(trial) / WRITE_BYTES + download
         return max(self.seconds(trial) or 0, guess)
 
     def _guess(self, trial: Trial, more_tokens: float = 0) -> float:

@@ -107,6 +107,12 @@ def fits_alone(trial: Trial, gpu_bytes: float | None) -> bool:
     )
 
 
+def writer_bits(trial: Trial, gpu_bytes: float) -> int | None:
+    """The width of the copy that writes the `mixed` text in place of a model that does not fit alone."""
+    footprint = Footprint.estimated(trial.model.parameters or 0, trial.model.shape)
+    return footprint.writer_bits(USABLE_SHARE * gpu_bytes - footprint.outside * DTYPE_BITS[trial.dtype] / 8)
+
+
 def _stored_bytes(trial: Trial) -> float:
     """The quantized weights. A GGUF mix has up to a bit more than its name says."""
     method = trial.method

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from orchestrator.planning.dtypes import lacks_bfloat16
-from orchestrator.planning.sizing import fits_alone, is_streamed, one_per_model, weight_bytes
+from orchestrator.planning.sizing import fits_alone, is_streamed, one_per_model, weight_bytes, writer_bits
 from orchestrator.text import describe, duration, gigabytes
 from quant.config.trial import Trial
 from quant.data.mixed import MIXED
@@ -39,10 +39,18 @@ def crawl_warnings(trials: Sequence[Trial], gpu_names: Sequence[str], gpu_bytes:
                 f"{name} computes in bfloat16, which {old} only emulates, several times slower; `dtype: float16` "
                 "(auto's --dtype) is fast, but overflows in some models"
             )
-        writes = trial.dataset.path == MIXED or trial.dataset.blend
+        if gpu_bytes is None or fits_alone(trial, gpu_bytes):
+            continue
+        if (writes := trial.dataset.path == MIXED or trial.dataset.blend) and (
+            bits := writer_bits(trial, gpu_bytes)
+        ):
+            warnings.append(
+                f"{name} does not fit the GPU, so a plainly rounded copy of about {bits} bits writes the mixed text"
+            )
+            writes = False
         ways = ["text of your own, not blended (auto's --data FILE --only-data)"] * writes
         ways += ["no replies (auto's --answers 0)"] * bool(trial.eval.answers)
-        if ways and not fits_alone(trial, gpu_bytes):
+        if ways:
             warnings.append(
                 f"{name} does not fit the GPU, so writing uploads {gigabytes(weight_bytes(trial))} for each "
                 f"token, which may take many hours; use a larger GPU, or {' and '.join(ways)}"

@@ -110,6 +110,10 @@ class Footprint:
         held = (self.outside + self.blocks) * held_itemsize
         return held + self.trial_bytes(held_itemsize, itemsize) <= device_bytes
 
+    def writer_bits(self, room: float) -> int | None:
+        """The widest codes with which the blocks fit so many bytes, and leave some for keys and values."""
+        return next((bits for bits in (8, 6, 5, 4) if self.blocks * (bits + 0.5) / 8 <= 0.7 * room), None)
+
     def trial_bytes(self, held_itemsize: int, itemsize: int) -> float:
         """The least that a trial takes beside weights that stay. Its codes make way while the head is rounded."""
         return max(

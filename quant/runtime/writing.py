@@ -1,13 +1,12 @@
 """Has a loaded model write documents of the `mixed` text."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from quant.config import MethodConfig
+from quant.config import LayerSelection, MethodConfig
 from quant.config.trial import Trial, digest
 from quant.crew import shared
 from quant.data.conversations import ChatEncoder
@@ -15,6 +14,7 @@ from quant.data.mixed import Amount, Start, starts
 from quant.errors import InputError
 from quant.methods.woq import Woq
 from quant.models.blocks import block_heads
+from quant.models.original import Original
 from quant.models.sampling import Draft, end_tokens, sample
 from quant.models.streaming import is_streamed
 from quant.products import accurate_to
@@ -22,19 +22,16 @@ from quant.progress import advance, phase
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.pipeline import quantize_layers
 
-log = logging.getLogger("quant")
-
 _CPU_CACHE_BYTES = 4.8e9  # of keys and values
 _MOST_DOCUMENTS = 256
 _MOST_CPU_DOCUMENTS = 32  # a larger batch gains little there, and a crew divides the batches
-_WRITER_BITS, _WRITER_SHARE = (8, 6, 5, 4), 0.7  # of the free memory. The rest is for keys and values.
 _PROMPT_SHARE = 3 / 4  # of a document, at most
 
 
 def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]) -> list[np.ndarray]:
     """The tokens [documents, length] of each amount. Documents of one length share their batches."""
     tokenizer = loaded.preprocessor
-    model, bits = _writer(loaded, trial)
+    model, bits = _writer(loaded, trial.layers)
     prompter = _Prompter(tokenizer, trial.eval.bos)
     drafts: dict[int, list[Draft]] = {}
     for amount in amounts:
@@ -65,35 +62,33 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
     return [np.array([written[each.length].pop(0) for _ in range(each.count)], np.int64) for each in amounts]
 
 
-def _writer(loaded: LoadedModel, trial: Trial) -> tuple[Any, int | None]:
+def _writer(loaded: LoadedModel, selection: LayerSelection) -> tuple[Any, int | None]:
     """The model itself or, if it would be uploaded for every token, a plainly rounded copy that fits, and its bits."""
     original = loaded.original
-    if not is_streamed(model := original.alone()) or loaded.device.type == "cpu":
-        return model, None
-    room = _WRITER_SHARE * original.free_bytes(model)
-    if not (
-        bits := next(
-            (bits for bits in _WRITER_BITS if original.footprint.blocks * (bits + 0.5) / 8 <= room), None
-        )
-    ):
+    model, bits = original.alone(), writer_bits(original)
+    if not is_streamed(model) or loaded.device.type == "cpu" or bits is None:
         return model, None
     del model
-    log.warning("the model does not fit the GPU, so a copy of it at %d bits writes the mixed text", bits)
     method = Woq(MethodConfig(method="woq", bits=bits, group_size=64), loaded.device, loaded.dtype)
+    layers = method.select(original.model, selection)
     with phase("quantize"):
-        return quantize_layers(original, method.select(original.model, trial.layers), method).model(
-            original
-        ), bits
+        rounded = quantize_layers(original, layers, method)
+    return rounded.model(original), bits
+
+
+def writer_bits(original: Original) -> int | None:
+    """`Footprint.writer_bits` for a model that is streamed."""
+    return None if original.resident else original.footprint.writer_bits(original.trial_bytes)
 
 
 def batch_tokens(loaded: LoadedModel, model: Any, more_bytes: float = 0) -> float:
     """How many tokens' keys and values fit beside a copy of the model."""
     on_cpu = loaded.device.type == "cpu"
     room = _CPU_CACHE_BYTES if on_cpu else (loaded.original.free_bytes(model) + more_bytes) / 2
-    return room / _token_bytes(model.config, loaded.dtype.itemsize)
+    return room / token_bytes(model.config, loaded.dtype.itemsize)
 
 
-def _token_bytes(config: Any, itemsize: int) -> int:
+def token_bytes(config: Any, itemsize: int) -> int:
     """What the keys and values of one token take, if every block keeps them."""
     return itemsize * sum(each.kv_heads * (each.head_size + each.value_size) for each in block_heads(config))
 

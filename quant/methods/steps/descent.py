@@ -9,7 +9,7 @@ from torch import Tensor
 from quant.crew import last_mark, leave_mark, shared
 from quant.progress import advance
 
-_MARKED = 4  # the state is left after every so many steps, for a worker that joins
+MARKED_STEPS = 4  # the state is left after every so many steps, for a worker that joins
 
 
 class Kind(NamedTuple):
@@ -58,9 +58,9 @@ def descend(
         optimizer.step()
         optimizer.zero_grad()
         step += 1
-        if name and (step % _MARKED == 0 or step == steps):
+        if name and (step % MARKED_STEPS == 0 or step == steps):
             # The others may still be reading the last step's gradients.
-            behind = range(max(0, step - _MARKED - 1), step - (step < steps))
+            behind = range(max(0, step - MARKED_STEPS - 1), step - (step < steps))
             outdated = [[name, old, window] for old in behind for window in batches[old]]
             leave_mark([name, step], state, [*outdated, *([name, old] for old in behind)])
 

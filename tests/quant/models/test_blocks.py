@@ -6,7 +6,7 @@ import transformers as t
 
 from quant.models.blocks import Heads, block_heads
 from quant.models.checkpoint import config_parameters, config_shape
-from quant.runtime.writing import _token_bytes
+from quant.runtime.writing import token_bytes
 from quant.targets.compressed.layout import served_model
 from quant.targets.compressed.schemes import tensor_parallel
 from tests.architectures import random_model
@@ -26,7 +26,7 @@ def test_each_block_has_its_own_heads():
 def test_the_bytes_of_a_token_are_those_of_the_cache():
     model = random_model("gemma4_text", **UNLIKE)
     cache = model(input_ids=model.dummy_inputs["input_ids"][:1, :1], use_cache=True).past_key_values
-    assert _token_bytes(model.config, 4) == sum(one.keys.nbytes + one.values.nbytes for one in cache.layers)
+    assert token_bytes(model.config, 4) == sum(one.keys.nbytes + one.values.nbytes for one in cache.layers)
 
 
 def test_latent_attention_has_keys_and_values_of_two_sizes():
