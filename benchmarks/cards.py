@@ -75,6 +75,10 @@ def _shortened() -> Iterator[None]:
             return torch.empty_like(hidden)
         return forward(block, hidden, *args, **kwargs)
 
+    def one_pass(teacher: Teacher, student: Any, together: int, name: object) -> int:
+        teacher.divergence(student, teacher.held_out[:together])
+        return next(falling)
+
     def start_on_meta(weight: Any, device: Any) -> None:
         """Changes in host memory are not counted, though their gradients are."""
         if device != "cpu":
@@ -91,7 +95,8 @@ def _shortened() -> Iterator[None]:
         mock.patch.object(gptq, "BLOCK", 512),
         mock.patch.object(least_squares, "_REACHES", (1.0,)),
         mock.patch.object(tuning._Trainable, "start", start_on_meta),
-        mock.patch.object(Teacher, "held_out_kl", lambda *_: next(falling)),
+        mock.patch.object(Teacher, "held_out_kl", one_pass),
+        mock.patch.object(tuning, "_FEWEST_STEPS", 1),
     ):
         yield
 
@@ -118,18 +123,18 @@ def _standing_for(blocks: int) -> Iterator[None]:
         for each, tensor in left.items():
             each._buffers["others"] = tensor
 
-    def start_all(weights: Any, model: Any, student: Any, tokens: int) -> bool:
+    def start_all(weights: Any, model: Any, student: Any, tokens: int, batch: int) -> tuple[int, bool]:
         inner = [weight for weight in weights if hasattr(weight.stored, "others")]
         state = TUNED_NUMBER_BYTES * (blocks - 1) * sum(weight.numbers for weight in inner)
         for weight in inner:
             weight.numbers *= blocks
-        keeps = start(weights, model, student, tokens)
+        together, keeps = start(weights, model, student, tokens, batch)
         saved = 2 * tokens * blocks * model.footprint.hidden
         if keeps and not streaming.is_streamed(student):
             saved = model.footprint.saved_bytes(2, tokens)
-        size = saved + state * (not hasattr(inner[0].common, "on_host"))
+        size = together * saved + state * (not hasattr(inner[0].common, "on_host"))
         others.append(torch.empty(int(size), dtype=torch.uint8, device="meta"))
-        return keeps
+        return together, keeps
 
     with (
         mock.patch.object(Footprint, "of", deepened),
@@ -145,6 +150,7 @@ def peaks(size: str, card: str) -> Peaks:
     """Counts one model on one card."""
     shapes, blocks = SHAPES[size] | {"num_hidden_layers": 1}, SHAPES[size]["num_hidden_layers"]
     effort, budget = EFFORTS["high"].for_width(shapes["intermediate_size"]), USABLE_SHARE * CARDS[card] * 1e9
+    step = tuning.windows_per_step(effort.tune)
     reserved, raced = effort.calibration_windows, 8  # these fill the largest batch
     with (
         counted_worker(shapes, raced * WINDOW, budget) as worker,
@@ -155,7 +161,7 @@ def peaks(size: str, card: str) -> Peaks:
     ):
         worker.counter.has_flash = card != "T4"
         text = worker.case.calibration = TextData(worker.case.data.text[:WINDOW] * (reserved + raced))
-        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": 1})
+        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": step})
         trial = trial.model_copy(update={"calibration": CalibrationConfig(windows=reserved)})
         with worker.counting():
             model = (loaded := worker.session.load(trial)).original

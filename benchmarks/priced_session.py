@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.counter import HOST_BYTES_PER_S
-from benchmarks.prices import SCORED_TOKENS, Prices, kind_of
+from benchmarks.prices import HELD_TOGETHER, SCORED_TOKENS, TOGETHER, Prices, kind_of
 from benchmarks.simulated_ray import Future, SimulatedRay
 from orchestrator.planning.estimate import READ_BYTES, WRITE_BYTES
 from quant.config.measurement import Forecast, Measurement, Validation
@@ -25,7 +25,7 @@ from quant.models.layers import Layer
 IMPORT_S = 15.0  # of torch and transformers in a new process
 DISK_BYTES_PER_S = 2e9  # of all a node's writes together. Reads come from its memory.
 COPY_BYTES_PER_S = 5e9  # into Ray's store or out of it
-TUNED_TOKENS, _PORTIONS = 512, 8
+TUNED_TOKENS, _PORTIONS, _SENSITIVITY_WINDOWS = 512, 8, 32
 _LEADERS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
@@ -224,7 +224,7 @@ class PricedSession:
         def fisher() -> None:
             seconds = [self._prices["sensitivity"] + 2 * self._upload_s]
             self._pieces(
-                "fisher", seconds * (self._windows(trial) // 4), 8 * sum(e.rows for e in self.machine.layers)
+                "fisher", seconds * _SENSITIVITY_WINDOWS, 8 * sum(e.rows for e in self.machine.layers)
             )
             self._pieces("embeddings", seconds * 2 * (trial.method.method == "gguf"))
 
@@ -343,7 +343,7 @@ class PricedSession:
             [predicting] * count,
             2 * (held_out + windows) * TUNED_TOKENS * self.machine.hidden / count,
         )
-        self._pieces([name, "before"], [prices["held out"]] * held_out)
+        self._pieces([name, "before"], [prices["held out"]] * (held_out // HELD_TOGETHER))
         batch = windows_per_step(windows)
         step, steps = 0, windows // batch
         gradient_s = prices["gradient"] + self.machine.streamed * prices["held out"]  # its blocks run again
@@ -356,11 +356,11 @@ class PricedSession:
             if found := last_mark([name, later] for later in range(step + 1, steps + 1)):
                 step = moved(3 * size, found)
                 continue
-            self._pieces([name, "step", step], [gradient_s] * batch, size)
+            self._pieces([name, "step", step], [gradient_s] * (batch // TOGETHER), size)
             self._spend(prices["adam"])
             step += 1
             if step % MARKED_STEPS == 0 or step == steps:
                 leave_mark([name, step], functools.partial(moved, 3 * size, step), [])
-        self._pieces([name, "after"], [prices["held out"]] * held_out)
+        self._pieces([name, "after"], [prices["held out"]] * (held_out // HELD_TOGETHER))
         stored = 1e6 * self.machine.candidate(trial).size_mb
         self._spend(prices["tuned weights"] + 3 * stored / HOST_BYTES_PER_S + self._upload_s)

@@ -27,6 +27,7 @@ from quant.runtime.answering import _restored
 from quant.runtime.quantizer import calibration_of, quantize_trial
 
 SCORED_TOKENS = 8 * WINDOW
+TOGETHER, HELD_TOGETHER = 2, 8  # the windows of a pass of tuning on 80 GB, with gradients and without
 _CALIBRATION_WINDOWS = 2  # one is held out
 Prices = dict[str, float]
 """Seconds. A name with a colon is of one layer, and one that starts with `block` is of one block."""
@@ -155,16 +156,16 @@ def _tuning(meter: _Meter, method: Any, work: Work) -> None:
     method.config = method.config.model_copy(update={"tune": 1})
     falling = iter([1.0, 0.0])  # so that its result is kept
 
-    def held_out_kl(teacher: Teacher, student: Any, name: object) -> float:
+    def held_out_kl(teacher: Teacher, student: Any, together: int, name: object) -> float:
         with meter("held out"):
-            teacher.divergence(student, 0)
+            teacher.divergence(student, [0] * HELD_TOGETHER)
         return next(falling)
 
     def descend(kinds: Any, batches: Any, loss_of: Any, *rest: Any) -> None:
         changes = [change for kind in kinds for group in kind.groups for change in group["params"]]
         meter.found["tuned numbers"] = sum(change.numel() for change in changes)
         with meter("gradient"):
-            gradients = torch.autograd.grad(loss_of(batches[0][0]), changes, allow_unused=True)
+            gradients = torch.autograd.grad(loss_of(batches[0][0] * TOGETHER), changes, allow_unused=True)
         for change, gradient in zip(changes, gradients, strict=True):
             change.grad = gradient
         with meter("adam"):

@@ -9,15 +9,22 @@ pytest.importorskip("triton")
 from benchmarks.cards import CASES, peaks
 from benchmarks.counter import Counter
 from benchmarks.random_llama import SHAPES, build
+from quant.data.mixed import Amount
+from quant.methods.steps import tuning
+from quant.methods.steps.distillation import Teacher
 from quant.metrics import language
 from quant.models import head
+from quant.models.footprint import Footprint
 from quant.models.original import Original
+from quant.models.sampling import sample
 from quant.models.streaming import is_streamed
+from quant.models.swap import stored_weights
+from quant.runtime import writing
 from quant.runtime.loaded_model import LoadedModel
 from quant.runtime.session import Session
 from tests.llama_cpp import sample_text, tiny_gguf_model
 from tests.pretend_cuda import pretend_cuda
-from tests.tiny import tiny_trial
+from tests.tiny import tiny_model, tiny_trial
 
 META = torch.device("meta")
 EVAL = {"window": 32, "max_tokens": 128}
@@ -105,3 +112,40 @@ def test_a_call_that_runs_out_of_memory_goes_on_within_less_and_its_row_says_so(
     assert "ran out of memory, so it went on within 33.1 GB" in row.notes
     assert budgets[3:] == [74, 52, 33, 18]
     assert (failed.status, failed.error) == ("failed", "out of memory: CUDA ran out")
+
+
+def test_a_model_that_does_not_fit_writes_through_a_rounded_copy_that_is_not_streamed(
+    tmp_path, text_file, monkeypatch
+):
+    folder = tiny_model(tmp_path / "m", num_hidden_layers=6)
+    trial, amounts, writers = (
+        tiny_trial(folder, text_file, device="cuda", eval=EVAL)[0],
+        [Amount("test", 32, 16)],
+        [],
+    )
+    monkeypatch.setattr(writing, "sample", lambda model, *rest: writers.append(model) or sample(model, *rest))
+    monkeypatch.setattr(Footprint, "running_bytes", lambda *_: 0)
+    with pretend_cuda():
+        # The blocks take 442 kB in 16 bits, and what lies outside them takes 33 kB.
+        texts = [Session("cuda", device_bytes=size).write(trial, amounts)[0] for size in (1e9, 420e3)]
+    assert [{each.bits for each in stored_weights(model)} for model in writers] == [set(), {8}]
+    assert not any(map(is_streamed, writers)) and texts[0].shape == texts[1].shape == (2, 16)
+
+
+def test_windows_that_share_a_pass_give_the_tuning_of_one_at_a_time(
+    llama_dir, text_file, calibration_file, monkeypatch
+):
+    monkeypatch.setattr(tuning, "_FEWEST_STEPS", 2)
+    sizes, divergence = [], Teacher.divergence
+    monkeypatch.setattr(Teacher, "divergence", lambda *args: sizes.append(len(args[2])) or divergence(*args))
+    trial, *data = tiny_trial(
+        llama_dir, text_file, calibration_file, "cuda", EVAL, method="gptq", bits=2, tune=8
+    )
+    trial = trial.model_copy(update={"dtype": "float32"})
+    with pretend_cuda():
+        together = Session("cuda").run(trial, *data)
+        assert sizes == [1, 2, 2, 2, 2, 1]
+        monkeypatch.setattr(Teacher, "passes", lambda _, places, most: [[place] for place in places])
+        apart = Session("cuda").run(trial, *data)
+    assert "discarded" not in together.notes
+    assert together.kl_divergence == pytest.approx(apart.kl_divergence, rel=1e-3)

@@ -237,7 +237,7 @@ class Evidence:
         ]
         found += self.tuning() + self._served() + self._against_the_usual()
         forecasts = [
-            f"{facts['forecast_kl'] / first.forecast:.2g} times its KL at {facts['file_size_mb']:,.0f} MB"
+            f"{facts['forecast_kl'] / first.forecast:.2g} times its KL at {size_text(facts['file_size_mb'])} MB"
             for facts in (json.loads(row["evidence"]) for row in self.foreseen)
             if first.forecast and facts.get("forecast_kl")
         ]

@@ -1,8 +1,9 @@
-"""Whether the nodes' disks have room for a sweep's downloads and calibration statistics."""
+"""Whether the nodes' disks have room for a sweep's downloads, calibration statistics and quantized weights."""
 
 from collections.abc import Sequence
 
 from orchestrator.planning.machine import Machine, Node
+from orchestrator.planning.sizing import stored_bytes
 from orchestrator.text import gigabytes, shorten
 from quant.config.trial import Trial
 from quant.errors import DeviceError
@@ -52,14 +53,24 @@ def _download_problem(node: str, machine: Machine, trials: Sequence[Trial]) -> s
 
 def _statistics_problem(node: str, machine: Machine, trials: Sequence[Trial]) -> str | None:
     """Checks only the largest statistics, because a node works through one model after another."""
-    disk, largest = machine.statistics, max(trials, key=statistics_bytes)
+    disk, largest = (
+        machine.statistics,
+        max(trials, key=lambda trial: (statistics_bytes(trial), stored_bytes(trial))),
+    )
     if disk is None:
         return None
     shared = machine.hub is not None and machine.hub.volume == disk.volume
     downloads = sum(_downloads(machine, trials).values()) if shared else 0
     room = max(0, disk.free_bytes - downloads)
-    if statistics_bytes(largest) <= room:
+    weights = stored_bytes(largest) * (1 + bool(largest.method.tune)) * (largest.calibration is not None)
+    if statistics_bytes(largest) + weights <= room:
         return None
+    if statistics_bytes(largest) <= room:
+        return (
+            f"{disk.path} on {node} has no room for {gigabytes(weights)} of {largest.model.name}'s quantized weights "
+            "beside its statistics, so trials will not share them, and an export will make them again; set "
+            "QUANTSWEEP_CACHE to a folder on a larger disk"
+        )
     return (
         f"the calibration statistics of {largest.model.name} take {gigabytes(statistics_bytes(largest))}, and "
         f"{disk.path} on {node} has room for {gigabytes(room)}{' after the downloads' if downloads else ''}, "

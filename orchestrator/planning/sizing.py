@@ -113,7 +113,7 @@ def writer_bits(trial: Trial, gpu_bytes: float) -> int | None:
     return footprint.writer_bits(USABLE_SHARE * gpu_bytes - footprint.outside * DTYPE_BITS[trial.dtype] / 8)
 
 
-def _stored_bytes(trial: Trial) -> float:
+def stored_bytes(trial: Trial) -> float:
     """The quantized weights. A GGUF mix has up to a bit more than its name says."""
     method = trial.method
     bits = (method.nominal_bits or method.target_bits or 0) + bool(method.type)
@@ -132,7 +132,7 @@ def _step_bytes(trial: Trial, streamed: bool) -> float:
     ):  # the untuned weights, the original's hidden states, and Adam's state unless the GPU takes it
         group = 32 if (method.type or "").endswith(("_0", "_1", "_NL")) else method.group_size or _TUNED_GROUP
         state = TUNED_NUMBER_BYTES * (trial.model.parameters or 0) / group
-        tuning = _stored_bytes(trial) + states * hidden + state * (streamed or trial.device == "cpu")
+        tuning = stored_bytes(trial) + states * hidden + state * (streamed or trial.device == "cpu")
     return max(tuning, method.sequential * states * (4 * hidden + inner))  # a block's inputs and its output
 
 
@@ -159,7 +159,7 @@ def worker_bytes(trials: Sequence[Trial], gpu_bytes: float | None = None) -> flo
             own += weights
         working = weights if trial.device == "cpu" else 0
         if streamed := is_streamed(trial, gpu_bytes):
-            working = _stored_bytes(trial)
+            working = stored_bytes(trial)
         working += _step_bytes(trial, streamed)
         # The guess is near the hidden size of common models.
         width = model.shape.hidden if model.shape else 2 * (model.parameters or 0) ** (1 / 3)

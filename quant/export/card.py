@@ -13,8 +13,9 @@ from quant.models import card as source_card
 from quant.models.memory import held_bytes
 from quant.models.modules import quantized_modules
 from quant.models.whole import source_folder
+from quant.targets.base import read_runs_on
 from quant.targets.container import escaped
-from quant.targets.registry import CONTAINERS
+from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER, RUNTIMES
 
 Row = Mapping[str, Any]
 
@@ -98,7 +99,7 @@ def card(model: Any, format: str, provenance: Provenance | None, folder: Path) -
         layers, size = len(quantized_modules(model)), held_bytes(model) / 1e6
         lines += [f"It has {layers} quantized layers and takes {size:.1f} MB packed. No sweep measured it."]
     else:
-        lines += _measurements(provenance)
+        lines += _measurements(provenance, format)
     return "\n".join(lines) + "\n"
 
 
@@ -148,7 +149,13 @@ def append_section(
         file.write("\n".join(lines))
 
 
-def _measurements(provenance: Provenance) -> list[str]:
+def sized_format(row: Row) -> str:
+    """A row gives the size of one format: that of its runtimes, or else the packed one."""
+    containers = (RUNTIMES[name].container for name in read_runs_on(row.get("runs_on")) if name in RUNTIMES)
+    return next(containers, DEFAULT_CONTAINER)
+
+
+def _measurements(provenance: Provenance, format: str) -> list[str]:
     trial, row, base, warning = provenance
     lines = [_MEASUREMENTS, "", *([f"**{warning}**", ""] if warning else [])]
     if not row.get("logits_dtype") and "float16" in f"{row.get('dtype')} {row.get('compute_dtype')}":
@@ -158,6 +165,8 @@ def _measurements(provenance: Provenance) -> list[str]:
     originals = {**(base or {}), "file_size_mb": row.get("original_size_mb"), "bits_per_weight": None}
     for column, label in _MEASURES.items():
         if row.get(column) is not None:
+            if column == "file_size_mb" and row.get("runs_on") is not None and sized_format(row) != format:
+                label = f"as a `{sized_format(row)}` export, MB"
             original = "" if originals.get(column) is None else f"{originals[column]:.5g}"
             lines.append(f"| {label} | {row[column]:.5g} | {original} |")
     scored = f"{row['eval_samples']} clips" if row.get("eval_samples") else f"{row.get('eval_tokens')} tokens"

@@ -13,7 +13,7 @@ from quant.config.catalog import method_info
 from quant.config.measurement import LayerError
 from quant.config.trial import Trial
 from quant.data import Data
-from quant.export.card import Provenance, Row
+from quant.export.card import Provenance, Row, sized_format
 from quant.export.folder import staged
 from quant.export.readback import seal
 from quant.export.receipt import Receipt, layers_digest
@@ -30,7 +30,7 @@ from quant.runtime.weight_cache import load_weights
 from quant.targets.base import read_runs_on
 from quant.targets.container import Container
 from quant.targets.predictions import Predictions, predict, tolerance
-from quant.targets.registry import CONTAINERS, DEFAULT_CONTAINER, RUNTIMES
+from quant.targets.registry import CONTAINERS
 
 _CACHE_BYTES = 1 << 30
 _MOST_FLOAT32_BYTES = 4 * 10**9
@@ -103,12 +103,10 @@ def export_trial(
 
 
 def _row_bytes(trial: Trial, row: Row, format: str) -> int | None:
-    """A row gives the size of one format: that of its runtimes, or else the packed one."""
-    size, runtimes = row.get("file_size_mb"), row.get("runs_on")
-    if size is None or runtimes is None or method_info(trial.method.method).plugin:
+    size = row.get("file_size_mb")
+    if size is None or row.get("runs_on") is None or method_info(trial.method.method).plugin:
         return None
-    containers = (RUNTIMES[name].container for name in read_runs_on(runtimes) if name in RUNTIMES)
-    return round(size * 1e6) if format == next(containers, DEFAULT_CONTAINER) else None
+    return round(size * 1e6) if format == sized_format(row) else None
 
 
 def _predictions(

@@ -51,7 +51,7 @@ def token_weights(
         squares[layer].append(values)
         groups |= {layer: group} if group else {}
     lengths = [ids.numel() for ids, _ in pieces]
-    for group in groups.values():
+    for group in (groups[layer] for layer in dense if layer in groups):
         if all([len(part) for part in squares[layer]] == lengths for layer in group):
             each = torch.stack(
                 [

@@ -19,7 +19,7 @@ from quant.models.streaming import recomputed
 from quant.progress import advance
 
 _EMBEDDING_WINDOWS = 2
-_SAMPLED, _FEWEST_TOKENS = 4, 2048  # one window in so many, and at least so many tokens
+_SAMPLED, _FEWEST_TOKENS, _MOST_TOKENS = 4, 2048, 16384  # one window in so many, within these limits
 _ENOUGH_ROUTED = 32  # tokens, for an expert to borrow no sensitivity
 MAX_TOKENS = 512  # of each window: a backward pass keeps every block's activations
 
@@ -94,7 +94,10 @@ def _tokens(windows: Batches) -> int:
 def _sample(batches: Batches) -> Batches:
     """A sum for each row needs far fewer tokens than a Hessian. The windows are drawn, since kinds take turns."""
     windows = _windows(batches)
-    count = max(len(windows) // _SAMPLED, -(-_FEWEST_TOKENS * len(windows) // max(1, _tokens(windows))))
+    fewest, most = (
+        -(-each * len(windows) // max(1, _tokens(windows))) for each in (_FEWEST_TOKENS, _MOST_TOKENS)
+    )
+    count = max(min(len(windows) // _SAMPLED, most), fewest)
     order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0), device="cpu")
     return [windows[place] for place in sorted(order[:count].tolist())]
 

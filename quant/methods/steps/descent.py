@@ -23,19 +23,19 @@ class Kind(NamedTuple):
 
 def descend(
     kinds: Sequence[Kind],
-    batches: Sequence[Sequence[int]],
-    loss_of: Callable[[int], Tensor],
+    batches: Sequence[Sequence[list[int]]],
+    loss_of: Callable[[list[int]], Tensor],
     name: str | None,
     as_released: bool,
 ) -> None:
-    """Takes a step for each batch of windows. With a `name` for all of that, a crew divides each step's windows."""
+    """Takes a step for each batch of passes over windows. With a `name` for all of that, a crew divides the passes."""
     groups = [group for kind in kinds for group in kind.groups]
     changes = [change for group in groups for change in group["params"]]
     optimizer = torch.optim.Adam(groups, betas=(0.9 if as_released else 0.8, 0.95), eps=1e-12)
     step, steps, rates = 0, len(batches), list[float]()
 
-    def gradients(window: int) -> tuple[Tensor, Sequence[Tensor | None]] | None:
-        if not (loss := loss_of(window)).requires_grad:  # only experts were selected, and none of them ran
+    def gradients(windows: list[int]) -> tuple[Tensor, Sequence[Tensor | None]] | None:
+        if not (loss := loss_of(windows)).requires_grad:  # only experts were selected, and none of them ran
             return None
         return loss.detach(), torch.autograd.grad(loss, changes, allow_unused=True)
 
@@ -48,7 +48,7 @@ def descend(
             step, rates = _restore(changes, optimizer, *found)
             del found
             continue
-        named = None if name is None else lambda window, step=step: [name, step, window]
+        named = None if name is None else lambda windows, step=step: [name, step, windows]
         if losses := [_added(changes, *each) for each in shared(named, batches[step], gradients) if each]:
             # The first step rests on one gradient, and moves every change by its whole rate.
             warmth = 1.0 if rates or as_released else 0.5
@@ -61,7 +61,7 @@ def descend(
         if name and (step % MARKED_STEPS == 0 or step == steps):
             # The others may still be reading the last step's gradients.
             behind = range(max(0, step - MARKED_STEPS - 1), step - (step < steps))
-            outdated = [[name, old, window] for old in behind for window in batches[old]]
+            outdated = [[name, old, windows] for old in behind for windows in batches[old]]
             leave_mark([name, step], state, [*outdated, *([name, old] for old in behind)])
 
 

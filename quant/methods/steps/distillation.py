@@ -1,6 +1,6 @@
 """What the steps share that follow the gradient of a quantized model's KL divergence from the original."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -78,21 +78,39 @@ class Teacher:
         for portion, found in zip(portions, shared(named, portions, run), strict=True):
             self._hidden |= zip(portion, found, strict=True)
 
-    def held_out_kl(self, student: Any, name: object = None) -> float:
-        """The student's mean KL on the held-out pieces, which a crew divides if it has a `name`."""
-        named = None if name is None else lambda place: ["held out", name, place]
-        total = torch.stack([*shared(named, self.held_out, partial(self.divergence, student))]).sum().item()
+    def passes(self, places: Iterable[int], most: int) -> list[list[int]]:
+        """Groups pieces of one length. On a GPU, restoring the weights is most of a pass, however many it takes."""
+        found: list[list[int]] = []
+        for place in places:
+            if (
+                not found
+                or len(found[-1]) == most
+                or self.pieces[found[-1][0]].shape != self.pieces[place].shape
+            ):
+                found.append([])
+            found[-1].append(place)
+        return found
+
+    def held_out_kl(self, student: Any, together: int = 1, name: object = None) -> float:
+        """The student's mean KL on the held-out pieces, whose passes a crew divides if it has a `name`."""
+        named = None if name is None else lambda places: ["held out", name, places]
+        found = shared(named, self.passes(self.held_out, together), partial(self.divergence, student))
+        total = torch.stack([*found]).sum().item()
         return total / max(1, sum(self.pieces[place].numel() - 1 - self._unscored for place in self.held_out))
 
-    def divergence(self, student: Any, place: int) -> Tensor:
-        """The student's KL, summed over a piece."""
-        with torch.no_grad():
-            hidden = self._hidden[place].to(self._model.device)
-            expected = self._model.logits(hidden).log_softmax(dim=-1)[self._unscored :]
-        with _float32_logits(student, expected.device):
-            logits = student(input_ids=self.pieces[place].to(expected.device), use_cache=False).logits
-        found = logits[0, self._unscored : -1].float().log_softmax(dim=-1)
-        return nn.functional.kl_div(found, expected.exp(), reduction="sum")
+    def divergence(self, student: Any, places: Sequence[int]) -> Tensor:
+        """The student's KL, summed over pieces of one length."""
+        device, found = self._model.device, []
+        with _float32_logits(student, device):
+            ids = torch.cat([self.pieces[place] for place in places]).to(device)
+            logits = student(input_ids=ids, use_cache=False).logits
+        for place, own in zip(places, logits.unbind(), strict=True):
+            with torch.no_grad():
+                expected = self._model.logits(self._hidden[place].to(device)).log_softmax(dim=-1)
+                expected = expected[self._unscored :].exp_()
+            own = own[self._unscored : -1].float().log_softmax(dim=-1)
+            found.append(nn.functional.kl_div(own, expected, reduction="sum"))
+        return torch.stack(found).sum()
 
 
 def _float32_logits(student: Any, device: torch.device) -> AbstractContextManager[None]:

@@ -58,7 +58,7 @@ def _measured(work: Work) -> dict[Layer, float]:
     with torch.enable_grad(), recomputed(student):
         for place in teacher.held_out:
             advance(place, len(teacher.held_out))
-            if (loss := teacher.divergence(student, place)).requires_grad:
+            if (loss := teacher.divergence(student, [place])).requires_grad:
                 loss.backward()
     shares = [each.share.detach() if each.share.grad is None else each.share.grad for each in probes.values()]
     return dict(zip(probes, torch.stack(shares).tolist(), strict=True))

@@ -25,6 +25,7 @@ from quant.stored import narrowed
 LEARNING_RATE = 2e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
 _NORM_RATE = 1e-2
 _FEWEST_STEPS, _LARGEST_BATCH = 32, 8
+_WITHOUT_GRADIENTS = 4  # so many windows then fit the room that one takes with them
 
 
 def windows_per_step(windows: int) -> int:
@@ -136,24 +137,27 @@ def _tune(method: Method, work: Work) -> None:
     backward = original.footprint.backward_bytes(original.dtype.itemsize, longest)
     original = original.reserving(original.plain_bytes + backward)  # the teacher is a plain copy
     student = original.adjusted(work.adjustments).copy(weights)
-    keeps_activations = _start(list(trainable.values()), original, student, longest)
+    batch = 1 if as_released else windows_per_step(steps)
+    together, keeps_activations = _start(list(trainable.values()), original, student, longest, batch)
+    held_together = 1 if as_released or original.device.type == "cpu" else _WITHOUT_GRADIENTS * together
     about = [work.calibration.key, method.config.model_dump(), method.seed]
     name = work.calibration.key and weights_name(about, work.errors, work.adjustments)
-    before = teacher.held_out_kl(student, name and [name, "before"])
+    before = teacher.held_out_kl(student, held_together, name and [name, "before"])
 
-    batch = 1 if as_released else windows_per_step(steps)
     kinds = _kinds(list(trainable.values()), norms, as_released, batch**0.5)
     with torch.enable_grad(), recomputed(student, not keeps_activations), contextlib.ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(student.get_submodule(norm.path).register_forward_hook(norm))
-        batches = [drawn[first : first + batch] for first in range(0, steps, batch)]
+        batches = [teacher.passes(drawn[first : first + batch], together) for first in range(0, steps, batch)]
         descend(kinds, batches, partial(teacher.divergence, student), name, as_released)
 
     adjustments = work.adjustments.copy()
     for norm in norms:
         adjustments |= norm.result(method.export_dtype)
     del student
-    after = teacher.held_out_kl(original.adjusted(adjustments).copy(weights), name and [name, "after"])
+    after = teacher.held_out_kl(
+        original.adjusted(adjustments).copy(weights), held_together, name and [name, "after"]
+    )
     verdict = "" if after < before else ", so its result was discarded"
     method.notes.append(
         f"Tuning took the KL on held-out calibration windows from {before:.4g} to {after:.4g}{verdict}."
@@ -173,13 +177,26 @@ def _to_host(work: Work) -> None:
         stored.cpu()
 
 
-def _start(weights: Sequence[_Trainable], original: Original, student: nn.Module, tokens: int) -> bool:
-    """Puts Adam's state on the device if it fits, and tells whether a window's activations then fit too."""
-    room = original.free_bytes(student)
+def _start(
+    weights: Sequence[_Trainable], original: Original, student: nn.Module, tokens: int, batch: int
+) -> tuple[int, bool]:
+    """Puts Adam's state on the device if it fits. Returns the windows of a pass, and whether their activations fit.
+
+    A pass takes at most half of a step's windows, so that two workers can share any step.
+    """
+    room, sizes, itemsize = original.free_bytes(student), original.footprint, original.dtype.itemsize
     state = TUNED_NUMBER_BYTES * sum(weight.numbers for weight in weights)
     for weight in weights:
         weight.start(original.device if state <= room else "cpu")
-    return state + original.footprint.saved_bytes(original.dtype.itemsize, tokens) <= room
+
+    def needed(windows: int) -> float:
+        return (
+            state + sizes.backward_bytes(itemsize, windows * tokens) - sizes.backward_bytes(itemsize, tokens)
+        )
+
+    counts = range(1, 1 if original.device.type == "cpu" else batch // 2 + 1)
+    together = max((count for count in counts if needed(count) <= room), default=1)
+    return together, needed(together) + together * sizes.saved_bytes(itemsize, tokens) <= room
 
 
 def _norms(work: Work) -> list[_Norm]:

@@ -74,6 +74,7 @@ def test_an_export_gives_its_rows_perplexity(sweep, rows, export, tmp_path, meth
     card = (out / "README.md").read_text()
     assert f"| perplexity | {row.perplexity:.5g} | {rows.perplexity['base']:.5g} |" in card
     assert row.trial_id in card
+    assert ("| file, MB |" in card) == (format != "hf" and (method, format) != ("gptq", "packed"))
     assert not any(str(sweep).encode() in path.read_bytes() for path in out.iterdir())
 
 

@@ -126,7 +126,10 @@ def test_statistics_without_room_tight_memory_and_a_short_timeout_are_warnings(l
     assert "which has 128.0 GB, so each pass will read the weights from disk again" in memory
     assert "take 327.5 GB" in disk and "room for 258.9 GB after the downloads" in disk
     assert "llama notes gptq fixed 4-bit may take" in timeout and "resources.timeout is 2 h" in timeout
-    llama(70, resources={"timeout": "12h"})
+    llama(70, disk=490, resources={"timeout": "12h"})
+    (warning,) = plan()["warnings"]
+    assert "no room for 35.3 GB of llama's quantized weights" in warning
+    llama(70)
     assert plan()["warnings"] == []
 
 
@@ -170,3 +173,12 @@ def test_a_t4_computes_in_float16_where_that_is_safe_and_else_is_warned_of(
 def test_writing_with_a_model_that_does_not_fit_alone_is_warned_of(llama, plan, gpus, crawls):
     llama(8, resources={"gpus": gpus}, eval={"answers": 4})
     assert any("uploads 16.1 GB for each token" in warning for warning in plan()["warnings"]) == crawls
+
+
+@pytest.mark.parametrize(
+    "gpus, expected", [(1, "a plainly rounded copy of about 5 bits"), (0.5, "uploads 141.1 GB")]
+)
+def test_a_rounded_copy_writes_the_mixed_text_where_one_fits(llama, plan, gpus, expected):
+    llama(70, resources={"gpus": gpus}, datasets=["mixed"])
+    (warning,) = (each for each in plan()["warnings"] if "does not fit the GPU" in each)
+    assert expected in warning

@@ -44,6 +44,7 @@ def begun():
 
 @pytest.mark.parametrize("workers", [1, 8])
 def test_the_time_left_starts_at_what_auto_announced(begun, workers):
+    begun[0].crew = workers
     assert begun[0].progress({}, workers)[1] == pytest.approx(WORK.seconds(workers), rel=0.005)
 
 
