@@ -96,7 +96,6 @@ def _shortened() -> Iterator[None]:
         mock.patch.object(least_squares, "_REACHES", (1.0,)),
         mock.patch.object(tuning._Trainable, "start", start_on_meta),
         mock.patch.object(Teacher, "held_out_kl", one_pass),
-        mock.patch.object(tuning, "_FEWEST_STEPS", 1),
     ):
         yield
 
@@ -150,7 +149,6 @@ def peaks(size: str, card: str) -> Peaks:
     """Counts one model on one card."""
     shapes, blocks = SHAPES[size] | {"num_hidden_layers": 1}, SHAPES[size]["num_hidden_layers"]
     effort, budget = EFFORTS["high"].for_width(shapes["intermediate_size"]), USABLE_SHARE * CARDS[card] * 1e9
-    step = tuning.windows_per_step(effort.tune)
     reserved, raced = effort.calibration_windows, 8  # these fill the largest batch
     with (
         counted_worker(shapes, raced * WINDOW, budget) as worker,
@@ -161,7 +159,7 @@ def peaks(size: str, card: str) -> Peaks:
     ):
         worker.counter.has_flash = card != "T4"
         text = worker.case.calibration = TextData(worker.case.data.text[:WINDOW] * (reserved + raced))
-        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": step})
+        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": 1, "tune_batch": effort.tune_batch})
         trial = trial.model_copy(update={"calibration": CalibrationConfig(windows=reserved)})
         with worker.counting():
             model = (loaded := worker.session.load(trial)).original

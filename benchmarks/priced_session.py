@@ -19,7 +19,6 @@ from quant.config.measurement import Forecast, Measurement, Validation
 from quant.config.trial import Trial
 from quant.crew import in_crew, last_mark, leave_if_dismissed, leave_mark, shared, without_waiting
 from quant.methods.steps.descent import MARKED_STEPS
-from quant.methods.steps.tuning import windows_per_step
 from quant.models.layers import Layer
 
 IMPORT_S = 15.0  # of torch and transformers in a new process
@@ -334,7 +333,8 @@ class PricedSession:
             self._spend(2 * self._prices[f"store:{kind_of(layer)}"] + upload_s(layer))
 
     def _tune(self, trial: Trial) -> None:
-        prices, name, windows = self._prices, trial.trial_id, trial.method.tune
+        prices, name, batch, steps = self._prices, trial.trial_id, trial.method.tune_batch, trial.method.tune
+        step, windows = 0, steps * batch
         held_out = self._windows(trial) // 8 * (trial.eval.window or 0) // TUNED_TOKENS
         count, size = _PORTIONS if in_crew() else 1, 4 * self.machine.candidate(trial).tuned_numbers
         predicting = (held_out + windows) * prices["sensitivity"] / 3 / count + self._upload_s
@@ -344,8 +344,6 @@ class PricedSession:
             2 * (held_out + windows) * TUNED_TOKENS * self.machine.hidden / count,
         )
         self._pieces([name, "before"], [prices["held out"]] * (held_out // HELD_TOGETHER))
-        batch = windows_per_step(windows)
-        step, steps = 0, windows // batch
         gradient_s = prices["gradient"] + self.machine.streamed * prices["held out"]  # its blocks run again
 
         def moved(size: float, value: int) -> int:

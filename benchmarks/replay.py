@@ -110,7 +110,7 @@ class Case:
 
     def _candidate(self, method: MethodConfig) -> Candidate:
         limit, numbers = self.proposal.candidates.goal.max_size_mb or 0.0, self.prices["tuned numbers"]
-        tensors = dict.fromkeys(self.layers, digest(method.model_dump(exclude={"tune"})))
+        tensors = dict.fromkeys(self.layers, digest(method.model_dump(exclude={"tune", "tune_batch"})))
         if method.type:
             types, _ = (description := description_of(self.model)).mix(method.type, method.pure)
             size_mb = description.size(types) / 1e6

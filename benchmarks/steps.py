@@ -8,7 +8,6 @@ import os
 import tempfile
 import time
 from typing import Any
-from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -20,7 +19,6 @@ from quant.data import load_data
 from quant.data.corpus import evenly_spaced
 from quant.data.mixed import Amount
 from quant.methods.contract import method_class
-from quant.methods.steps import tuning
 from quant.runtime.pipeline import finish_layers, quantize_layers
 from quant.runtime.session import Session
 
@@ -29,7 +27,6 @@ WEIGHTS = {"method": "awq", "rounding": "gptq", "group_size": 64, "symmetric": F
 INT8 = {"method": "gptq", "bits": 8, "activations": "int8", "smoothquant": 0.5}
 SEQUENTIAL = WEIGHTS | {"sequential": True}
 ALL = SEQUENTIAL | {"guided": True, "reallocate": True}
-ONE_BY_ONE = "tune: 128, one window at a step"
 # Each is compared with the first of its group. A tuned trial starts from the last untuned weights.
 GROUPS: dict[str, dict[str, dict[str, Any]]] = {
     "weights": {
@@ -43,7 +40,8 @@ GROUPS: dict[str, dict[str, dict[str, Any]]] = {
     "batch": {
         "none": WEIGHTS,
         "tune: 128": WEIGHTS | {"tune": 128},
-        ONE_BY_ONE: WEIGHTS | {"tune": 128},
+        "tune: 32, tune_batch: 4": WEIGHTS | {"tune": 32, "tune_batch": 4},
+        "tune: 64, tune_batch: 4": WEIGHTS | {"tune": 64, "tune_batch": 4},
     },
     "int8": {"none": INT8, "rotate": INT8 | {"rotate": True}},
 }
@@ -84,10 +82,7 @@ def main() -> None:
                 print(f"The shared statistics took {time.process_time() - started:.0f} s.")
             started = time.process_time() - (untuned_s if config.tune else 0)
             if config.tune and untuned:
-                with mock.patch.object(
-                    tuning, "_LARGEST_BATCH", 1 if name == ONE_BY_ONE else tuning._LARGEST_BATCH
-                ):
-                    quantized = finish_layers(original, untuned, method, calibration)
+                quantized = finish_layers(original, untuned, method, calibration)
             else:
                 quantized = quantize_layers(original, layers, method, calibration)
                 untuned, untuned_s = quantized.untuned, time.process_time() - started

@@ -10,7 +10,6 @@ from benchmarks.cards import CASES, peaks
 from benchmarks.counter import Counter
 from benchmarks.random_llama import SHAPES, build
 from quant.data.mixed import Amount
-from quant.methods.steps import tuning
 from quant.methods.steps.distillation import Teacher
 from quant.metrics import language
 from quant.models import head
@@ -135,11 +134,10 @@ def test_a_model_that_does_not_fit_writes_through_a_rounded_copy_that_is_not_str
 def test_windows_that_share_a_pass_give_the_tuning_of_one_at_a_time(
     llama_dir, text_file, calibration_file, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "_FEWEST_STEPS", 2)
     sizes, divergence = [], Teacher.divergence
     monkeypatch.setattr(Teacher, "divergence", lambda *args: sizes.append(len(args[2])) or divergence(*args))
     trial, *data = tiny_trial(
-        llama_dir, text_file, calibration_file, "cuda", EVAL, method="gptq", bits=2, tune=8
+        llama_dir, text_file, calibration_file, "cuda", EVAL, method="gptq", bits=2, tune=2, tune_batch=4
     )
     trial = trial.model_copy(update={"dtype": "float32"})
     with pretend_cuda():

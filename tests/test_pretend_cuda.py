@@ -45,6 +45,7 @@ TRIED = {
     "guided": {"guided": True, "sequential": True},
     "reallocate": {"reallocate": True, "target_bits": 4.5, "target_mb": 0.11, "bits": None, "type": None},
     "tune": {"tune": 2},
+    "tune_batch": {"tune": 1, "tune_batch": 4},
     "static_activations": {"static_activations": True, "activations": "int8"},
     "smoothquant": {"smoothquant": 0.5, "activations": "int8"},
 }

@@ -239,7 +239,7 @@ def _announce(proposal: "Proposal", limited: bool, node: "Node", joined: bool, s
         else f"up to {count(effort.finalists, 'finalist')}"
     )
     steps = proposal.workload.steps
-    tuning = f"tunes {tuned} on {'up to ' * effort.quick}{count(steps, 'window')}, " if steps else ""
+    tuning = f"tunes {tuned} for {'up to ' * effort.quick}{count(steps, 'step')}, " if steps else ""
     entries = count(len(candidates.entries), "candidate")
     if candidates.sizes_mb:
         say(

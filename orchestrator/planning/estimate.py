@@ -45,9 +45,9 @@ _COLUMNS = [
 ]
 
 
-def tuning_tokens(steps: int, window: int | None) -> int:
-    """The work of training a trial's scales."""
-    return _TUNING_PASSES * steps * min(window or _TUNING_TOKENS, _TUNING_TOKENS)
+def tuning_tokens(windows: int, window: int | None) -> int:
+    """The work of training a trial's scales on so many windows."""
+    return _TUNING_PASSES * windows * min(window or _TUNING_TOKENS, _TUNING_TOKENS)
 
 
 def reply_tokens(tokens: int, device: str) -> float:
@@ -107,7 +107,9 @@ class Estimator:
         method = trial.method
         # Plain rounding and the probes take a third as long as they do with GPTQ.
         share = (1 + method_info(method.method).fit_cost(method) + 2 * method.calibrated) / 3
-        tokens = share * QUANTIZING_TOKENS[trial.device] + tuning_tokens(method.tune, trial.eval.window)
+        tokens = share * QUANTIZING_TOKENS[trial.device] + tuning_tokens(
+            method.tune * method.tune_batch, trial.eval.window
+        )
         tokens += method.reallocate * QUANTIZING_TOKENS[trial.device]
         if method.sequential and trial.calibration:
             passes = SEQUENTIAL_PASSES + method.guided * GUIDED_PASSES

@@ -58,6 +58,8 @@ class Workload:
     finalists: int
     compared: int
     """So many other trials are scored for comparison."""
+    batch: int = 1
+    """The windows of a step of tuning."""
 
     @classmethod
     def of(cls, trials: Sequence[Trial], rules: Search, cores: int) -> Self:
@@ -80,6 +82,7 @@ class Workload:
             raced=finalists,
             finalists=finalists,
             compared=len(rules.keep),
+            batch=max(trial.method.tune_batch for trial in trials),
         )
 
     @property
@@ -114,7 +117,8 @@ class Workload:
                 again = self.in_sequence and stage != "baseline"
                 tokens["quantize"] = quantizing + again * (quantizing + SEQUENTIAL_PASSES * self.calibration)
             if stage == "tune" or (anew and trial):
-                tokens["tune"] = tuning_tokens(trial.method.tune if trial else self.steps, self.window)
+                windows = trial.method.tune * trial.method.tune_batch if trial else self.steps * self.batch
+                tokens["tune"] = tuning_tokens(windows, self.window)
             if stage in ("race", "tune"):
                 tokens["eval"] = self.validation
             else:

@@ -67,12 +67,21 @@ class MethodInfo:
 
 
 _ROUNDED = {"rounding", "sequential", "guided", "damping"}
-_FITTED = _ROUNDED | {"clip", "group_size", "weighted", "column_scales", "target_bits", "reallocate", "tune"}
+_FITTED = _ROUNDED | {
+    "clip",
+    "group_size",
+    "weighted",
+    "column_scales",
+    "target_bits",
+    "reallocate",
+    "tune",
+    "tune_batch",
+}
 _CACHE = frozenset({"kv_cache"})
 _SERVED = _CACHE | {"activations", "static_activations", "smoothquant", "served_scales"}
-_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "damping", "rotate"}
+_UNIFORM = _SERVED | {"clip", "group_size", "symmetric", "tune", "tune_batch", "damping", "rotate"}
 _GROUPED = _CACHE | {"group_size"}
-_FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune"}
+_FP4 = _CACHE | _ROUNDED | {"activations", "smoothquant", "weighted", "tune", "tune_batch"}
 
 BUILT_IN = {
     "base": MethodInfo("quant.methods.base:Base", bits=()),

@@ -52,6 +52,8 @@ class MethodConfig(Frozen):
     """A budget for the whole file, within which each tensor gets its own type."""
     tune: int = Field(default=0, ge=0, le=100_000)
     """The steps for which the scales are trained to match the original's output."""
+    tune_batch: int = Field(default=1, ge=1, le=64)
+    """The windows of each of those steps, which several workers can share."""
     allowed_bits: str | None = None
     """The widths that `target_bits` chooses among, such as `4+8`. Layers that a server fuses then get one width."""
     activations: Literal["none", "int8", "fp8", "fp4"] = "none"
@@ -81,6 +83,8 @@ class MethodConfig(Frozen):
         except InputError:
             return data  # `_known_method` reports it, under its field
         defaults = {**info.defaults, **({"bits": info.bits[0]} if len(info.bits) == 1 else {})}
+        if data.get("tune") in (0, "0"):  # so that a grid's untuned trial is the one without either setting
+            data = {key: value for key, value in data.items() if key != "tune_batch"}
         return {**data, **{key: value for key, value in defaults.items() if data.get(key) is None}}
 
     @field_validator("method")
@@ -156,6 +160,8 @@ class MethodConfig(Frozen):
             raise InputError(f"{self.method} needs bits: one or more of {', '.join(map(str, info.bits))}")
         if "target_mb" in info.settings and not info.bits and (self.type is None) == (self.target_mb is None):
             raise InputError(f"{self.method} needs either a type, such as Q4_K_M, or target_mb")
+        if self.tune_batch > 1 and not self.tune:
+            raise InputError("tune_batch goes with `tune`")
         if self.damping is not None and not self.needs_hessians:
             raise InputError("damping goes with `rounding: gptq`")
         if self.guided and not self.sequential:
@@ -259,7 +265,7 @@ class MethodConfig(Frozen):
             self.target_bits and f"tb{self.target_bits}",
             self.allowed_bits,
             self.reallocate and "realloc",
-            self.tune and f"tune{self.tune}",
+            self.tune and f"tune{self.tune}" + f"x{self.tune_batch}" * (self.tune_batch > 1),
             self.served_scales and "served",
             self.activations != "none" and f"a-{self.activations}",
             self.static_activations and "static",

@@ -97,7 +97,7 @@ class Trial(Frozen):
     @property
     def untuned(self) -> "Trial":
         """The same trial without `tune`."""
-        method = self.method.model_copy(update={"tune": 0})
+        method = self.method.model_copy(update={"tune": 0, "tune_batch": 1})
         unused = {} if method.calibrated else {"calibration": None, "calibration_fingerprint": None}
         held_out = self.held_out and method.needs_hessians
         return self.model_copy(update={"method": method, "held_out": held_out, **unused})

@@ -60,6 +60,7 @@ class CodebookMethod(Method):
         "column_scales",
         "target_bits",
         "tune",
+        "tune_batch",
     )
 
     @property
@@ -165,7 +166,7 @@ class CodebookMethod(Method):
 
     def _identity(self, *ignored: str) -> list[object]:
         choosing = {"method", "target_bits", "target_mb", "type", "pure", "reallocate"}
-        later = {"tune", "fold_scales", "kv_cache", "sequential", "guided"}
+        later = {"tune", "tune_batch", "fold_scales", "kv_cache", "sequential", "guided"}
         settings = self.config.model_dump(exclude={*choosing, *later, *ignored})
         settings.update(
             weighted=self.fits_weighted, rounding=self.rounds_by_gptq, served_scales=self.serves_scales

@@ -130,7 +130,7 @@ def _tune_kept(loaded: LoadedModel, trial: Trial, calibration: Data | None) -> t
         return None
     method = copy.copy(source.method)
     method.config, method.notes = (
-        method.config.model_copy(update={"tune": trial.method.tune}),
+        method.config.model_copy(update=trial.method.model_dump(include={"tune", "tune_batch"})),
         [*method.notes],
     )
     tuned = finish_layers(loaded.original, source.untuned, method, calibration_of(loaded, trial, calibration))

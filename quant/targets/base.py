@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from quant.errors import UnsupportedError
 
 WHOLE_FILE_SETTINGS = frozenset(
-    {"target_mb", "tune", "damping", "fold_scales", "sequential", "guided", "reallocate"}
+    {"target_mb", "tune", "tune_batch", "damping", "fold_scales", "sequential", "guided", "reallocate"}
 )
 """Those of a method that gives every matrix of a runtime's file a type."""
 

@@ -17,7 +17,6 @@ from quant import crew
 from quant.config import disk
 from quant.config.hardware import cache_dir
 from quant.data.mixed import Amount
-from quant.methods.steps import tuning
 from quant.runtime import writing
 from quant.runtime.session import Session
 from tests.llama_cpp import sample_text, tiny_gguf_model
@@ -53,7 +52,6 @@ class Table:
 def table(tmp_path, monkeypatch):
     monkeypatch.setattr(board.ray, "get", lambda value: value)
     monkeypatch.setattr(board.ray, "put", copy.deepcopy)
-    monkeypatch.setattr(tuning, "_FEWEST_STEPS", 6)
     monkeypatch.setenv("QUANTSWEEP_CACHE", str(tmp_path / "alone"))
     return Table()
 
@@ -110,7 +108,7 @@ def scores(row):
 CASES = {
     "a tuned file with replies": (
         "gguf",
-        {"method": "gguf", "target_mb": 0.16, "fold_scales": True, "tune": 13},
+        {"method": "gguf", "target_mb": 0.16, "fold_scales": True, "tune": 6, "tune_batch": 2},
     ),
     "experts of mixed widths": ("experts", {"method": "awq", "target_bits": 4.6, "rounding": "gptq"}),
     "a fixed damping": ("gpt2", {"method": "gptq", "bits": 3, "damping": 0.01}),

@@ -24,17 +24,7 @@ from quant.stored import narrowed
 
 LEARNING_RATE = 2e-3  # the most, as a share of each scale, at 4 bits. It halves with each further bit.
 _NORM_RATE = 1e-2
-_FEWEST_STEPS, _LARGEST_BATCH = 32, 8
 _WITHOUT_GRADIENTS = 4  # so many windows then fit the room that one takes with them
-
-
-def windows_per_step(windows: int) -> int:
-    """A long tuning takes several windows at a step, which a crew divides. Their number never depends on the crew.
-
-    >>> [windows_per_step(windows) for windows in (32, 128, 512)]
-    [1, 4, 8]
-    """
-    return max(1, min(_LARGEST_BATCH, windows // _FEWEST_STEPS))
 
 
 class _Trainable(Recomputed):
@@ -105,7 +95,7 @@ class _Norm:
 
 
 def tune_scales(method: Method, work: Work) -> None:
-    """Runs Adam on the KL divergence of `tune` windows, and keeps the result only if held-out windows gain by it.
+    """Takes `tune` steps of Adam on the KL divergence, and keeps the result only if held-out windows gain by it.
 
     It also tunes the norms that hold folded scales, since an export is known to take those.
     """
@@ -115,12 +105,13 @@ def tune_scales(method: Method, work: Work) -> None:
 
 
 def _tune(method: Method, work: Work) -> None:
-    steps, as_released = method.config.tune, not work.calibration.holds_out
+    batch = method.config.tune_batch
+    windows, as_released = method.config.tune * batch, not work.calibration.holds_out
     original = work.original = work.original.working_on(work.layers, work.calibration.tokens)
     teacher, generator = Teacher(work, "tune", as_released), torch.Generator().manual_seed(method.seed)
     count = len(teacher.training)
-    order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-steps // count))])
-    drawn = [teacher.training[place] for place in order[:steps].tolist()]
+    order = torch.cat([torch.randperm(count, generator=generator) for _ in range(-(-windows // count))])
+    drawn = [teacher.training[place] for place in order[:windows].tolist()]
     trainable = {
         layer: _Trainable(stored, as_released)
         for layer, stored in work.weights.items()
@@ -137,7 +128,6 @@ def _tune(method: Method, work: Work) -> None:
     backward = original.footprint.backward_bytes(original.dtype.itemsize, longest)
     original = original.reserving(original.plain_bytes + backward)  # the teacher is a plain copy
     student = original.adjusted(work.adjustments).copy(weights)
-    batch = 1 if as_released else windows_per_step(steps)
     together, keeps_activations = _start(list(trainable.values()), original, student, longest, batch)
     held_together = 1 if as_released or original.device.type == "cpu" else _WITHOUT_GRADIENTS * together
     about = [work.calibration.key, method.config.model_dump(), method.seed]
@@ -148,7 +138,9 @@ def _tune(method: Method, work: Work) -> None:
     with torch.enable_grad(), recomputed(student, not keeps_activations), contextlib.ExitStack() as hooks:
         for norm in norms:
             hooks.enter_context(student.get_submodule(norm.path).register_forward_hook(norm))
-        batches = [teacher.passes(drawn[first : first + batch], together) for first in range(0, steps, batch)]
+        batches = [
+            teacher.passes(drawn[first : first + batch], together) for first in range(0, windows, batch)
+        ]
         descend(kinds, batches, partial(teacher.divergence, student), name, as_released)
 
     adjustments = work.adjustments.copy()

@@ -67,3 +67,14 @@ def test_the_norms_that_hold_folded_scales_are_tuned_and_scored_as_they_are_stor
     assert all(
         0 < (tuned.adjustments[name] / old - 1).abs().max() < 0.2 for name, old in plain.adjustments.items()
     )
+
+
+def test_a_grid_of_steps_with_a_batch_has_the_plain_untuned_trial(llama_dir, text_file, calibration_file):
+    def trial(**settings):
+        return tiny_trial(llama_dir, text_file, calibration_file, method="gptq", bits=4, **settings)[0]
+
+    batched = trial(tune=8, tune_batch=4)
+    assert trial() == trial(tune=0, tune_batch=4) == batched.untuned
+    assert (batched.params_label, trial(tune=8).params_label) == ("fixed_tune8x4", "fixed_tune8")
+    with pytest.raises(ValueError, match="tune_batch goes with `tune`"):
+        trial(tune_batch=4)
