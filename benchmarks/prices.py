@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from benchmarks.costs import WINDOW, CountedWorker, counted_worker
-from quant.algorithms.calibration import moments, sensitivity, shared, statistics
+from quant.algorithms.calibration import moments, sensitivity, sources, statistics
 from quant.algorithms.calibration.shared import Calibration
 from quant.algorithms.folding import find_sites
 from quant.config import CalibrationConfig
@@ -149,7 +149,7 @@ def _statistics(meter: _Meter, original: Any, layers: list[Layer], calibration: 
         list(statistics.hessians(original.copy(), inner, [window]))
     for _, hessian, held_out in statistics.hessians(original.copy(), inner, [window], [window]):
         with meter("block factored", adding=True):
-            shared._packed(hessian, shared.factor_for(hessian, held_out))
+            sources._packed(hessian, sources.factor_for(hessian, held_out))
 
 
 def _tuning(meter: _Meter, method: Any, work: Work) -> None:

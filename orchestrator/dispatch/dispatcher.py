@@ -207,13 +207,13 @@ class Dispatcher(Runner):
         )
         if outcome.fault in ("crash", "timeout", "memory") or poisoned:
             self._retire(member)
-        finished = ray.get(self._board.leave.remote(attempt.seat)) if self._board is not None else 0
+        finished = None if self._board is None else self._board.leave.remote(attempt.seat)
         if helped:
             self._observer.helped(task, outcome)
         elif outcome.fault == "node":
             self._bar(task, outcome)
         else:
-            task.resumed += outcome.fault == "crash" and finished > 0
+            task.resumed += outcome.fault == "crash" and finished is not None and ray.get(finished) > 0
             self._settle(attempt, outcome)
 
     def _settle(self, attempt: Attempt, outcome: Outcome) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quant.algorithms.calibration.reach import named
-from quant.algorithms.calibration.shared import Statistics
+from quant.algorithms.calibration.sources import Statistics
 from quant.algorithms.folding import Site, bounded
 from quant.algorithms.gptq import damped_diagonal
 from quant.data.corpus import evenly_spaced

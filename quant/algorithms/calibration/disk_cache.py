@@ -43,8 +43,6 @@ def cached_on_disk(
     left out. The iterator may hold the node's lock, so finish or drop it before asking for the same key again.
     """
     folder = Folder(key, layers)
-    if in_crew() and folder.groups() is None:  # the others take part, which they could not behind the lock
-        make = partial(iter, list(make()))
 
     def rest() -> Entries:
         if resume and folder.passed:
@@ -52,6 +50,8 @@ def cached_on_disk(
         return islice(make(), len(folder.passed), None)
 
     while not (yield from folder.read(device, wanted)):
+        if in_crew():  # the others take part, which they could not behind the lock
+            make = partial(iter, list(make()))
         with folder.locked() as obstacle:
             if obstacle:
                 log.warning(

@@ -6,24 +6,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration import statistics
-from quant.algorithms.calibration.by_blocks import SharedHessians, Walk
 from quant.algorithms.calibration.disk_cache import Entries, Folder, cached_on_disk
-from quant.algorithms.calibration.experts import Found, batch_bytes, expert_statistics
+from quant.algorithms.calibration.experts import batch_bytes
 from quant.algorithms.calibration.guidance import token_weights
-from quant.algorithms.calibration.held_out import SKETCH_ROWS, divided
-from quant.algorithms.calibration.moments import mirrored
+from quant.algorithms.calibration.held_out import divided
 from quant.algorithms.calibration.reach import Reach
 from quant.algorithms.calibration.sensitivity import embedding_sensitivity, sensitivities
 from quant.algorithms.calibration.sequential import Quantize, quantize_in_sequence
-from quant.algorithms.calibration.stream import Batches, Stream
-from quant.algorithms.gptq import HessianFactor
-from quant.algorithms.shrinkage import factor_for
+from quant.algorithms.calibration.sources import Batch, Source, Sources
+from quant.algorithms.calibration.stream import Batches
 from quant.cache import Cache
 from quant.config.trial import digest
 from quant.crew import Later, in_crew, shared
@@ -31,36 +27,9 @@ from quant.errors import UnsupportedError
 from quant.models.layers import Layer
 from quant.models.original import Original
 from quant.products import Accuracy, accurate_to
-from quant.progress import advance, begin_pass, in_phase, phase
+from quant.progress import advance, begin_pass, in_phase
 
 T = TypeVar("T")
-
-
-@dataclass
-class Statistics:
-    """What calibration found of the input that some layers share."""
-
-    upper: Tensor
-    """A square that equals the Hessian only on and above its diagonal."""
-    factor: HessianFactor
-    whole: bool = False
-    """Whether `upper` equals it everywhere."""
-
-    @cached_property
-    def hessian(self) -> Tensor:
-        """The whole Hessian, which may take a copy."""
-        return self.upper if self.whole else mirrored(self.upper.clone())
-
-
-Batch = list[tuple[Layer, Statistics]]
-"""One layer, or as many experts of one tensor as can be worked on at once."""
-
-
-class _Source(NamedTuple):
-    """Layers whose statistics come together, and which one worker of a crew therefore works on."""
-
-    layers: Sequence[Layer]
-    batches: Callable[[], Iterator[Batch]]
 
 
 @dataclass(frozen=True)
@@ -131,17 +100,20 @@ class Calibration:
     ) -> Iterator[tuple[list[Layer], T]]:
         """The layers of each batch of `hessians`, with what `work` makes of it. A crew divides them, as in `shared`."""
 
-        def through(source: _Source) -> Iterator[tuple[list[Layer], T, Reach]]:
-            for batch in source.batches():
-                own = [layer for layer, _ in batch]
+        def through(number: int) -> Iterator[tuple[list[Layer], T, Reach]]:
+            done = len(layers) - sum(len(source.layers) for source in sources[number:])
+            for batch in sources[number].batches():
+                advance(done, len(layers))
+                own, done = [layer for layer, _ in batch], done + len(batch)
                 yield own, work(batch), self.reach.of(own)
                 del batch  # the next one needs its room
 
-        named = None
-        if name and self.key:
-            named = lambda source: [self.key, damping, *map(name, source.layers)]  # noqa: E731
+        def named(number: int) -> object:
+            return name and [self.key, damping, *map(name, sources[number].layers)]
+
         with self._sources(original, layers, damping, experts, without) as sources:
-            for own, value, reach in chain.from_iterable(shared(named, sources, through, later)):
+            found = shared(named if name and self.key else None, range(len(sources)), through, later)
+            for own, value, reach in chain.from_iterable(found):
                 self.reach.update(reach)
                 yield own, value
 
@@ -153,105 +125,21 @@ class Calibration:
         damping: float | None,
         experts: bool,
         without: Set[Layer],
-    ) -> Iterator[list[_Source]]:
+    ) -> Iterator[list[Source]]:
         stacked = [layer for layer in layers if self.holds_out and layer.kind == "experts"]
         others = [layer for layer in layers if not (self.holds_out and layer.kind == "experts")]
-        dense, routed = (self._walk(original, own) for own in (others, stacked if experts else []))
-        wanted = set(others) - without
-
-        def of_experts(block: list[Layer]) -> Iterator[Batch]:
-            def gather() -> Iterator[Found]:
-                dense.close()
-                place = *routed.to(block), block, self._divided[0]
-                yield from expert_statistics(*place, batch_bytes(original), damping, self.reach)
-
-            for batch in in_phase("calibration", self._accurately(gather()), "Hessians"):
-                yield [(layer, Statistics(hessian, factor, whole=True)) for layer, hessian, factor in batch]
-
-        with contextlib.closing(dense), contextlib.closing(routed):
-            sources = self._dense_sources(original, others, dense, damping, wanted) if wanted else []
-            yield sources + [_Source(block, partial(of_experts, block)) for block in routed.blocks]
-
-    def _walk(self, original: Original, layers: Sequence[Layer]) -> Walk:
-        return Walk(lambda: Stream(original.copy(), layers, [*chain(*self._divided)]), layers)
-
-    def _dense_sources(
-        self, original: Original, layers: list[Layer], walk: Walk, damping: float | None, wanted: Set[Layer]
-    ) -> list[_Source]:
-        """One for a worker that is alone. In a crew each layer is one, or each block if the disk has no room."""
-
-        def source(own: Sequence[Layer], entries: Callable[[], Entries]) -> _Source:
-            own = [layer for layer in own if layer in wanted]
-            return _Source(own, lambda: self._batches(entries(), original.device, damping, set(own)))
-
-        def gather(done: Set[Layer] = frozenset()) -> Entries:
-            begin_pass("Hessians")
-            return self._entries(statistics.hessians(original.copy(), layers, *self._divided, done))
-
-        def gather_block(block: list[Layer]) -> Entries:
-            def found() -> statistics.Hessians:
-                yield from statistics.block_hessians(*walk.to(block), block, self._divided[0])
-
-            return in_phase("calibration", self._entries(found()), "Hessians")
-
-        def read(layer: Layer) -> Entries:
-            with phase("calibration"):
-                value = kept.of(layer)
-            yield [layer], value
-
-        size = sum(4 * layer.columns * (layer.columns + 3 + SKETCH_ROWS) for layer in layers)
-        if self.key is None or not in_crew():
-            some = wanted if len(wanted) < len(layers) else None
-            return [
-                source(
-                    layers,
-                    partial(self._shared, "shrunk", layers, original.device, gather, size, gather, some),
-                )
-            ]
-        folder = Folder(self._key_of("shrunk", layers), layers)
-        kept = SharedHessians(folder, walk, gather_block, original.device, self.on_device or Cache(0))
-        with phase("calibration"):
-            on_disk = kept.begin(size)
-        if not on_disk:
-            return [source(block, partial(gather_block, block)) for block in walk.blocks if wanted & {*block}]
-        # The largest come first, so that no worker is left with one of them at the end.
-        order = sorted(
-            (layer for layer in layers if layer in wanted),
-            key=lambda layer: (kept.distance(layer), -layer.rows * layer.columns),
-        )
-        return [source([layer], partial(read, layer)) for layer in order]
-
-    def _accurately(self, found: Iterator[T]) -> Iterator[T]:
-        """Makes each item with products of float32's accuracy, and leaves its user's products alone."""
-
-        def following() -> T | None:
-            with self.accurate_to("float32"):
-                return next(found, None)
-
-        return iter(following, None)
-
-    def _entries(self, found: statistics.Hessians) -> Entries:
-        for group, hessian, held_out in self._accurately(found):
-            yield (
-                group,
-                torch.empty(0) if hessian is None else _packed(hessian, factor_for(hessian, held_out)),
-            )
-
-    def _batches(
-        self, entries: Entries, device: torch.device, damping: float | None, wanted: Set[Layer]
-    ) -> Iterator[Batch]:
-        for group, packed in entries:
-            if not (group := [layer for layer in group if layer in wanted]):
-                continue
-            if len(packed):
-                found = _unpacked(packed)
-                if damping is not None:
-                    found.factor = factor_for(found.hessian, found.factor.held_out, damping)
+        sources = Sources(original, *self._divided, damping, self.reach, partial(self.accurate_to, "float32"))
+        with contextlib.closing(sources):
+            if not (wanted := set(others) - without):
+                dense = []
+            elif self.key and in_crew():
+                folder = Folder(self._key_of("shrunk", others), others)
+                dense = sources.in_crew(others, wanted, folder, self.on_device or Cache(0))
             else:
-                self.reach.unreached.update(group)
-                identity = torch.eye(group[0].columns, device=device)
-                found = Statistics(identity, HessianFactor.of(identity))
-            yield from ([(layer, found)] for layer in group)
+                dense = [
+                    sources.alone(others, wanted, partial(self._shared, "shrunk", others, original.device))
+                ]
+            yield dense + sources.of_experts(stacked if experts else [])
 
     def in_sequence(
         self,
@@ -342,18 +230,12 @@ class Calibration:
             found: dict[Layer, Tensor] = {}
             named = None if about is None else lambda layer: [name, layer.name]
             selection = layers, damping, only is None, {*layers} - {*own}
-            for batch, values in self.worked_on(named, counted, original, *selection):
+            for batch, values in self.worked_on(named, work_out, original, *selection):
                 found.update(zip(batch, values, strict=True))
             yield [], torch.cat([found[layer] for layer in own]).cpu()
             yield [], torch.tensor([len(found[layer]) for layer in own], device="cpu")
             yield [layer for layer in own if layer in self.reach.unreached], torch.empty(0, device="cpu")
 
-        def counted(batch: Batch) -> Sequence[Tensor]:
-            advance(len(done), len(own))
-            done.extend(layer for layer, _ in batch)
-            return work_out(batch)
-
-        done: list[Layer] = []
         (_, values), (_, counts), (unreached, _) = (
             gather() if about is None else self._shared(name, layers, torch.device("cpu"), gather, 0)
         )
@@ -390,20 +272,3 @@ class Calibration:
             cache.make_room(size if kept else 0)
             yield entry
         cache.offer(key, kept, size)
-
-
-def _packed(hessian: Tensor, factor: HessianFactor) -> Tensor:
-    """A Hessian is symmetric and its factor triangular, so one square holds both. Further rows hold the rest."""
-    rest = [factor.cost[None]]
-    if factor.held_out is not None:
-        rest += [factor.expected_costs, factor.held_out]
-    packed = torch.cat([hessian, *rest])
-    packed[: len(hessian)].triu_().add_(factor.carry.tril_(-1))
-    return packed
-
-
-def _unpacked(packed: Tensor) -> Statistics:
-    square, rest = packed[: packed.shape[1]], packed[packed.shape[1] :]
-    order = square.diagonal().argsort(descending=True, stable=True)
-    held_out = (rest[3:], rest[1:3]) if len(rest) > 1 else ()
-    return Statistics(square, HessianFactor(order, square, rest[0], *held_out))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Batch, Statistics
+from quant.algorithms.calibration.sources import Batch, Statistics
 from quant.algorithms.folding import Folds, Site, bounded, evening_scale, find_sites
 from quant.algorithms.peaks import input_peaks
 from quant.algorithms.rotation import Rotation

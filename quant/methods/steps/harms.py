@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quant.algorithms.calibration.shared import Batch
+from quant.algorithms.calibration.sources import Batch
 from quant.algorithms.gptq import columns_at, damped_diagonal, rows_at
 from quant.formats.base import Format
 from quant.formats.levels import grouped

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.algorithms.calibration.reach import Reach, named
 from quant.algorithms.calibration.sequential import Target
-from quant.algorithms.calibration.shared import Batch
+from quant.algorithms.calibration.sources import Batch
 from quant.crew import in_crew
 from quant.methods.contract import Job, Method
 from quant.methods.steps.rounded_cache import RoundedCache, rounded_cache
@@ -25,7 +25,6 @@ def round_layers(method: Method, work: Work) -> None:
     def job_of(weight: Tensor, layer: Layer, target: Tensor, *statistics: Any) -> Job:
         if not math.isfinite(original.squared_norm(layer, weight)):
             raise FloatingPointError(f"the weights of {layer.name} are not finite")
-        advance(len(work.weights), len(layers))
         for transform in work.transforms if statistics else ():
             statistics = transform.statistics(layer, *statistics)
         return Job(layer, target, method.bits_of(layer), *statistics)
@@ -41,7 +40,7 @@ def round_layers(method: Method, work: Work) -> None:
         return [work.store(job.layer, stored, weight) for job, stored, weight in found]
 
     def store_corrected(targets: Sequence[Target]) -> list[Tensor]:
-        with phase("quantize"):
+        with phase("quantize", len(work.weights), len(layers)):
             return store(targets, [original.weight(each.layer) for each in targets])
 
     def round_batch(cache: RoundedCache | None, batch: Batch) -> None:
@@ -61,6 +60,7 @@ def round_layers(method: Method, work: Work) -> None:
     reach = Reach()
     if not calibration.batches or not config.needs_hessians:
         for layer, target in method.fitted_weights(layers, work.transformed, work.siblings):
+            advance(len(work.weights), len(layers))
             weight = original.weight(layer) if work.transforms else target
             work.store(layer, method.quantize(job_of(weight, layer, target)), weight)
     elif config.sequential:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quant.algorithms.allocation import Option, allocate
 from quant.algorithms.calibration.reach import named
-from quant.algorithms.calibration.shared import Batch
+from quant.algorithms.calibration.sources import Batch
 from quant.data.corpus import evenly_spaced
 from quant.errors import UnsupportedError
 from quant.methods.codebook import CodebookMethod

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from quant.algorithms.calibration import disk_cache, shared
+from quant.algorithms.calibration import disk_cache, sources
 from quant.config.catalog import BUILT_IN
 from quant.methods.steps import rounded_cache
 from quant.runtime.quantizer import calibration_of, layers_of, quantize_trial
@@ -294,8 +294,8 @@ def test_a_killed_worker_loses_less_than_a_block(files, folder, rounded, monkeyp
             assert worker.stdout.readline() == "halfway\n"
         finally:
             os.kill(worker.pid, signal.SIGKILL)
-    factored, real = [], shared.factor_for
-    monkeypatch.setattr(shared, "factor_for", lambda *args: factored.append(1) or real(*args))
+    factored, real = [], sources.factor_for
+    monkeypatch.setattr(sources, "factor_for", lambda *args: factored.append(1) or real(*args))
     found = quantize(files, **KILLED)[0]
     # It had rounded 12 of 15 tensors and made 8 of 9 Hessians. Up to four of each were still to be written.
     print(f"{len(rounded) - 3} tensors and {len(factored) - 1} Hessians were made again")
