@@ -389,3 +389,13 @@ def test_the_windows_fit_the_held_out_text(name, tokens):
 def test_wider_layers_get_more_calibration_tokens(name, columns, tokens):
     effort = EFFORTS[name].for_width(columns)
     assert effort.calibration_windows * effort.window == tokens
+
+
+@pytest.mark.parametrize(
+    "mebibytes, flags, replies", [(1, [], None), (1, ["--answers", "3"], 3), (80000, [], 12)]
+)
+def test_a_model_that_does_not_fit_the_gpu_replies_only_if_asked(auto, fake_gpus, mebibytes, flags, replies):
+    fake_gpus(f"0, GPU-aa, H100, {mebibytes}, Disabled")
+    done = auto("--dry-run", "--out", "out", *flags)
+    assert yaml.safe_load(Path("out.yaml").read_text())["eval"].get("answers") == replies
+    assert ("It compares no replies" in done.err) == (replies is None)

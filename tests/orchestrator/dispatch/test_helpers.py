@@ -1,9 +1,14 @@
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.cluster.cluster import Cluster
 from orchestrator.dispatch.base import Attempt
 from orchestrator.dispatch.helpers import Helpers
+from orchestrator.options import RunOptions
+from orchestrator.planning.plan import make_plan
+from orchestrator.spec import SweepSpec
 from orchestrator.tasks import Hardware, WorkerInfo
 
 
@@ -65,3 +70,23 @@ def test_the_oldest_helper_takes_over_unless_the_task_makes_a_row(running):
     assert running[worker(10)].task is race.task
     assert [each.worker for each in helpers.of(running[worker(10)])] == [worker(12)]
     assert helpers.dismiss(1) == [worker(11), worker(13)]
+
+
+@pytest.mark.parametrize(
+    "gpus, changes, options, crew",
+    [
+        (4, {}, {}, 4),
+        (3, {}, {}, 0),
+        (16, {}, {}, 8),
+        (16, {}, {"workers": 12}, 12),
+        (4, {}, {"in_process": True}, 0),
+        (2, {"search": {"max_size_mb": 5}}, {}, 2),
+        (1, {"search": {"max_size_mb": 5}}, {}, 0),
+        (0, {}, {"workers": 4}, 0),
+    ],
+)
+def test_only_a_run_that_would_leave_workers_idle_has_a_crew(sweep, fake_gpus, gpus, changes, options, crew):
+    fake_gpus(*(f"{n}, GPU-{n}, H100, 80000, Disabled" for n in range(gpus)))
+    sweep.change(methods=[{"method": "woq", "bits": [4, 8]}], calibration={"path": "./other.txt"}, **changes)
+    cluster = Cluster(make_plan(SweepSpec.from_file(sweep.path)), RunOptions(**options), ExitStack(), print)
+    assert (len(cluster.trials), cluster.crew(cluster.trials)) == (3, crew)
