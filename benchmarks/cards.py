@@ -1,6 +1,7 @@
 """The most that `auto` holds of a GPU at high effort, counted on meta tensors at Llama-3's shapes.
 
-It validates Q4_K_M, and then tunes and scores it as a finalist. One block is run, and stands for all. The caches on the
+It validates Q4_K_M, and then tunes and scores it as a finalist, with a `tune_batch` of 4.
+One block is run, and stands for all. The caches on the
 GPU are taken to be full, and so is the disk, so that statistics are gathered while the weights are rounded. Forecasts
 and writing text are not counted.
 The peaks are of live tensors. A worker leaves 8% of the card for the allocator's gaps and CUDA's own needs.
@@ -159,7 +160,7 @@ def peaks(size: str, card: str) -> Peaks:
     ):
         worker.counter.has_flash = card != "T4"
         text = worker.case.calibration = TextData(worker.case.data.text[:WINDOW] * (reserved + raced))
-        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": 1, "tune_batch": effort.tune_batch})
+        trial, data, _ = worker.case.trial(CANDIDATE | {"tune": 1, "tune_batch": 4})
         trial = trial.model_copy(update={"calibration": CalibrationConfig(windows=reserved)})
         with worker.counting():
             model = (loaded := worker.session.load(trial)).original

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.counter import HOST_BYTES_PER_S
-from benchmarks.prices import HELD_TOGETHER, SCORED_TOKENS, TOGETHER, Prices, kind_of
+from benchmarks.prices import HELD_TOGETHER, SCORED_TOKENS, Prices, kind_of
 from benchmarks.simulated_ray import Future, SimulatedRay
 from orchestrator.planning.estimate import READ_BYTES, WRITE_BYTES
 from quant.config.measurement import Forecast, Measurement, Validation
@@ -153,14 +153,15 @@ class PricedSession:
             where.add(name)
 
     def _pieces(self, name: object, seconds: Sequence[float], size: float = 0.0) -> None:
-        """In a crew each value of this size is copied to the host, to the board and back."""
-        moved = in_crew() * size
+        """In a crew each value of this size is copied to the host, into Ray's store, and from there to the others."""
+        moved, own = in_crew() * size, set()
 
         def work(place: int) -> None:
-            self._spend(seconds[place] + moved / HOST_BYTES_PER_S + 2 * moved / COPY_BYTES_PER_S)
+            self._spend(seconds[place] + moved / HOST_BYTES_PER_S + moved / COPY_BYTES_PER_S)
+            own.add(place)
 
-        for _ in shared(lambda place: [name, place], range(len(seconds)), work):
-            self._spend(moved / COPY_BYTES_PER_S + moved / HOST_BYTES_PER_S)
+        for place, _ in enumerate(shared(lambda place: [name, place], range(len(seconds)), work)):
+            self._spend((place not in own) * (2 * moved / COPY_BYTES_PER_S + moved / HOST_BYTES_PER_S))
 
     def _later(self, work: Callable[[], object]) -> None:
         if len(self._writes) >= 4:
@@ -347,14 +348,14 @@ class PricedSession:
         gradient_s = prices["gradient"] + self.machine.streamed * prices["held out"]  # its blocks run again
 
         def moved(size: float, value: int) -> int:
-            self._spend(size / HOST_BYTES_PER_S + 2 * size / COPY_BYTES_PER_S)
+            self._spend(size / HOST_BYTES_PER_S + size / COPY_BYTES_PER_S)
             return value
 
         while step < steps:
             if found := last_mark([name, later] for later in range(step + 1, steps + 1)):
                 step = moved(3 * size, found)
                 continue
-            self._pieces([name, "step", step], [gradient_s] * (batch // TOGETHER), size)
+            self._pieces([name, "step", step], [gradient_s] * batch, size)
             self._spend(prices["adam"])
             step += 1
             if step % MARKED_STEPS == 0 or step == steps:

@@ -27,7 +27,7 @@ from quant.runtime.answering import _restored
 from quant.runtime.quantizer import calibration_of, quantize_trial
 
 SCORED_TOKENS = 8 * WINDOW
-TOGETHER, HELD_TOGETHER = 2, 8  # the windows of a pass of tuning on 80 GB, with gradients and without
+HELD_TOGETHER = 4  # the held-out windows of a pass of tuning
 _CALIBRATION_WINDOWS = 2  # one is held out
 Prices = dict[str, float]
 """Seconds. A name with a colon is of one layer, and one that starts with `block` is of one block."""
@@ -165,7 +165,7 @@ def _tuning(meter: _Meter, method: Any, work: Work) -> None:
         changes = [change for kind in kinds for group in kind.groups for change in group["params"]]
         meter.found["tuned numbers"] = sum(change.numel() for change in changes)
         with meter("gradient"):
-            gradients = torch.autograd.grad(loss_of(batches[0][0] * TOGETHER), changes, allow_unused=True)
+            gradients = torch.autograd.grad(loss_of(batches[0][0]), changes, allow_unused=True)
         for change, gradient in zip(changes, gradients, strict=True):
             change.grad = gradient
         with meter("adam"):

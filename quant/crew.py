@@ -55,7 +55,7 @@ class Crew(Protocol):
         """Claims a piece, if it is free."""
 
     def post(self, key: str, value: Packed) -> None:
-        """Gives a claimed piece its value."""
+        """Gives a claimed piece its value, which is copied before this returns."""
 
     def drop(self, keys: Sequence[str]) -> None:
         """Makes these pieces free again."""
@@ -115,17 +115,20 @@ def shared(
     if name is None or (crew := _crew.get()) is None:
         yield from map(work, parts)
         return
-    keys, done = [digest(name(part)) for part in parts], 0
+    keys, done, own = [digest(name(part)) for part in parts], 0, dict[int, Any]()
     while done < len(keys):
         if crew.dismissed:
             raise Dismissed
-        if isinstance(found := crew.take(keys[done:]), int):
-            _compute(crew, keys[done + found], partial(work, parts[done + found]), later)
+        others = [place for place in range(done, len(keys)) if place not in own]
+        found = crew.take([keys[place] for place in others]) if others else ()
+        if isinstance(found, int):
+            place = others[found]
+            own[place] = _compute(crew, keys[place], partial(work, parts[place]), later)
             continue
-        before = done
-        for packed in found:
+        before, ready = done, iter(found)
+        while done in own or (packed := next(ready, None)):
+            yield own.pop(done) if done in own else _unpacked(packed)
             done += 1
-            yield _unpacked(packed)
         if done == before:
             if not _waits.get():
                 raise _TakenError
@@ -157,15 +160,17 @@ def last_mark(names: Iterable[object]) -> Any:
     return _unpacked(found) if found else None
 
 
-def _compute(crew: Crew, key: str, work: Callable[[], object], later: Later | None) -> None:
+def _compute(crew: Crew, key: str, work: Callable[[], object], later: Later | None) -> object:
     try:
         with _setting(_in_piece, True):
             value = work()
-            post = partial(crew.post, key, _packed(list(value) if isinstance(value, Iterator) else value))
+            value = list(value) if isinstance(value, Iterator) else value
+        post = partial(crew.post, key, _packed(value))
         later(post) if later else post()
     except BaseException:
         crew.drop([key])
         raise
+    return value
 
 
 def _packed(value: object) -> Packed:

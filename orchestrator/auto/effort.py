@@ -33,7 +33,6 @@ class Effort:
     """Whether to leave out the races and tuning that are unlikely to change the pick, and the files beside it."""
     in_sequence: bool = False
     """Whether a tensor's codes may depend on another's, so that nothing rounded is shared between candidates."""
-    tune_batch: int = 1
 
     def settings(self, entry: Entry, bits: float) -> Entry:
         """What a candidate gets beside its own settings, if its file has about so many `bits` for each weight.
@@ -46,7 +45,6 @@ class Effort:
         budget = "target_mb" in entry or "target_bits" in entry
         wanted: Entry = {"sequential": True, "guided": True, "reallocate": budget} if self.in_sequence else {}
         wanted["tune"] = steps and [0, steps]
-        wanted["tune_batch"] = steps and self.tune_batch > 1 and self.tune_batch
         taken = method_info(entry["method"]).settings
         return {name: value for name, value in wanted.items() if value and name in taken}
 
@@ -119,7 +117,6 @@ class Effort:
             tables=tables,
             table_share=table_share,
             steps=self.tune,
-            batch=self.tune_batch,
             in_sequence=self.in_sequence,
             raced=raced,
             finalists=min(raced, self.finalists),
@@ -132,8 +129,6 @@ EFFORTS = {
         256, 16, 6, test_tokens=2304, tune=4, finalists=2, screen=1.25, tokens_per_input=1, quick=True
     ),
     "medium": Effort(512, 32, 16, test_tokens=16384, tune=32, finalists=2, screen=1.5, tokens_per_input=4),
-    "high": Effort(
-        2048, 64, 16, test_tokens=131072, tune=64, finalists=3, screen=2.0, tokens_per_input=16, tune_batch=4
-    ),
+    "high": Effort(2048, 64, 16, test_tokens=131072, tune=128, finalists=3, screen=2.0, tokens_per_input=16),
 }
-EFFORTS["max"] = replace(EFFORTS["high"], tune=256, in_sequence=True)
+EFFORTS["max"] = replace(EFFORTS["high"], tune=512, in_sequence=True)

@@ -94,7 +94,7 @@ class Seat:
         return isinstance(self.take([key]), int)
 
     def post(self, key: str, value: Packed) -> None:
-        ray.get(self.board.post.remote(self.number, self.scope + key, value))
+        self.board.post.remote(self.number, self.scope + key, value)
 
     def drop(self, keys: Sequence[str]) -> None:
         ray.get(self.board.drop.remote(self._scoped(keys)))

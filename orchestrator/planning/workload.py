@@ -145,7 +145,7 @@ def wall_seconds(work: Mapping[Stage, Sequence[float]], workers: int, crew: int 
     >>> [wall_seconds(work, workers) for workers in (1, 2, 8)]
     [180.0, 105.0, 90.0]
     >>> round(wall_seconds(work, 8, crew=8))
-    26
+    27
     """
     workers = max(workers, crew)
     share = _UNDIVIDED + (1 - _UNDIVIDED) / crew if crew else 1.0

@@ -108,7 +108,7 @@ def scores(row):
 CASES = {
     "a tuned file with replies": (
         "gguf",
-        {"method": "gguf", "target_mb": 0.16, "fold_scales": True, "tune": 6, "tune_batch": 2},
+        {"method": "gguf", "target_mb": 0.16, "fold_scales": True, "tune": 10, "tune_batch": 2},
     ),
     "experts of mixed widths": ("experts", {"method": "awq", "target_bits": 4.6, "rounding": "gptq"}),
     "a fixed damping": ("gpt2", {"method": "gptq", "bits": 3, "damping": 0.01}),

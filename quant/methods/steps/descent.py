@@ -9,7 +9,7 @@ from torch import Tensor
 from quant.crew import last_mark, leave_mark, shared
 from quant.progress import advance
 
-MARKED_STEPS = 4  # the state is left after every so many steps, for a worker that joins
+MARKED_STEPS = 8  # the state is left after every so many steps, for a worker that joins
 
 
 class Kind(NamedTuple):

@@ -98,12 +98,12 @@ def test_effort_max_fits_the_candidates_in_sequence_and_leaves_the_usual_choice_
     [
         ("low", {"method": "gguf", "target_mb": 1}, 4.5, {}),
         ("low", {"method": "gguf", "target_mb": 1}, 2.8, {"tune": [0, 16]}),
-        ("high", {"method": "gguf", "target_mb": 1}, 4.5, {"tune": [0, 64], "tune_batch": 4}),
+        ("high", {"method": "gguf", "target_mb": 1}, 4.5, {"tune": [0, 128]}),
         (
             "max",
             {"method": "gguf", "type": "Q4_0"},
             4.5,
-            {"sequential": True, "guided": True, "tune": [0, 256], "tune_batch": 4},
+            {"sequential": True, "guided": True, "tune": [0, 512]},
         ),
         ("max", {"method": "fp8"}, 8, {"sequential": True, "guided": True}),
     ],
