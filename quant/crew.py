@@ -126,8 +126,13 @@ def shared(
             own[place] = _compute(crew, keys[place], partial(work, parts[place]), later)
             continue
         before, ready = done, iter(found)
-        while done in own or (packed := next(ready, None)):
-            yield own.pop(done) if done in own else _unpacked(packed)
+        while True:
+            if done in own:
+                yield own.pop(done)
+            elif packed := next(ready, None):
+                yield _unpacked(packed)
+            else:
+                break
             done += 1
         if done == before:
             if not _waits.get():
