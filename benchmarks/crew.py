@@ -18,7 +18,6 @@ from typing import Any
 
 import psutil
 
-from benchmarks import real
 from quant.export.receipt import read_receipt
 
 SPEED_UP, REPEATED, KILLS = 1.7, 0.1, 10
@@ -73,7 +72,7 @@ def run(folder: Path, flags: list[str], workers: int, kills_at: list[float]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=real.SMOL)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--only", choices=["speed", "kills"])
     parser.add_argument("--keep", type=Path, help="Work in this folder, and leave the results there.")
     options, flags = parser.parse_known_args()

@@ -17,7 +17,7 @@ from benchmarks.simulated_ray import Future, SimulatedRay
 from orchestrator.planning.estimate import READ_BYTES, WRITE_BYTES
 from quant.config.measurement import Forecast, Measurement, Validation
 from quant.config.trial import Trial
-from quant.crew import in_crew, last_mark, leave_if_dismissed, leave_mark, shared, without_waiting
+from quant.crew import in_crew, is_first, last_mark, leave_if_dismissed, leave_mark, shared, without_waiting
 from quant.methods.steps.descent import MARKED_STEPS
 from quant.models.layers import Layer
 
@@ -181,7 +181,8 @@ class PricedSession:
         self._once("weights", lambda: self._clock.sleep(size / READ_BYTES + size / HOST_BYTES_PER_S))
 
     def _batches(self, price: str, tokens: int) -> list[float]:
-        sizes = [4096] + [min(SCORED_TOKENS, left) for left in range(tokens - 4096, 0, -SCORED_TOKENS)]
+        first = SCORED_TOKENS if tokens <= 2 * SCORED_TOKENS else 4096  # the validation text is halved
+        sizes = [first] + [min(SCORED_TOKENS, left) for left in range(tokens - first, 0, -SCORED_TOKENS)]
         return [self._prices[price] * max(0.5, size / SCORED_TOKENS) for size in sizes]
 
     def _reference(self, text: str, tokens: int) -> None:
@@ -222,6 +223,8 @@ class PricedSession:
 
     def _table(self, kind: str, trial: Trial) -> None:
         def fisher() -> None:
+            if is_first("Hessians"):
+                self._through(trial, str, [], lambda _: None)
             seconds = [self._prices["sensitivity"] + 2 * self._upload_s]
             self._pieces(
                 "fisher", seconds * _SENSITIVITY_WINDOWS, 8 * sum(e.rows for e in self.machine.layers)

@@ -152,6 +152,11 @@ def without_waiting(work: Callable[[], object]) -> None:
         work()
 
 
+def is_first(name: object) -> bool:
+    """Whether this worker is the first of a crew to come by here, of those that are still in their calls."""
+    return bool((crew := _crew.get()) and crew.claim(digest(["first", name])))
+
+
 def leave_mark(name: object, state: Callable[[], object], outdated: Iterable[object]) -> None:
     """Has one of the workers that come by here keep their state, in place of some pieces that led to it."""
     if (crew := _crew.get()) and crew.claim(key := digest(name)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -140,9 +140,14 @@ def run_reference(
     batching: Batching | None = None,
     keep_on: torch.device | str = "cpu",
     name: str | None = None,
+    halved: bool = False,
 ) -> Reference:
     """Scores the unquantized model, and keeps what its quantized copies are compared with."""
-    split, layout, batching = SplitModel(model), Layout.of(windows), batching or Batching()
+    split, layout, batching = (
+        SplitModel(model),
+        replace(Layout.of(windows), halved=halved),
+        batching or Batching(),
+    )
     placed = layout.to(keep_on)
 
     def columns_of(batch: Batch, hidden: Tensor) -> list[Tensor]:

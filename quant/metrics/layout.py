@@ -40,6 +40,8 @@ class Layout:
     """Which of all predicting positions are scored. It is None for text, where all are."""
     order: Sequence[int] | None = None
     """Conversations: each one's place among those that were given."""
+    halved: bool = False
+    """Whether its first batch takes up to half of the windows, so that two workers can share even a few."""
 
     @classmethod
     def of(cls, windows: Windows) -> Self:
@@ -67,13 +69,15 @@ class Layout:
         return replace(self, tokens=self.tokens.to(device), targets=self.targets.to(device), picks=picks)
 
     def batches(self, tokens: int) -> Iterator[Batch]:
-        """Batches of up to so many tokens. The first is small, so that a collapse costs little."""
+        """Batches of up to so many tokens. Unless `halved`, the first is small, so that a collapse costs little."""
         token_at, position_at = (list(accumulate(sizes, initial=0)) for sizes in (self.widths, self.counts))
         start = 0
         for width, alike in groupby(self.widths):
             end = start + len(list(alike))
             while start < end:
-                stop = min(end, start + (max(1, tokens // width) if start else FIRST_WINDOWS))
+                most = max(1, tokens // width)
+                first = min(most, -(-len(self.widths) // 2)) if self.halved else FIRST_WINDOWS
+                stop = min(end, start + (most if start else first))
                 yield Batch(
                     slice(start, stop),
                     slice(token_at[start], token_at[stop]),

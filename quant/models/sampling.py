@@ -1,16 +1,19 @@
 """Has a model write many texts in step: documents that are drawn, and greedy replies."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from quant.crew import last_mark, leave_mark
 from quant.models.head import float32_logits
 from quant.models.streaming import device_of
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # also the names of its argument
+_MARKS = 4  # the parts of a batch, after each of which its state is kept
 
 
 class Draft(NamedTuple):
@@ -71,10 +74,12 @@ def sample(
     ends: Collection[int],
     vocabulary: int,
     stepped: Callable[[], object] = lambda: None,
+    name: str | None = None,
 ) -> list[list[int]]:
     """Documents of `length` tokens, drawn at a temperature of 1 from the first `vocabulary` tokens.
 
     Prompts are fed a token at a time beside what the other documents have drawn, so no batch needs padding.
+    With a `name` for all of that, a crew keeps the state a few times, for a worker to go on from if this one dies.
     """
     device = device_of(model)
     chances = torch.stack(
@@ -85,9 +90,9 @@ def sample(
     ).to(device)
     documents = [list(draft.prompt) for draft in drafts]
     state: dict[str, Any] = {}
-    done = 0
+    done, place, marks = 0, min(map(len, documents)), [length * n // _MARKS for n in range(1, _MARKS)]
     with float32_logits(model):
-        for place in range(min(map(len, documents)), length):
+        while place < length:
             ids = torch.tensor([each[done:place] for each in documents], device="cpu").to(device)
             output = model(input_ids=ids, **state, use_cache=True)
             caches = {key: value for key, value in output.items() if key in CACHE_NAMES}
@@ -102,7 +107,32 @@ def sample(
                 if len(document) == place:
                     document += [token, *(draft.sequel if token in ends else ())]
             stepped()
+            if name and (layers := _reserved_layers(state)):
+                if found := last_mark([name, later] for later in marks if later > place):
+                    place, documents = _resumed(layers, *found)
+                    done = place
+                elif place in marks:
+                    kept = place, documents, [(layer.keys, layer.values) for layer in layers]
+                    leave_mark(
+                        [name, place], partial(tuple, kept), ([name, old] for old in marks if old < place)
+                    )
+            place += 1
     return [document[:length] for document in documents]
+
+
+def _reserved_layers(state: dict[str, Any]) -> list[Any]:
+    """A cache's layers, if they hold all of a model's state."""
+    layers = [layer for cache in state.values() for layer in getattr(cache, "layers", [None])]
+    return layers if all(hasattr(layer, "room") for layer in layers) else []
+
+
+def _resumed(
+    layers: list[Any], place: int, documents: list[list[int]], held: list[tuple[Tensor, Tensor]]
+) -> tuple[int, list[list[int]]]:
+    for layer, parts in zip(layers, held, strict=True):
+        layer.keys = layer.keys[..., :0, :]
+        layer.update(*parts)
+    return place, documents
 
 
 def _reserve(cache: Any, length: int) -> None:

@@ -94,7 +94,7 @@ class LoadedModel:
             [work, repr(self.key), widest(windows), xxhash.xxh3_128_hexdigest(content_key(windows))]
         )
 
-    def reference(self, key: Hashable, windows: Windows) -> language.Reference:
+    def reference(self, key: Hashable, windows: Windows, halved: bool = False) -> language.Reference:
         """The unquantized model's pass over some windows, which is made once and kept on a GPU that has room."""
         original: Any = self.original
         width = original.model.get_output_embeddings().in_features
@@ -112,6 +112,7 @@ class LoadedModel:
                     batching,
                     self.device if stays else "cpu",
                     self._name("reference", windows),
+                    halved,
                 )
 
         return (self.on_device if stays else self.cache).get(key, run, lambda found: found.nbytes)

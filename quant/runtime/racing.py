@@ -94,7 +94,7 @@ def _scored(
     siblings: Sequence[Trial],
 ) -> tuple[list[float], Quantized, float]:
     scored = windows if isinstance(windows, Tensor) else list(chain.from_iterable(windows))
-    reference = loaded.reference(("race", loaded.key, content_key(scored)), scored)
+    reference = loaded.reference(("race", loaded.key, content_key(scored)), scored, halved=True)
     quantized, seconds = quantize_trial(loaded, trial, calibration, siblings)
     model = quantized.model(loaded.original)
     with phase("eval"):

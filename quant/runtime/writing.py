@@ -24,7 +24,6 @@ from quant.runtime.pipeline import quantize_layers
 
 _CPU_CACHE_BYTES = 4.8e9  # of keys and values
 _MOST_DOCUMENTS = 256
-_MOST_CPU_DOCUMENTS = 32  # a larger batch gains little there, and a crew divides the batches
 _PROMPT_SHARE = 3 / 4  # of a document, at most
 
 
@@ -40,7 +39,11 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
             for number, start in enumerate(starts(amount.part, amount.count))
         )
     room = batch_tokens(loaded, model, loaded.on_device.unused)
-    most = _MOST_CPU_DOCUMENTS if loaded.device.type == "cpu" else _MOST_DOCUMENTS
+    most, on_cpu = float(_MOST_DOCUMENTS), loaded.device.type == "cpu"
+    if (
+        on_cpu and len(drafts) == 1
+    ):  # so that two workers can share it. On a GPU, half a batch takes nearly as long.
+        most = min(most, -(-sum(map(len, drafts.values())) // 2))
     batches = [
         (length, batch)
         for length in sorted(drafts, reverse=True)
@@ -50,13 +53,19 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
     vocabulary = min(len(tokenizer), model.get_input_embeddings().weight.shape[0])
     before = [*itertools.accumulate((length for length, _ in batches), initial=0)]
 
+    def name(number: int) -> str:
+        return digest(["write", repr(loaded.key), bits, batches[number]])
+
     def write(number: int) -> list[list[int]]:
         (length, batch), steps = batches[number], itertools.count(before[number] + 1)
-        return sample(model, batch, length, ends, vocabulary, lambda: advance(next(steps), before[-1]))
+        marked = name(number) if on_cpu else None  # a GPU's keys and values take longer to copy than to make
+        return sample(
+            model, batch, length, ends, vocabulary, lambda: advance(next(steps), before[-1]), marked
+        )
 
     written: dict[int, list[list[int]]] = {length: [] for length in drafts}
     with phase("write"), accurate_to("bfloat16"):
-        found = shared(lambda n: ["write", repr(loaded.key), bits, batches[n]], range(len(batches)), write)
+        found = shared(name, range(len(batches)), write)
         for (length, _), documents in zip(batches, found, strict=True):
             written[length] += documents
     return [np.array([written[each.length].pop(0) for _ in range(each.count)], np.int64) for each in amounts]

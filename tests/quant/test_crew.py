@@ -17,7 +17,7 @@ from quant import crew
 from quant.config import disk
 from quant.config.hardware import cache_dir
 from quant.data.mixed import Amount
-from quant.runtime import writing
+from quant.models import sampling
 from quant.runtime.session import Session
 from tests.llama_cpp import sample_text, tiny_gguf_model
 from tests.pretend_cuda import pretend_cuda
@@ -193,12 +193,28 @@ def test_scores_of_other_weights_are_not_taken(files, table, relay, monkeypatch)
     assert scores(relay(lambda session: session.run(*trial), None)[0]) == expected
 
 
-def test_the_mixed_text_is_the_same(files, table, relay, monkeypatch):
-    monkeypatch.setattr(writing, "_MOST_CPU_DOCUMENTS", 2)
-    trial, amounts = case(files, "a fixed damping")[0], [Amount("test", 48, 16), Amount("validation", 64, 32)]
-    expected = Session("cpu").write(trial, amounts)
-    found, workers = relay(lambda session: session.write(trial, amounts), 1)
-    assert workers == 4 and all(map(np.array_equal, found, expected))
+def test_the_mixed_text_is_the_same_and_a_death_loses_a_quarter_of_a_batch_at_most(files, table, monkeypatch):
+    trial, amounts = (
+        case(files, "a fixed damping")[0],
+        [Amount("test", 192, 64), Amount("validation", 64, 64)],
+    )
+    draws, drawn, deaths = [], sampling.drawn, []
+
+    def dying(*args):
+        draws.append(len(args[0]))
+        if len(draws) in deaths:
+            raise crew.Dismissed
+        return drawn(*args)
+
+    monkeypatch.setattr(sampling, "drawn", dying)
+    expected, steps = Session("cpu").write(trial, amounts), len(draws)
+    assert set(draws) == {2} and steps > 64
+    deaths.append(2 * steps - 2)
+    with crew.working_in(table.seat()), pytest.raises(crew.Dismissed):
+        Session("cpu").write(trial, amounts)
+    with crew.working_in(table.seat()):
+        assert all(map(np.array_equal, Session("cpu").write(trial, amounts), expected))
+    assert len(draws) <= 2 * steps + 16
 
 
 def test_a_piece_that_fails_is_left_to_the_next_worker(table):

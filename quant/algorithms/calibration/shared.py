@@ -22,7 +22,7 @@ from quant.algorithms.calibration.sources import Batch, Source, Sources
 from quant.algorithms.calibration.stream import Batches
 from quant.cache import Cache
 from quant.config.trial import digest
-from quant.crew import Later, in_crew, shared
+from quant.crew import Later, in_crew, is_first, shared
 from quant.errors import UnsupportedError
 from quant.models.layers import Layer
 from quant.models.original import Original
@@ -179,6 +179,10 @@ class Calibration:
         """The Fisher information of each layer's outputs."""
 
         def gather() -> Entries:
+            # Each worker at the Hessians repeats their forward pass, so one goes ahead while the others do this.
+            if self.key and is_first(self._key_of("shrunk", layers)):
+                with self._sources(original, layers, None, experts=False, without=frozenset()):
+                    pass
             begin_pass("sensitivities")
             with self.accurate_to("bfloat16"):
                 found = list(
