@@ -149,6 +149,7 @@ class Case:
             _simulated(clock, gpus, attempted),
         ):
             (pick,) = execute(self.proposal.spec, RunOptions(results, session=_SESSION)).picks
+        ends = dict(sorted(ends.items(), key=lambda item: item[1]))
         return {"raced": pick.raced} | ends | {"export": clock.now + self._export_s()}
 
     def _export_s(self) -> float:
