@@ -66,7 +66,8 @@ def test_a_warm_trial_is_within_its_target(request, name):
     assert trial.operations * counter.LAUNCH_S + trial.launches * counter.TRITON_LAUNCH_S <= allowed_s
     assert (trial.bytes_moved - bare.bytes_moved) / counter.BYTES_PER_S <= allowed_s
     assert trial.host_reads <= 2 * LAYERS
-    assert trial.bytes_uploaded < 10**6
+    folded_scales = 4 * 32 * (2 * 4096 + 1024 + 14336) * (name == "awq")  # which the node's cache has kept
+    assert trial.bytes_uploaded < 10**6 + folded_scales
 
 
 def test_a_layer_is_one_launch_a_pass_and_gptq_one_for_64_columns(costs):

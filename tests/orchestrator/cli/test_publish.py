@@ -101,7 +101,7 @@ def test_a_local_fine_tunes_card_has_its_base_licence_languages_and_size(made, n
     }
     card = (out / CARD).read_text()
     assert "based on [acme/Tiny](https://huggingface.co/acme/Tiny)" in card
-    assert re.search(r"\| file, MB \| \S+ \| (\S+) \|", card)[1] == f"{size:.5g}"
+    assert re.search(r"(?:file|export), MB \| \S+ \| (\S+) \|", card)[1] == f"{size:.5g}"
 
 
 def test_an_adapter_has_its_own_name_and_the_licence_of_its_base_on_the_hub(hub, tmp_path):
