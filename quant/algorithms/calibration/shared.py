@@ -30,6 +30,8 @@ from quant.products import Accuracy, accurate_to
 from quant.progress import advance, begin_pass, in_phase
 
 T = TypeVar("T")
+# Raise it when a statistic, or the way in which its files are named, changes. A node's older ones are then not read.
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -247,7 +249,7 @@ class Calibration:
         return dict(zip(own, values.split(counts.tolist()), strict=True))
 
     def _key_of(self, name: str, layers: Sequence[Layer]) -> str:
-        return f"{self.key}-{name}-{digest([layer.name for layer in layers])}"
+        return f"{self.key}-{name}-{digest([_VERSION, *(layer.name for layer in layers)])}"
 
     def _shared(
         self,
