@@ -131,11 +131,7 @@ class Cluster:
             side_by_side = len({(trial.model.name, trial.dataset.name) for trial in trials})
         else:
             side_by_side = len(trials) if self.request.gpus else room
-        return (
-            room
-            if side_by_side < room and self.options.session == SESSION and not self.options.in_process
-            else 0
-        )
+        return room if side_by_side < room and self.options.session == SESSION else 0
 
     def start(self, trials: Sequence[Trial]) -> None:
         """Checks that the trials' models fit, and starts a private Ray if this run needs one."""

@@ -240,11 +240,11 @@ class Dispatcher(Runner):
             if outcome.value:
                 outcome.value.error = outcome.error
         task.done(task, outcome)
-        going_on = self.queue.holds(task.model) or any(
-            each.task.model == task.model for each in self.running.values()
-        )
-        if self._board is not None and not going_on:
+        if self._board is not None and not self._has_work_on(task.model):
             self._board.clear.remote(digest(task.model))
+
+    def _has_work_on(self, model: tuple[str, str]) -> bool:
+        return self.queue.holds(model) or any(each.task.model == model for each in self.running.values())
 
     def _retire(self, member: Member) -> None:
         assert member.info is not None

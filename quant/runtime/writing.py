@@ -39,10 +39,9 @@ def write_documents(loaded: LoadedModel, trial: Trial, amounts: Sequence[Amount]
             for number, start in enumerate(starts(amount.part, amount.count))
         )
     room = batch_tokens(loaded, model, loaded.on_device.unused)
-    most, on_cpu = float(_MOST_DOCUMENTS), loaded.device.type == "cpu"
-    if (
-        on_cpu and len(drafts) == 1
-    ):  # so that two workers can share it. On a GPU, half a batch takes nearly as long.
+    most, on_cpu = _MOST_DOCUMENTS, loaded.device.type == "cpu"
+    # Two workers can then share it. On a GPU, half a batch takes nearly as long.
+    if on_cpu and len(drafts) == 1:
         most = min(most, -(-sum(map(len, drafts.values())) // 2))
     batches = [
         (length, batch)

@@ -69,23 +69,14 @@ class Calibration:
         """Allows faster products for a pass over these windows."""
         return accurate_to(accuracy if self.holds_out else "plain")
 
-    def hessians(
-        self,
-        original: Original,
-        layers: Sequence[Layer],
-        damping: float | None = None,
-        experts: bool = True,
-        without: Set[Layer] = frozenset(),
-    ) -> Iterator[Batch]:
+    def hessians(self, original: Original, layers: Sequence[Layer]) -> Iterator[Batch]:
         """Each layer with the statistics of its input in the unquantized model.
 
-        The layers that the caller does `without`, which are no stacked experts, are left out and not read from disk.
-
         An unreached layer gets the identity, under which all columns count alike and GPTQ is plain rounding.
-        Stacked `experts` come last. Their Hessians are kept nowhere: they are many times the size of the model, and
+        Stacked experts come last. Their Hessians are kept nowhere: they are many times the size of the model, and
         a pass over the windows is quicker than reading them.
         """
-        with self._sources(original, layers, damping, experts, without) as sources:
+        with self._sources(original, layers, None, experts=True, without=frozenset()) as sources:
             for source in sources:
                 yield from source.batches()
 
@@ -100,7 +91,10 @@ class Calibration:
         without: Set[Layer] = frozenset(),
         later: Later | None = None,
     ) -> Iterator[tuple[list[Layer], T]]:
-        """The layers of each batch of `hessians`, with what `work` makes of it. A crew divides them, as in `shared`."""
+        """The layers of each batch of `hessians`, with what `work` makes of it. A crew divides them, as in `shared`.
+
+        The layers that the caller does `without`, which are no stacked `experts`, are left out and not read from disk.
+        """
 
         def through(number: int) -> Iterator[tuple[list[Layer], T, Reach]]:
             done = len(layers) - sum(len(source.layers) for source in sources[number:])
